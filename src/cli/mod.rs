@@ -1,0 +1,72 @@
+//! The command line: one file per command.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{self, Config};
+use crate::telemetry::printable;
+
+/// A proxy that makes Juju cross-model relations work across clouds.
+#[derive(Parser)]
+#[command(name = "cmr-gateway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {}
+    }
+}
+
+/// The `--config` flag.
+#[derive(Args)]
+struct ConfigFile {
+    /// The configuration file
+    #[arg(
+        long = "config",
+        value_name = "FILE",
+        env = "CMR_GATEWAY_CONFIG",
+        default_value = "cmr-gateway.toml"
+    )]
+    path: PathBuf,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, config::Invalid> {
+        config::load(&self.path)
+    }
+}
+
+/// A mistake in how a command was called, which exits with 2 like a bad configuration.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+/// Runs the command that the process's arguments name, and returns its exit code.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    match runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(cli.command.run())) {
+        Ok(code) => code,
+        Err(error) => {
+            let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
+            eprintln!("error: {}", lines.join("\n"));
+            ExitCode::from(if error.is::<Usage>() || error.is::<config::Invalid>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    // With one core, handing tasks between threads is pure cost.
+    let mut builder = match std::thread::available_parallelism().map(usize::from) {
+        Ok(1) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    builder.enable_all().build()
+}

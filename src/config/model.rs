@@ -1,0 +1,249 @@
+//! The validated configuration. Paths are resolved and the files that it names are already read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use rustls::pki_types::CertificateDer;
+
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
+use crate::net::{Host, HostPort, Networks, Proxy};
+use crate::telemetry::Secret;
+
+/// The operator's name for a controller, service, site or link. Safe as a metric label and in a path.
+pub type Name = Arc<str>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub keys_dir: PathBuf,
+    pub state_dir: PathBuf,
+    pub revoked_ids: Arc<BTreeSet<String>>,
+    pub admin_listen: SocketAddr,
+    /// Empty means the system's.
+    pub dns_servers: Vec<SocketAddr>,
+    pub health: Health,
+    pub limits: Limits,
+    pub controllers: BTreeMap<Name, Arc<Controller>>,
+    pub hub: Option<Arc<Hub>>,
+    pub links: BTreeMap<Name, Arc<Link>>,
+    pub services: BTreeMap<Name, Arc<Service>>,
+    pub rewrites: Vec<Rewrite>,
+    /// Every file that was read, the configuration first: a change to any of them is a reload.
+    pub files: Vec<PathBuf>,
+    /// What is allowed but probably not meant, ready to print.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Health {
+    pub interval: Duration,
+    /// For each stage of a check.
+    pub timeout: Duration,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self { interval: Duration::from_secs(2), timeout: Duration::from_secs(2) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub max_message: usize,
+    pub max_buffered: usize,
+    pub max_connections: usize,
+    pub max_connections_per_source: usize,
+    pub max_calls_in_flight: usize,
+    pub handshake_timeout: Duration,
+    pub stranger_max_message: usize,
+    pub stranger_timeout: Duration,
+    pub max_strangers_per_source: usize,
+    pub drain_timeout: Duration,
+    /// The three rates count by source. A whole minute's allowance may come at once.
+    pub max_handshakes_per_minute: u32,
+    pub max_discharges_per_minute: u32,
+    pub max_failed_logins_per_minute: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_message: 32 << 20,
+            max_buffered: 512 << 20,
+            max_connections: 50_000,
+            max_connections_per_source: 10_000,
+            max_calls_in_flight: 10_000,
+            handshake_timeout: Duration::from_secs(10),
+            stranger_max_message: 256 << 10,
+            stranger_timeout: Duration::from_secs(60),
+            max_strangers_per_source: 2_000,
+            drain_timeout: Duration::from_secs(20),
+            max_handshakes_per_minute: 60_000,
+            max_discharges_per_minute: 30_000,
+            max_failed_logins_per_minute: 20,
+        }
+    }
+}
+
+/// Where callers reach a controller or a service: a socket, links, or both.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Entrances {
+    pub listen: Option<SocketAddr>,
+    pub proxy_protocol_from: Networks,
+    pub links: BTreeSet<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Controller {
+    pub name: Name,
+    pub uuid: ControllerUuid,
+    pub addresses: Vec<HostPort>,
+    pub ca_cert: CaCert,
+    pub advertise: Vec<HostPort>,
+    pub aliases: Vec<HostPort>,
+    /// Controllers that share a `listen` have the same `proxy_protocol_from` and `tls`, and no Host in common.
+    pub entrances: Entrances,
+    pub auth: Auth,
+    pub user_logins: bool,
+    /// `None` allows all.
+    pub allow_offers: Option<BTreeSet<OfferUuid>>,
+    /// `None` allows all.
+    pub allow_from: Option<Networks>,
+    pub proxy: Option<Proxy>,
+    pub tls: Option<OperatorTls>,
+    /// In the form of [`crate::juju::canonical_user`].
+    pub revoked_users: BTreeSet<String>,
+    /// By fingerprint: 32 lower-case hexadecimal digits.
+    pub admitted: BTreeMap<String, Admitted>,
+    pub spaces: Vec<Space>,
+}
+
+impl Controller {
+    pub fn allows_source(&self, ip: IpAddr) -> bool {
+        self.allow_from.as_ref().is_none_or(|networks| networks.contains(ip))
+    }
+
+    pub fn allows_offer(&self, offer: OfferUuid) -> bool {
+        self.allow_offers.as_ref().is_none_or(|offers| offers.contains(&offer))
+    }
+
+    /// Every address that consumers may have stored for this controller.
+    pub fn public_addresses(&self) -> impl Iterator<Item = &HostPort> {
+        self.advertise.iter().chain(&self.aliases)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CaCert {
+    /// The system's roots, and the dialled name is verified.
+    System,
+    /// These roots alone, and the name `juju-apiserver` is verified.
+    Pinned { pem: String, roots: Vec<CertificateDer<'static>> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Auth {
+    Enforce,
+    Observe,
+    Off,
+}
+
+/// The PEM text of the three files of a `tls` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OperatorTls {
+    pub cert: String,
+    pub key: Secret,
+    pub ca: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admitted {
+    pub model: ModelUuid,
+    pub offer: OfferUuid,
+    pub user: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub name: Name,
+    pub cidrs: Networks,
+    pub usage: SpaceUse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpaceUse {
+    Prefer,
+    Allow,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hub {
+    pub listen: SocketAddr,
+    pub advertise: Vec<HostPort>,
+    pub proxy_protocol_from: Networks,
+    /// For each site, the port of each of its controllers and services.
+    pub sites: BTreeMap<Name, BTreeMap<Name, SocketAddr>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub name: Name,
+    pub invitation: Invitation,
+    pub proxy: Option<Proxy>,
+}
+
+/// What `invite` writes on a hub and a site needs to link to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invitation {
+    pub site: Name,
+    pub hubs: Vec<HostPort>,
+    pub ca_pem: String,
+    pub token: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Service {
+    /// Never also the name of a controller, because a hub's ports name both.
+    pub name: Name,
+    pub targets: Vec<HostPort>,
+    pub advertise: HostPort,
+    pub allow_from: Networks,
+    pub entrances: Entrances,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rewrite {
+    pub offer: OfferUuid,
+    /// Towards the consumer.
+    pub hosts: Option<HostRewrite>,
+    /// Towards the offerer.
+    pub egress: Vec<Egress>,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostRewrite {
+    pub service: Name,
+    /// That service's `advertise`.
+    pub to: HostPort,
+    pub keys: BTreeSet<String>,
+    pub from: Vec<HostPattern>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HostPattern {
+    Host(Host),
+    Network(IpNet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Egress {
+    Network(IpNet),
+    /// The address that the consuming controller connects from.
+    Source,
+}

@@ -1,0 +1,39 @@
+//! A proxy that makes Juju cross-model relations work across clouds.
+//!
+//! The interface is the command line, the configuration file, the admin routes and the metrics.
+//! This library exports [`main`] for the binary. [`internal`] serves the project's own tests,
+//! benchmarks and fuzz targets, and is no part of the interface.
+
+#![forbid(unsafe_code)]
+
+// A module uses only those below it.
+mod cli;
+
+mod sim;
+
+mod gateway;
+
+mod admin;
+
+mod link;
+mod proxy;
+mod service;
+
+mod inspect;
+
+mod reach;
+
+mod trust;
+
+mod config;
+
+mod juju;
+
+mod files;
+mod net;
+mod telemetry;
+
+pub use cli::main;
+
+#[doc(hidden)]
+pub mod internal {}

@@ -1,0 +1,9 @@
+//! Networking that knows nothing of Juju.
+
+mod address;
+mod connect;
+mod stream;
+
+pub use address::{BadAddress, Host, HostPort, Networks};
+pub use connect::Proxy;
+pub use stream::{Io, Stream};

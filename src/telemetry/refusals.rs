@@ -1,0 +1,148 @@
+//! The books of everything that the gateway turns away: exact counts, a recent list and a paced log.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{excerpt, unix_seconds};
+
+const RECENT_KEPT: usize = 100;
+const LOG_WINDOW: Duration = Duration::from_secs(10);
+const LINES_PER_WINDOW: u32 = 10;
+
+/// Why something was refused: a metric label, so never a peer's text. A limit's reason is its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reason(pub &'static str);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecentRefusal {
+    /// When it last happened, in seconds since 1970.
+    pub last_seen: u64,
+    pub count: u64,
+    /// The controller, service, link or listener that refused.
+    pub at: String,
+    pub reason: String,
+    pub source: Option<IpAddr>,
+    pub detail: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RefusalCount {
+    pub at: String,
+    pub reason: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Refusals(Arc<Mutex<Books>>);
+
+#[derive(Default)]
+struct Books {
+    tallies: BTreeMap<(String, Reason), Tally>,
+    recent: VecDeque<RecentRefusal>,
+}
+
+impl Refusals {
+    /// `at` is a name from the configuration. `detail` may quote a peer, but never a secret.
+    pub fn record(&self, at: &str, reason: Reason, source: Option<IpAddr>, detail: &str) {
+        let detail = excerpt(detail, 400);
+        let mut books = self.0.lock();
+        let line = books.tallies.entry((at.to_owned(), reason)).or_default().count(Instant::now());
+        books.remember(RecentRefusal {
+            last_seen: unix_seconds(SystemTime::now()),
+            count: 1,
+            at: at.to_owned(),
+            reason: reason.0.to_owned(),
+            source,
+            detail: detail.clone(),
+        });
+        drop(books);
+        if let Some(unlogged) = line {
+            let (source, unlogged) =
+                (source.map(tracing::field::display), (unlogged > 0).then_some(unlogged));
+            tracing::warn!(target: "audit", at, reason = reason.0, source, detail, unlogged, "refused");
+        }
+    }
+
+    /// Newest first.
+    pub fn recent(&self) -> Vec<RecentRefusal> {
+        self.0.lock().recent.iter().cloned().collect()
+    }
+
+    pub fn counts(&self) -> Vec<RefusalCount> {
+        let books = self.0.lock();
+        let counts = books.tallies.iter().map(|((at, reason), tally)| RefusalCount {
+            at: at.clone(),
+            reason: reason.0.to_owned(),
+            count: tally.total,
+        });
+        counts.collect()
+    }
+}
+
+impl Books {
+    /// Repeats share one entry, so that one noisy caller does not push the others out.
+    fn remember(&mut self, mut new: RecentRefusal) {
+        let same = |old: &RecentRefusal| {
+            (old.source, &old.reason, &old.at, &old.detail) == (new.source, &new.reason, &new.at, &new.detail)
+        };
+        if let Some(old) = self.recent.iter().position(same).and_then(|index| self.recent.remove(index)) {
+            new.count += old.count;
+        }
+        self.recent.push_front(new);
+        self.recent.truncate(RECENT_KEPT);
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    total: u64,
+    window_start: Option<Instant>,
+    lines_in_window: u32,
+    unlogged: u64,
+}
+
+impl Tally {
+    /// Counts one refusal. If it is to be logged, returns how many before it were not.
+    fn count(&mut self, now: Instant) -> Option<u64> {
+        self.total += 1;
+        if self.window_start.is_none_or(|start| now.duration_since(start) >= LOG_WINDOW) {
+            (self.window_start, self.lines_in_window) = (Some(now), 0);
+        }
+        if self.lines_in_window == LINES_PER_WINDOW {
+            self.unlogged += 1;
+            return None;
+        }
+        self.lines_in_window += 1;
+        Some(std::mem::take(&mut self.unlogged))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_paced_in_the_log_and_reported_afterwards() {
+        let (mut tally, start) = (Tally::default(), Instant::now());
+        assert_eq!((0..1000).filter_map(|_| tally.count(start)).count(), 10);
+        assert_eq!(tally.count(start + LOG_WINDOW), Some(990));
+        assert_eq!(tally.total, 1001);
+    }
+
+    #[test]
+    fn counts_are_exact_and_the_recent_list_is_bounded() {
+        let refusals = Refusals::default();
+        for n in 0..300 {
+            refusals.record("prod", Reason("no_grant"), None, &format!("call {}", n / 2));
+        }
+        let recent = refusals.recent();
+        assert_eq!((recent.len(), recent[0].count, &*recent[0].detail), (RECENT_KEPT, 2, "call 149"));
+        assert_eq!(refusals.counts()[0].count, 300);
+    }
+}
