@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -16,17 +16,28 @@ pub fn create(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     File::open(folder_of(path))?.sync_all()
 }
 
+/// [`create`], for a file that the folder's owner must be able to read even if root writes it.
+pub fn create_for_folders_owner(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let staged = staged(path, contents, mode)?;
+    give_to_owner_of(folder_of(path), &staged);
+    staged.persist_noclobber(path)?;
+    File::open(folder_of(path))?.sync_all()
+}
+
 /// Writes a file in place of any that exists. A symbolic link stays, and its target is replaced.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let staged = staged(&path, contents, mode)?;
-    if let Ok(old) = fs::metadata(&path) {
-        use std::os::unix::fs::{MetadataExt, fchown};
-        // An edit by root must not lock the service's user out. Others cannot change owners, and need not.
-        let _ = fchown(staged.as_file(), Some(old.uid()), Some(old.gid()));
-    }
+    give_to_owner_of(&path, &staged);
     staged.persist(&path)?;
     File::open(folder_of(&path))?.sync_all()
+}
+
+/// A write by root must not lock the service's user out. Others cannot change owners, and need not.
+fn give_to_owner_of(model: &Path, file: &NamedTempFile) {
+    if let Ok(model) = fs::metadata(model) {
+        let _ = fchown(file.as_file(), Some(model.uid()), Some(model.gid()));
+    }
 }
 
 fn staged(path: &Path, contents: &[u8], mode: u32) -> io::Result<NamedTempFile> {
