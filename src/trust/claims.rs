@@ -1,0 +1,66 @@
+//! What each kind of token says. Consumers keep grants for ever, so a claim's name and meaning never change.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::juju::{ModelUuid, OfferUuid};
+
+pub trait Claims: Serialize + DeserializeOwned {
+    /// The `aud` claim, which makes a token worthless for any other purpose.
+    const PURPOSE: &'static str;
+}
+
+/// Lets its holder consume one offer as one Juju user. It never expires.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    #[serde(rename = "jti")]
+    pub id: String,
+    pub model: ModelUuid,
+    pub offer: OfferUuid,
+    #[serde(rename = "sub")]
+    pub user: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// Empty allows all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<String>,
+    /// It stands for an admitted macaroon, and its id is that macaroon's fingerprint.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub admitted: bool,
+}
+
+impl Claims for Grant {
+    const PURPOSE: &'static str = "grant";
+}
+
+/// Lets a site link to the hub that signed it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SiteToken {
+    #[serde(rename = "jti")]
+    pub id: String,
+    #[serde(rename = "sub")]
+    pub site: String,
+}
+
+impl Claims for SiteToken {
+    const PURPOSE: &'static str = "site";
+}
+
+/// Lets its holder read the status.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AdminToken {
+    #[serde(rename = "jti")]
+    pub id: String,
+    /// In seconds since 1970.
+    #[serde(rename = "exp", default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<u64>,
+}
+
+impl Claims for AdminToken {
+    const PURPOSE: &'static str = "admin";
+}
+
+/// A random id for a token: 32 lower-case hexadecimal digits.
+pub fn new_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}

@@ -1,0 +1,207 @@
+//! TLS settings for both sides of the gateway.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
+
+use super::Keys;
+use super::authority::{BACKDATING, LEAF_LIFETIME};
+use crate::config::{CaCert, OperatorTls};
+use crate::juju::SERVER_NAME;
+use crate::net::Host;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TlsError {
+    #[error("{0} holds no certificate in PEM form")]
+    NoCertificate(&'static str),
+    #[error("tls.key holds no unencrypted private key in PEM form")]
+    NoKey,
+    #[error("tls.key is not the key of the first certificate in tls.cert")]
+    WrongKey,
+    #[error("tls.cert lacks the DNS name {SERVER_NAME}, which Juju verifies whatever address it dials")]
+    WrongName,
+    #[error("tls.cert does not chain to the first certificate in tls.ca, the only one that Juju trusts")]
+    WrongIssuer,
+    #[error("this system has no root certificates; install ca-certificates or set SSL_CERT_FILE")]
+    NoSystemRoots,
+    #[error("cannot issue a certificate: {0}")]
+    Issue(#[from] rcgen::Error),
+    #[error("cannot set up TLS: {0}")]
+    Rustls(#[from] rustls::Error),
+}
+
+/// Serves `juju-apiserver` and `names` with a certificate from the gateway's CA, which renews itself.
+pub fn server_config(keys: &Arc<Keys>, names: &[Host]) -> Result<Arc<ServerConfig>, TlsError> {
+    serving(Arc::new(RenewingLeaf::new(keys, names, SystemTime::now())?))
+}
+
+/// Serves the operator's certificate, unless no consumer could ever accept it.
+pub fn operator_server_config(tls: &OperatorTls) -> Result<Arc<ServerConfig>, TlsError> {
+    let mut chain = certificates(&tls.cert, "tls.cert")?;
+    let ca = certificates(&tls.ca, "tls.ca")?.swap_remove(0);
+    check_as_juju_would(&chain, &ca)?;
+    if !chain.contains(&ca) {
+        chain.push(ca);
+    }
+    let key = PrivateKeyDer::from_pem_slice(tls.key.expose().as_bytes()).map_err(|_| TlsError::NoKey)?;
+    match CertifiedKey::from_der(chain, key, &provider()) {
+        Err(rustls::Error::InconsistentKeys(_)) => Err(TlsError::WrongKey),
+        other => serving(Arc::new(SingleCertAndKey::from(other?))),
+    }
+}
+
+/// Always verifies. Keep the result: connections that share it resume each other's sessions.
+pub fn client_config(ca: &CaCert) -> Result<Arc<ClientConfig>, TlsError> {
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots(ca)?)
+        .with_no_client_auth();
+    config.resumption = Resumption::in_memory_sessions(64);
+    Ok(Arc::new(config))
+}
+
+/// The name to send as SNI and to verify when dialling `host`.
+pub fn server_name(ca: &CaCert, host: &Host) -> ServerName<'static> {
+    let name = match (ca, host) {
+        (CaCert::System, Host::Ip(ip)) => return ServerName::from(*ip),
+        (CaCert::System, Host::Name(name)) => name.clone(),
+        (CaCert::Pinned { .. }, _) => SERVER_NAME.to_owned(),
+    };
+    // Every `Host` is a valid name. If one were not, verification must fail, and no certificate has this address.
+    ServerName::try_from(name).unwrap_or_else(|_| std::net::Ipv4Addr::UNSPECIFIED.into())
+}
+
+/// Trusts the certificates in `pem`, and nothing else.
+pub fn pinned(pem: &str) -> Result<CaCert, TlsError> {
+    let ca = CaCert::Pinned { pem: pem.to_owned(), roots: certificates(pem, "the CA")? };
+    roots(&ca).map(|_| ca)
+}
+
+/// `None` if the bytes are no certificate.
+pub fn expiry(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    Some(parsed.validity().not_after.to_datetime().into())
+}
+
+/// The SHA-256 fingerprint, spelled as Juju and OpenSSL show it.
+pub fn fingerprint(certificate: &CertificateDer<'_>) -> String {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, certificate);
+    digest.as_ref().iter().map(|byte| format!("{byte:02X}")).collect::<Vec<_>>().join(":")
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+fn serving(certificate: Arc<dyn ResolvesServerCert>) -> Result<Arc<ServerConfig>, TlsError> {
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(certificate);
+    // Juju's clients never resume, so tickets and a cache would be pure cost.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+fn roots(ca: &CaCert) -> Result<RootCertStore, TlsError> {
+    let mut store = RootCertStore::empty();
+    match ca {
+        CaCert::Pinned { roots, .. } => roots.iter().try_for_each(|root| store.add(root.clone()))?,
+        CaCert::System => {
+            let (added, _) = store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            if added == 0 {
+                return Err(TlsError::NoSystemRoots);
+            }
+        }
+    }
+    Ok(store)
+}
+
+/// At least one.
+fn certificates(pem: &str, source: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    all.ok().filter(|all| !all.is_empty()).ok_or(TlsError::NoCertificate(source))
+}
+
+fn check_as_juju_would(chain: &[CertificateDer<'_>], ca: &CertificateDer<'_>) -> Result<(), TlsError> {
+    let (leaf, intermediates) = chain.split_first().ok_or(TlsError::NoCertificate("tls.cert"))?;
+    let mut store = RootCertStore::empty();
+    store.add(ca.clone())?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(store), provider()).build();
+    let verifier = verifier.map_err(|_| TlsError::NoCertificate("tls.ca"))?;
+    let name = ServerName::try_from(SERVER_NAME).map_err(|_| TlsError::WrongName)?;
+    let Err(rustls::Error::InvalidCertificate(problem)) =
+        verifier.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now())
+    else {
+        return Ok(());
+    };
+    match problem {
+        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
+            Err(TlsError::WrongName)
+        }
+        CertificateError::UnknownIssuer | CertificateError::BadSignature => Err(TlsError::WrongIssuer),
+        // Go accepts some forms that this verifier does not, and one expiry must not stop every controller.
+        _ => Ok(()),
+    }
+}
+
+#[derive(Debug)]
+struct RenewingLeaf {
+    keys: Arc<Keys>,
+    names: Vec<String>,
+    current: Mutex<(SystemTime, Arc<CertifiedKey>)>,
+}
+
+impl RenewingLeaf {
+    fn new(keys: &Arc<Keys>, hosts: &[Host], now: SystemTime) -> Result<Self, TlsError> {
+        let mut names: Vec<String> = hosts.iter().map(Host::to_string).collect();
+        names.push(SERVER_NAME.to_owned());
+        names.sort();
+        names.dedup();
+        let current = Mutex::new((now, issue(keys, &names, now)?));
+        Ok(Self { keys: keys.clone(), names, current })
+    }
+
+    fn at(&self, now: SystemTime) -> Arc<CertifiedKey> {
+        let mut current = self.current.lock();
+        if is_due(current.0, now) {
+            match issue(&self.keys, &self.names, now) {
+                Ok(leaf) => *current = (now, leaf),
+                Err(error) => tracing::error!(%error, "cannot renew the gateway's certificate"),
+            }
+        }
+        current.1.clone()
+    }
+}
+
+impl ResolvesServerCert for RenewingLeaf {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.at(SystemTime::now()))
+    }
+}
+
+/// Due half-way through its life, and also when the clock has been set back.
+fn is_due(issued: SystemTime, now: SystemTime) -> bool {
+    match now.duration_since(issued) {
+        Ok(age) => age >= LEAF_LIFETIME / 2,
+        Err(early) => early.duration() >= BACKDATING / 2,
+    }
+}
+
+fn issue(keys: &Keys, names: &[String], now: SystemTime) -> Result<Arc<CertifiedKey>, TlsError> {
+    let (chain, key) = keys.authority.issue(names, now)?;
+    Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
+}
+
+#[cfg(test)]
+mod tests;
