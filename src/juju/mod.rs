@@ -1,5 +1,7 @@
 //! Juju's formats, and a client that speaks them over any open stream.
 
+pub mod address;
+pub mod client;
 pub mod ids;
 
 pub use ids::{ControllerUuid, ModelUuid, OfferUuid};

@@ -1,7 +1,7 @@
 //! Networking that knows nothing of Juju.
 
 mod address;
-mod connect;
+pub mod connect;
 mod stream;
 
 pub use address::{BadAddress, Host, HostPort, Networks};
