@@ -3,6 +3,8 @@
 pub mod address;
 pub mod client;
 pub mod ids;
+pub mod json;
+pub mod macaroon;
 
 pub use ids::{ControllerUuid, ModelUuid, OfferUuid};
 

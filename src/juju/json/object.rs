@@ -1,0 +1,128 @@
+//! JSON objects, read either as Go reads a struct (fields) or as it reads a map (entries).
+
+use std::borrow::Cow;
+use std::fmt;
+
+use super::{Json, Malformed};
+
+/// Far more than any Juju struct has, and few enough to compare each with each.
+const MAX_FIELDS: usize = 128;
+
+#[derive(Clone, Default)]
+pub struct Object<'a> {
+    members: Vec<(Cow<'a, str>, Json<'a>)>,
+    /// Some key changes when Go folds it. Without one, which is usual, comparing bytes is enough.
+    has_unfolded_key: bool,
+    is_distinct: bool,
+}
+
+impl<'a> Object<'a> {
+    pub(super) fn with_capacity(members: usize) -> Self {
+        Self { members: Vec::with_capacity(members), ..Self::default() }
+    }
+
+    pub(super) fn push(&mut self, key: Cow<'a, str>, value: Json<'a>) {
+        self.has_unfolded_key |=
+            key.bytes().fold(false, |any, b| any | b.is_ascii_uppercase() | !b.is_ascii());
+        self.members.push((key, value));
+    }
+
+    pub(super) fn check_distinct(&mut self) -> Result<(), Malformed> {
+        if self.is_distinct {
+            return Ok(());
+        }
+        if self.members.len() > MAX_FIELDS {
+            return Err(Malformed::TooMany);
+        }
+        for (index, (key, _)) in self.members.iter().enumerate() {
+            let same = |other: &str| other == key || self.has_unfolded_key && folds_alike(key, other);
+            if self.members[..index].iter().any(|(other, _)| same(other)) {
+                return Err(Malformed::RepeatedKey);
+            }
+        }
+        self.is_distinct = true;
+        Ok(())
+    }
+
+    /// Refuses a key that Go would take for one of these fields although it is spelt otherwise.
+    pub fn check_spelling(&self, names: &[&'static str]) -> Result<(), Malformed> {
+        if !self.has_unfolded_key {
+            return Ok(());
+        }
+        let is_misspelt =
+            |name: &str| self.members.iter().any(|(key, _)| key != name && folds_alike(key, name));
+        names.iter().find(|name| is_misspelt(name)).map_or(Ok(()), |name| Err(Malformed::Misspelt(name)))
+    }
+
+    /// A struct's field, by its lower-case name. As in Go, `null` is as good as absent.
+    pub fn field(&mut self, name: &'static str) -> Result<Option<&mut Json<'a>>, Malformed> {
+        self.check_spelling(&[name])?;
+        Ok(self.entry(name).filter(|value| !value.is_null()))
+    }
+
+    /// A string field. As in Go, an absent one is empty.
+    pub fn text(&mut self, name: &'static str) -> Result<Cow<'a, str>, Malformed> {
+        self.field(name)?.map_or(Ok(Cow::Borrowed("")), |value| value.as_str())
+    }
+
+    /// A field that is itself a struct.
+    pub fn fields(&mut self, name: &'static str) -> Result<Option<&mut Self>, Malformed> {
+        self.field(name)?.map(Json::fields).transpose()
+    }
+
+    /// An array field. As in Go, an absent one is empty.
+    pub fn list(&mut self, name: &'static str) -> Result<&mut [Json<'a>], Malformed> {
+        self.field(name)?.map_or(Ok(&mut []), |value| Ok(value.array()?))
+    }
+
+    /// A map's entry, by its exact key. As in Go, the last of several wins.
+    pub fn entry(&mut self, key: &str) -> Option<&mut Json<'a>> {
+        self.members.iter_mut().rev().find(|(other, _)| other == key).map(|(_, value)| value)
+    }
+
+    pub fn entries(&mut self) -> impl Iterator<Item = (&str, &mut Json<'a>)> {
+        self.members.iter_mut().map(|(key, value)| (&**key, value))
+    }
+
+    /// Sets a map's entry. For a struct, use [`Object::set_field`].
+    pub fn set_entry(&mut self, key: &'a str, value: Json<'a>) {
+        match self.entry(key) {
+            Some(old) => *old = value,
+            None => {
+                self.is_distinct = false;
+                self.push(Cow::Borrowed(key), value);
+            }
+        }
+    }
+
+    pub fn set_field(&mut self, name: &'static str, value: Json<'a>) -> Result<(), Malformed> {
+        self.check_spelling(&[name])?;
+        self.set_entry(name, value);
+        Ok(())
+    }
+
+    /// Removes a struct's field however it is spelt.
+    pub fn remove_field(&mut self, name: &'static str) {
+        self.members.retain(|(key, _)| !folds_alike(key, name));
+    }
+}
+
+/// Go matches keys under Unicode simple folding, by which two letters outside ASCII meet ASCII ones.
+fn folds_alike(a: &str, b: &str) -> bool {
+    let fold = |c: char| match c {
+        '\u{17f}' => 's',
+        '\u{212a}' => 'k',
+        c => c.to_ascii_lowercase(),
+    };
+    a.chars().map(fold).eq(b.chars().map(fold))
+}
+
+impl fmt::Display for Object<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("{")?;
+        for (index, (key, value)) in self.members.iter().enumerate() {
+            write!(f, "{}{}:{value}", if index == 0 { "" } else { "," }, Json::of(key))?;
+        }
+        f.write_str("}")
+    }
+}
