@@ -2,6 +2,8 @@
 
 mod address;
 pub mod connect;
+pub mod copy;
+pub mod proxy_header;
 mod stream;
 
 pub use address::{BadAddress, Host, HostPort, Networks};

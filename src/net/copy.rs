@@ -1,0 +1,205 @@
+//! Carries bytes between two streams so that each end sees what it would on a direct connection:
+//! half-close, back-pressure, and a reset when the other end fails.
+
+#[cfg(target_os = "linux")]
+mod splice;
+#[cfg(test)]
+mod tests;
+
+use std::future::{pending, poll_fn};
+use std::io;
+use std::net::Shutdown;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
+use tokio::net::TcpStream;
+
+use super::{Io, Stream};
+
+/// A buffer of this size exists only while it holds data.
+const CHUNK: usize = 64 << 10;
+/// A read of this size suggests that more follows, and that a pipe will pay for its extra calls.
+const BULK: usize = 16 << 10;
+/// How long to go on delivering what an end sent before it broke: often its reason.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// Copies until both directions have ended, and returns the bytes that `a` and `b` sent.
+///
+/// After an error, or if the future is dropped, both streams are reset, so that neither end takes
+/// a cut transfer for a whole one. A stream that is no socket is dropped without a shutdown.
+pub async fn both_ways(a: Stream, b: Stream) -> io::Result<(u64, u64)> {
+    let (from_a, from_b) = (AtomicU64::new(0), AtomicU64::new(0));
+    metered(a, b, &from_a, &from_b).await?;
+    Ok((from_a.into_inner(), from_b.into_inner()))
+}
+
+/// [`both_ways`], adding to the counters as the bytes pass.
+pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU64) -> io::Result<()> {
+    let mut guard = ResetOnDrop { ends: [End::from(a), End::from(b)], armed: true };
+    {
+        let [a, b] = &guard.ends;
+        let (mut forth, mut back) = (pin!(one_way(a, b, from_a)), pin!(one_way(b, a, from_b)));
+        tokio::select! {
+            outcome = &mut forth => conclude(outcome, a, b, back).await?,
+            outcome = &mut back => conclude(outcome, b, a, forth).await?,
+        }
+    }
+    guard.armed = false;
+    Ok(())
+}
+
+enum Fault {
+    Read(io::Error),
+    Write(io::Error),
+}
+
+/// Copies until `from` has no more, and leaves `to` open.
+async fn one_way(from: &End, to: &End, count: &AtomicU64) -> Result<(), Fault> {
+    let mut is_bulk = false;
+    loop {
+        let spliced = match (from, to) {
+            #[cfg(target_os = "linux")]
+            (End::Socket(from), End::Socket(to)) if is_bulk => splice::once(from, to).await?,
+            _ => None,
+        };
+        let moved = match spliced {
+            Some(moved) => moved,
+            None => match poll_fn(|cx| from.poll_chunk(cx)).await.map_err(Fault::Read)? {
+                None => continue,
+                Some(chunk) if chunk.is_empty() => return Ok(()),
+                Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(Fault::Write)?,
+            },
+        };
+        count.fetch_add(moved as u64, Relaxed);
+        is_bulk = moved >= BULK;
+    }
+}
+
+/// Acts on the `outcome` of the direction that stopped first, and sees the `reverse` one out.
+async fn conclude(
+    outcome: Result<(), Fault>,
+    from: &End,
+    to: &End,
+    reverse: impl Future<Output = Result<(), Fault>>,
+) -> io::Result<()> {
+    match outcome {
+        Err(Fault::Read(error)) => Err(error),
+        Err(Fault::Write(error)) => {
+            let _ = tokio::time::timeout(LAST_WORDS, reverse).await;
+            Err(error)
+        }
+        Ok(()) => {
+            let rest = async {
+                tokio::select! {
+                    biased;
+                    outcome = reverse => match outcome {
+                        Ok(()) => from.shut_down().await,
+                        Err(Fault::Read(error) | Fault::Write(error)) => Err(error),
+                    },
+                    // Nothing reads `from` any more, so nothing else would notice that it is gone.
+                    error = from.failure() => Err(error),
+                }
+            };
+            tokio::try_join!(to.shut_down(), rest).map(drop)
+        }
+    }
+}
+
+/// A stream that both directions use at once. They run in one task, so the lock is never contended.
+enum End {
+    Socket(TcpStream),
+    Other(Mutex<Box<dyn Io>>),
+}
+
+impl From<Stream> for End {
+    fn from(stream: Stream) -> Self {
+        match stream {
+            Stream::Tcp(socket) => {
+                // The sender has already chosen its packets. A failure here shows again on first use.
+                let _ = socket.set_nodelay(true);
+                Self::Socket(socket)
+            }
+            Stream::Other(other) => Self::Other(Mutex::new(other)),
+        }
+    }
+}
+
+impl End {
+    /// An empty chunk is the end of the stream. `None` means that a socket had nothing after all.
+    fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Vec<u8>>>> {
+        let mut chunk;
+        let read = match self {
+            Self::Socket(socket) => {
+                ready!(socket.poll_read_ready(cx))?;
+                chunk = Vec::with_capacity(CHUNK);
+                socket.try_read_buf(&mut chunk)
+            }
+            Self::Other(other) => {
+                chunk = Vec::with_capacity(CHUNK);
+                ready!(pin!(other.lock().read_buf(&mut chunk)).poll(cx))
+            }
+        };
+        Poll::Ready(unless_blocked(read).map(|read| read.map(|_| chunk)))
+    }
+
+    async fn write_all(&self, mut data: &[u8]) -> io::Result<()> {
+        while !data.is_empty() {
+            let written = poll_fn(|cx| match self {
+                Self::Socket(socket) => socket.poll_write_ready(cx).map(|_| socket.try_write(data)),
+                Self::Other(other) => Pin::new(&mut *other.lock()).poll_write(cx, data),
+            });
+            match unless_blocked(written.await)? {
+                Some(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Some(written) => data = &data[written..],
+                None => {}
+            }
+        }
+        match self {
+            Self::Socket(_) => Ok(()),
+            Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_flush(cx)).await,
+        }
+    }
+
+    async fn shut_down(&self) -> io::Result<()> {
+        match self {
+            Self::Socket(socket) => SockRef::from(socket).shutdown(Shutdown::Write),
+            Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_shutdown(cx)).await,
+        }
+    }
+
+    /// Waits until a socket is reset or its keepalive gives up.
+    async fn failure(&self) -> io::Error {
+        let Self::Socket(socket) = self else { return pending().await };
+        match socket.ready(Interest::ERROR).await.and_then(|_| socket.take_error()) {
+            Ok(Some(error)) | Err(error) => error,
+            Ok(None) => io::ErrorKind::ConnectionReset.into(),
+        }
+    }
+}
+
+fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+struct ResetOnDrop {
+    ends: [End; 2],
+    armed: bool,
+}
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        for end in &self.ends {
+            if let (End::Socket(socket), true) = (end, self.armed) {
+                let _ = socket.set_zero_linger();
+            }
+        }
+    }
+}
