@@ -1,1 +1,3 @@
-//! To come.
+//! A message in, a verdict out. No I/O.
+
+pub mod workload;
