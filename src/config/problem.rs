@@ -1,0 +1,90 @@
+//! What is wrong with a configuration, where, and what to do about it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::telemetry::printable;
+
+/// Every mistake in a configuration file, in the order of its lines.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Invalid {
+    pub problems: Vec<Problem>,
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.problems.len() {
+            1 => write!(f, "the configuration has 1 mistake")?,
+            count => write!(f, "the configuration has {count} mistakes")?,
+        }
+        self.problems.iter().try_for_each(|problem| write!(f, "\n{problem}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    pub file: PathBuf,
+    pub line: Option<usize>,
+    /// The whole dotted key, or empty if the problem is the file's.
+    pub key: String,
+    pub message: String,
+    pub remedy: String,
+}
+
+impl Problem {
+    pub fn in_file(file: &Path, line: Option<usize>, key: &str, mistake: Mistake) -> Self {
+        let (key, message, remedy) =
+            (printable(key), printable(&mistake.message), printable(&mistake.remedy));
+        Self { file: file.to_owned(), line, key, message, remedy }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.file.display())?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        if !self.key.is_empty() {
+            write!(f, ": {}", self.key)?;
+        }
+        write!(f, ": {}; {}", self.message, self.remedy)
+    }
+}
+
+/// A problem that does not know its place yet. It never quotes unparsed text, which may be a secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}; {remedy}")]
+pub struct Mistake {
+    pub message: String,
+    pub remedy: String,
+}
+
+impl Mistake {
+    pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { message: message.into(), remedy: remedy.into() }
+    }
+}
+
+/// The word among `known` that `written` is most likely a slip for.
+pub(super) fn closest<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let written = written.to_lowercase().replace('-', "_");
+    let likeness = |word: &str| {
+        let word = word.to_lowercase().replace('-', "_");
+        let is_near = strsim::damerau_levenshtein(&written, &word) <= word.len().div_ceil(4);
+        let score = strsim::jaro_winkler(&written, &word);
+        (is_near || score > 0.88).then_some(score)
+    };
+    let scored = known.into_iter().filter_map(|word| Some((likeness(word)?, word)));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, word)| word)
+}
+
+/// The remedy for a word that is not among `known`.
+pub(super) fn suggest(written: &str, known: &[&str]) -> String {
+    match closest(written, known.iter().copied()) {
+        Some(word) => format!("did you mean `{word}`?"),
+        None => format!("use one of: {}", known.join(", ")),
+    }
+}

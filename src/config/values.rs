@@ -1,0 +1,242 @@
+//! Single values, read as people write them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::reader::Field;
+use super::{Mistake, Name};
+use crate::juju::canonical_user;
+use crate::net::{BadAddress, Host, HostPort, Networks, Proxy};
+use crate::telemetry::Secret;
+
+const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The name of a controller, service, site, link or space.
+pub fn name(text: &str) -> Result<Name, Mistake> {
+    let is_valid = text.len() <= 63
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    is_valid.then(|| text.into()).ok_or_else(|| {
+        Mistake::new(
+            "not a usable name",
+            "use up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit",
+        )
+    })
+}
+
+/// Refuses contents pasted in place of a file's name, which an error about that file would print.
+pub fn path(text: &str) -> Result<&str, Mistake> {
+    if text.is_empty() {
+        Err(Mistake::new("the path is empty", "name a file or directory"))
+    } else if text.contains(['\n', '{']) || text.contains("-----") || is_jwt(text) || is_base64_key(text) {
+        Err(Mistake::new(
+            "expected a path, found what looks like a file's contents",
+            "save them to a file and name it here",
+        ))
+    } else {
+        Ok(text)
+    }
+}
+
+fn is_jwt(text: &str) -> bool {
+    text.starts_with("eyJ")
+}
+
+fn is_base64_key(text: &str) -> bool {
+    text.len() >= 64
+        && text.starts_with(['M', 'L'])
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "+/= ".contains(c))
+}
+
+pub fn uuid<T: FromStr>(text: &str) -> Result<T, Mistake> {
+    let canonical = uuid::Uuid::try_parse(text).ok().and_then(|id| id.hyphenated().to_string().parse().ok());
+    canonical.ok_or_else(|| Mistake::new("not a UUID", "write 32 hexadecimal digits in groups of 8-4-4-4-12"))
+}
+
+/// The id of a grant or token, or the fingerprint of an admitted macaroon.
+pub fn token_id(text: &str) -> Result<String, Mistake> {
+    let remedy = "use the id that `grant`, `invite`, `token` or `status` printed";
+    if is_jwt(text) {
+        return Err(Mistake::new("this is a whole token, not its id", remedy));
+    }
+    if !(1..=128).contains(&text.len())
+        || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    {
+        return Err(Mistake::new("not an id", remedy));
+    }
+    // Ids are hexadecimal, and one that was retyped in capitals must still revoke.
+    let is_hexadecimal = text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+    Ok(if is_hexadecimal { text.to_ascii_lowercase() } else { text.to_owned() })
+}
+
+pub fn fingerprint(text: &str) -> Result<String, Mistake> {
+    let is_valid = text.len() == 32 && text.chars().all(|c| c.is_ascii_hexdigit());
+    is_valid.then(|| text.to_ascii_lowercase()).ok_or_else(|| {
+        Mistake::new("not a fingerprint", "use the 32 hexadecimal digits that `cmr-gateway status` shows")
+    })
+}
+
+pub fn user(text: &str) -> Result<String, Mistake> {
+    let user = canonical_user(text);
+    let is_valid = (1..=255).contains(&user.len())
+        && user.chars().all(|c| c.is_ascii_alphanumeric() || ".+-_@".contains(c));
+    is_valid.then_some(user).ok_or_else(|| {
+        Mistake::new(
+            "not a Juju user's name",
+            "write one name as `juju users` shows it, such as bob or bob@external",
+        )
+    })
+}
+
+/// `host:port`, also inside the URL of an API endpoint.
+pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+    let authority = match text.split_once("://") {
+        Some((scheme, rest))
+            if ["wss", "https", "tcp"].iter().any(|known| known.eq_ignore_ascii_case(scheme)) =>
+        {
+            let rest = rest.trim_end_matches('/');
+            rest.strip_suffix("/api").unwrap_or(rest)
+        }
+        Some(_) => return Err(Mistake::new("expected an address, found a URL", "write HOST:PORT")),
+        None => text,
+    };
+    HostPort::parse(authority, default_port).map_err(|error| {
+        let message = match error {
+            BadAddress::Host => "the host is neither an IP address nor a DNS name",
+            BadAddress::Port => "the port is not a number from 1 to 65535",
+            BadAddress::NoPort => "the port is missing",
+        };
+        Mistake::new(message, "write one HOST:PORT, with IPv6 in brackets")
+    })
+}
+
+/// An address that others are told to dial.
+pub fn advertised(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+    let address = address(text, default_port)?;
+    let flaw = unusable(&address.host).or(address.host.is_cluster_internal().then_some("cluster-internal"));
+    match flaw {
+        Some(flaw) => Err(Mistake::new(
+            format!("{address} is {flaw}, so a caller elsewhere cannot dial it"),
+            "give the name or address at which callers reach this gateway",
+        )),
+        None => Ok(address),
+    }
+}
+
+/// Why a host is never dialled, if so.
+pub fn unusable(host: &Host) -> Option<&'static str> {
+    match host {
+        Host::Ip(ip) if ip.is_unspecified() => Some("unspecified"),
+        Host::Ip(ip) if ip.is_multicast() => Some("multicast"),
+        Host::Ip(IpAddr::V4(ip)) if ip.is_link_local() => Some("link-local"),
+        Host::Ip(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Some("link-local"),
+        _ => None,
+    }
+}
+
+pub fn listen(text: &str) -> Result<SocketAddr, Mistake> {
+    let parsed = match text.split_once(':') {
+        Some(("localhost", port)) => port.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into()).ok(),
+        _ => text.parse::<SocketAddr>().ok(),
+    };
+    let mut address = parsed.ok_or_else(|| {
+        Mistake::new(
+            "not an IP address and port",
+            "write IP:PORT, as in 0.0.0.0:17070 for every IPv4 interface or [::]:17070 for IPv6 too",
+        )
+    })?;
+    address.set_ip(address.ip().to_canonical());
+    Ok(address)
+}
+
+pub fn dns_server(text: &str) -> Result<SocketAddr, Mistake> {
+    match address(text, Some(53))? {
+        HostPort { host: Host::Ip(ip), port } => Ok((ip, port).into()),
+        _ => Err(Mistake::new("a DNS server cannot be given by name", "write its IP address")),
+    }
+}
+
+pub fn networks(field: &Field) -> Option<Networks> {
+    field.each(network).map(Networks)
+}
+
+/// A CIDR, or one address.
+pub fn network(field: &Field) -> Option<IpNet> {
+    let written = field.parse(|text| {
+        let (ip, length) = text.split_once('/').map_or((text, None), |(ip, length)| (ip, Some(length)));
+        let network = ip.parse::<IpAddr>().ok().and_then(|ip| match length {
+            Some(length) => IpNet::new(ip, length.parse().ok()?).ok(),
+            None => Some(ip.into()),
+        });
+        network.map(unmapped).ok_or_else(|| {
+            Mistake::new("not a network", "write one CIDR such as 198.51.100.0/24, or one IP address")
+        })
+    })?;
+    let network = written.trunc();
+    if network != written {
+        field.warn(
+            format!("{written} means the whole of {network}"),
+            format!("write {network}, or {} for that address alone", written.addr()),
+        );
+    }
+    Some(network)
+}
+
+/// Addresses are compared as IPv4 where they can be, so `::ffff:a.b.c.d/n` must be too.
+fn unmapped(network: IpNet) -> IpNet {
+    let IpNet::V6(v6) = network else { return network };
+    let v4 = v6.addr().to_ipv4_mapped().zip(v6.prefix_len().checked_sub(96));
+    v4.and_then(|(ip, length)| Ipv4Net::new(ip, length).ok()).map_or(network, IpNet::V4)
+}
+
+pub fn proxy(text: &str) -> Result<Proxy, Mistake> {
+    let remedy = "write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT";
+    let (rest, default_port) = match text.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, Some(80)),
+        Some(_) => return Err(Mistake::new("only plain HTTP CONNECT proxies are supported", remedy)),
+        None => (text, None),
+    };
+    let (credentials, authority) =
+        rest.rsplit_once('@').map_or((None, rest), |(user, host)| (Some(user), host));
+    let address = address(authority.trim_end_matches('/'), default_port)
+        .map_err(|mistake| Mistake::new(mistake.message, remedy))?;
+    let credentials = credentials.map(|encoded| {
+        let decoded = percent_encoding::percent_decode_str(encoded).decode_utf8();
+        let decoded = decoded.map_err(|_| Mistake::new("the credentials are not UTF-8", "write % as %25"))?;
+        Ok(Secret::new(if encoded.contains(':') { decoded.into_owned() } else { format!("{decoded}:") }))
+    });
+    Ok(Proxy { address, credentials: credentials.transpose()? })
+}
+
+pub fn duration(text: &str, shortest: Duration) -> Result<Duration, Mistake> {
+    let duration = humantime::parse_duration(text).map_err(|_| {
+        Mistake::new("not a duration", r#"write a number and its unit, as in "500ms", "10s" or "2m""#)
+    })?;
+    if !(shortest..=LONGEST_DURATION).contains(&duration) {
+        let shortest = humantime::format_duration(shortest);
+        return Err(Mistake::new("the duration is out of range", format!("use from {shortest} to 24h")));
+    }
+    Ok(duration)
+}
+
+pub fn size(text: &str) -> Result<usize, Mistake> {
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit: Option<usize> = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "kib" | "ki" => Some(1 << 10),
+        "mib" | "mi" => Some(1 << 20),
+        "gib" | "gi" => Some(1 << 30),
+        "kb" => Some(1_000),
+        "mb" => Some(1_000_000),
+        "gb" => Some(1_000_000_000),
+        _ => None,
+    };
+    let (number, unit) = digits.parse::<usize>().ok().zip(unit).ok_or_else(|| {
+        Mistake::new("not a size", r#"write a whole number and its unit, as in "256KiB", "32MiB" or "1GiB""#)
+    })?;
+    let bytes = number.checked_mul(unit).filter(|&bytes| (1 << 10..=1 << 40).contains(&(bytes as u64)));
+    bytes.ok_or_else(|| Mistake::new("the size is out of range", r#"use from "1KiB" to "1024GiB""#))
+}
