@@ -1,5 +1,10 @@
 //! The command line: one file per command.
 
+mod completions;
+mod init;
+mod rotate_key;
+mod token;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -17,11 +22,24 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Init(init::Args),
+    Token(token::Args),
+    RotateKey(rotate_key::Args),
+    Completions(completions::Args),
+    #[command(hide = true)]
+    ManPages(completions::ManPages),
+}
 
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Init(args) => init::run(args).await,
+            Self::Token(args) => token::run(args),
+            Self::RotateKey(args) => rotate_key::run(args),
+            Self::Completions(args) => completions::run(args),
+            Self::ManPages(args) => completions::write_man_pages(args),
+        }
     }
 }
 

@@ -22,7 +22,9 @@ use toml_edit::Document;
 
 pub use model::*;
 pub use problem::{Invalid, Mistake, Problem};
+pub use text::read as read_text;
 pub use values::name as parse_name;
+pub use values::{address as parse_address, advertised as parse_advertised, listen as parse_listen};
 
 use reader::{Reader, Table};
 use sockets::{Sockets, User};

@@ -5,6 +5,8 @@ pub mod client;
 pub mod ids;
 pub mod json;
 pub mod macaroon;
+pub mod offer_url;
+pub mod store;
 
 pub use ids::{ControllerUuid, ModelUuid, OfferUuid};
 

@@ -1,0 +1,49 @@
+//! `token`: a JWT for the admin listener.
+
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use super::ConfigFile;
+use crate::telemetry::unix_seconds;
+use crate::trust::{self, AdminToken, Keys};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway token > admin.jwt
+  curl -H \"Authorization: Bearer $(cmr-gateway token --lifetime 5m)\" http://gw:17080/v1/status";
+
+/// Print a token for reading the status through an admin listener that is not on loopback
+///
+/// The token goes to standard output. Its id, which `revoke --id` takes, goes to standard error.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// How long the token is valid, such as 15m or 90d, or "forever"
+    #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = lifetime)]
+    lifetime: Lifetime,
+}
+
+#[derive(Clone, Copy)]
+struct Lifetime(Option<Duration>);
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let keys = Keys::load(&args.config.load()?.keys_dir)?;
+    let expires = args.lifetime.0.map(|lifetime| SystemTime::now() + lifetime);
+    let claims = AdminToken { id: trust::new_id(), expires: expires.map(unix_seconds) };
+    println!("{}", keys.sign(&claims)?);
+    let end =
+        expires.map_or("it is revoked".into(), |end| humantime::format_rfc3339_seconds(end).to_string());
+    eprintln!("Token {} is valid until {end}.", claims.id);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn lifetime(text: &str) -> Result<Lifetime, &'static str> {
+    const CENTURY: u64 = 100 * 366 * 86_400;
+    match humantime::parse_duration(text) {
+        Ok(duration) if (1..=CENTURY).contains(&duration.as_secs()) => Ok(Lifetime(Some(duration))),
+        _ if text == "forever" => Ok(Lifetime(None)),
+        _ => Err("write a duration from 1s to 100y, such as 90d, or \"forever\""),
+    }
+}
