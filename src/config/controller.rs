@@ -10,7 +10,7 @@ use crate::juju::{DEFAULT_PORT, OfferUuid};
 use crate::net::{Host, HostPort, Networks};
 use crate::telemetry::Secret;
 
-/// Juju staggers its dials inside a budget of two seconds, so later addresses barely get a turn.
+/// Juju shuffles its stored list, then reconnects until that matches the advertised order: n! times.
 const MOST_USEFUL_ADVERTISED: usize = 3;
 
 pub fn read(
@@ -110,7 +110,7 @@ fn read_advertise(table: &Table, spaces: &[Space]) -> Option<Vec<HostPort>> {
     })?;
     if advertise.len() > MOST_USEFUL_ADVERTISED {
         field.warn(
-            format!("a consumer has 2 s to connect, too little to try {} addresses", advertise.len()),
+            format!("with {} addresses, a consumer reconnects many times before it settles", advertise.len()),
             format!("advertise at most {MOST_USEFUL_ADVERTISED}, and keep the others in `aliases`"),
         );
     }

@@ -1,6 +1,7 @@
 //! The configuration file, parsed once into types that cannot be wrong.
 
 mod controller;
+pub mod edit;
 mod federation;
 mod invitation;
 mod limits;
@@ -23,8 +24,10 @@ use toml_edit::Document;
 pub use model::*;
 pub use problem::{Invalid, Mistake, Problem};
 pub use text::read as read_text;
-pub use values::name as parse_name;
-pub use values::{address as parse_address, advertised as parse_advertised, listen as parse_listen};
+pub use values::{
+    address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
+    listen as parse_listen, name as parse_name, token_id as parse_id, user as parse_user, uuid as parse_uuid,
+};
 
 use reader::{Reader, Table};
 use sockets::{Sockets, User};
@@ -137,3 +140,6 @@ fn read_admin(root: &Table, sockets: &mut Sockets) -> SocketAddr {
     let chosen = root.table("admin", |admin| sockets.claim(&admin.get("listen")?, User::Other));
     chosen.unwrap_or_else(|| sockets.claim_default("admin.listen", DEFAULT_ADMIN_LISTEN))
 }
+
+#[cfg(test)]
+mod tests;

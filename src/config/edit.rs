@@ -1,0 +1,198 @@
+//! Changes to the file that keep everything else in it, comments included.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Value};
+
+use super::federation::unknown_table;
+use super::{Admitted, Config, Invalid, Mistake, Name, text};
+use crate::files;
+
+/// One more entry in one of the file's lists.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    RevokeId(String),
+    RevokeUser { controller: Name, user: String },
+    Admit { controller: Name, fingerprint: String, claims: Admitted },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum EditError {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    /// The edit makes no sense for this file.
+    #[error(transparent)]
+    Refused(#[from] Mistake),
+    #[error("cannot edit {}: {cause}; use --print, and make the change where the file comes from", path.display())]
+    Unwritable { path: PathBuf, cause: io::Error },
+}
+
+impl Edit {
+    /// Writes the edit, and returns whether the file needed it.
+    pub fn apply(&self, path: &Path) -> Result<bool, EditError> {
+        let unwritable = |cause| EditError::Unwritable { path: path.to_owned(), cause };
+        let _lock = lock(path).map_err(unwritable)?;
+        let Some(edited) = self.edited(&super::read(path)?, path)? else { return Ok(false) };
+        let mode = writable_mode(path).map_err(unwritable)?;
+        files::replace(path, edited.file.as_bytes(), mode).map_err(unwritable)?;
+        Ok(true)
+    }
+
+    /// The key as it would be after the edit, in TOML, or `None` if the file does not need it.
+    pub fn preview(&self, path: &Path) -> Result<Option<String>, EditError> {
+        Ok(self.edited(&super::read(path)?, path)?.map(|edited| edited.snippet))
+    }
+
+    fn edited(&self, original: &str, path: &Path) -> Result<Option<Edited>, EditError> {
+        if self.is_in(&super::parse(original, path)?)? {
+            return Ok(None);
+        }
+        let parse =
+            |text: &str| text.parse::<DocumentMut>().map_err(|error| text::syntax_error(path, text, &error));
+        let (controller, key, entry) = self.entry();
+        let mut document = parse(text::without_bom(original))?;
+        if controller.is_none() && document.get_values().is_empty() {
+            document = parse(&with_first_key(&document.to_string(), key))?;
+        }
+        let list = match controller {
+            Some(name) => &mut document["controllers"][&**name][key],
+            None => &mut document[key],
+        };
+        append(list, entry);
+        let snippet = snippet(controller, key, list);
+
+        let mut file = document.to_string();
+        if original.contains("\r\n") {
+            file = file.replace("\r\n", "\n").replace('\n', "\r\n");
+        }
+        if original.starts_with(text::BOM) {
+            file.insert_str(0, text::BOM);
+        }
+        super::parse(&file, path)?;
+        Ok(Some(Edited { file, snippet }))
+    }
+
+    fn is_in(&self, config: &Config) -> Result<bool, Mistake> {
+        let find = |name: &Name| {
+            let controller = config.controllers.get(name);
+            controller.ok_or_else(|| unknown_table("controllers", name, config.controllers.keys()))
+        };
+        match self {
+            Self::RevokeId(id) => Ok(config.revoked_ids.contains(id)),
+            Self::RevokeUser { controller, user } => Ok(find(controller)?.revoked_users.contains(user)),
+            Self::Admit { controller, fingerprint, claims } => {
+                let controller = find(controller)?;
+                let earlier = controller.admitted.get(fingerprint);
+                let (obstacle, key) = if config.revoked_ids.contains(fingerprint) {
+                    ("this fingerprint is revoked", "revoked_ids")
+                } else if controller.revoked_users.contains(&claims.user) {
+                    ("this macaroon's user is revoked", "revoked_users")
+                } else if earlier.is_some_and(|earlier| earlier != claims) {
+                    ("this fingerprint is already admitted with other claims", "admitted")
+                } else {
+                    return Ok(earlier.is_some());
+                };
+                Err(Mistake::new(obstacle, format!("remove it from `{key}` first")))
+            }
+        }
+    }
+
+    fn entry(&self) -> (Option<&Name>, &'static str, Value) {
+        match self {
+            Self::RevokeId(id) => (None, "revoked_ids", id.into()),
+            Self::RevokeUser { controller, user } => (Some(controller), "revoked_users", user.into()),
+            Self::Admit { controller, fingerprint, claims } => {
+                let entry = InlineTable::from_iter([
+                    ("fingerprint", fingerprint.clone()),
+                    ("model", claims.model.to_string()),
+                    ("offer", claims.offer.to_string()),
+                    ("user", claims.user.clone()),
+                ]);
+                (Some(controller), "admitted", entry.into())
+            }
+        }
+    }
+}
+
+struct Edited {
+    file: String,
+    snippet: String,
+}
+
+/// Keeps other edits out until dropped. It is on the directory, because an edit replaces the file.
+pub fn lock(path: &Path) -> io::Result<File> {
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let directory = File::open(files::folder_of(&path))?;
+    directory.lock()?;
+    Ok(directory)
+}
+
+/// Replacing a file ignores its own permissions, but whoever made it read-only meant it.
+fn writable_mode(path: &Path) -> io::Result<u32> {
+    let permissions = File::options().write(true).open(path)?.metadata()?.permissions();
+    if permissions.readonly() {
+        return Err(io::Error::other("the file is read-only"));
+    }
+    Ok(permissions.mode() & 0o7777)
+}
+
+/// Puts a file's first top-level key below its opening comment, which the library would push down.
+fn with_first_key(text: &str, key: &str) -> String {
+    let opening: Vec<&str> =
+        text.split_inclusive('\n').take_while(|line| !line.trim().starts_with('[')).collect();
+    let lines = opening.iter().rposition(|line| line.trim().is_empty()).map_or(0, |blank| blank + 1);
+    let (above, below) = text.split_at(opening[..lines].concat().len());
+    format!("{above}{key} = []\n\n{below}")
+}
+
+fn append(list: &mut Item, entry: Value) {
+    match (&mut *list, entry) {
+        (Item::ArrayOfTables(tables), Value::InlineTable(entry)) => tables.push(entry.into_table()),
+        (Item::Value(Value::Array(array)), entry) => push_in_style(array, entry),
+        (_, entry) => {
+            let mut array = Array::new();
+            if let Ok(lone) = std::mem::take(list).into_value() {
+                *array.decor_mut() = lone.decor().clone();
+                array.push(lone.decorated("", ""));
+            }
+            push_in_style(&mut array, entry);
+            *list = toml_edit::value(array);
+        }
+    }
+}
+
+/// A list with one entry a line stays so, and the comment on its last line stays with that line.
+fn push_in_style(array: &mut Array, entry: Value) {
+    let raw = |raw: Option<&RawString>| raw.and_then(RawString::as_str).unwrap_or_default().to_owned();
+    let (mut prefix, mut tail) = (String::new(), raw(Some(array.trailing())));
+    if let Some(last) = array.iter_mut().last() {
+        prefix = raw(last.decor().prefix());
+        tail.insert_str(0, &raw(last.decor().suffix()));
+        last.decor_mut().set_suffix("");
+    }
+    if !prefix.contains('\n') && !tail.contains('\n') && !entry.is_inline_table() {
+        array.push(entry);
+        return array.set_trailing(tail);
+    }
+    let indent = prefix.rsplit_once('\n').map_or("  ", |(_, indent)| indent);
+    let (comments, closing_indent) = tail.rsplit_once('\n').unwrap_or_default();
+    array.push_formatted(entry.decorated(format!("{comments}\n{indent}"), ""));
+    array.set_trailing_comma(true);
+    array.set_trailing(format!("\n{closing_indent}"));
+}
+
+fn snippet(controller: Option<&Name>, key: &str, list: &Item) -> String {
+    let place = match controller {
+        Some(name) => format!("[controllers.{}]", Key::new(&**name)),
+        None => "# Above the first table:".to_owned(),
+    };
+    let mut list = list.clone();
+    list.make_value();
+    format!("{place}\n{key} = {}\n", list.to_string().trim())
+}
+
+#[cfg(test)]
+mod tests;
