@@ -4,6 +4,7 @@ pub mod address;
 pub mod client;
 pub mod ids;
 pub mod json;
+pub mod kubernetes;
 pub mod macaroon;
 pub mod offer_url;
 pub mod store;

@@ -1,8 +1,24 @@
 //! A finding as the operator reads it: what was seen, and what to do about it.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::hosts::Mention;
 use crate::juju::OfferUuid;
+use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
+use crate::net::{Host, HostPort};
+use crate::telemetry::{excerpt, unix_seconds};
+
+/// For one unit or application.
+const MAX_NOTES_OF_A_KIND: usize = 8;
+const MAX_LISTED: usize = 8;
+const MAX_KEY_CHARS: usize = 64;
+/// Stands in a snippet for a port that the relation data does not give.
+const EXAMPLE_PORT: u16 = 8080;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
@@ -21,7 +37,7 @@ pub struct Finding {
     pub last_seen: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FindingKind {
     ClusterInternalAddress,
@@ -45,4 +61,171 @@ impl FindingKind {
             Self::DryRun => "dry_run",
         }
     }
+}
+
+/// One thing seen in one setting. It holds no part of the value but an address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Note {
+    pub kind: FindingKind,
+    pub key: String,
+    pub host: Option<Host>,
+    pub port: Option<u16>,
+    /// What a dry run would have done.
+    pub change: Option<String>,
+}
+
+impl Note {
+    pub fn new(kind: FindingKind, key: &str) -> Self {
+        Self { kind, key: excerpt(key, MAX_KEY_CHARS), host: None, port: None, change: None }
+    }
+
+    pub fn at(kind: FindingKind, key: &str, mention: &Mention<'_>) -> Self {
+        Self { host: mention.host(), port: mention.port, ..Self::new(kind, key) }
+    }
+
+    pub fn add_to(self, notes: &mut Vec<Self>) {
+        let alike = notes.iter().filter(|note| note.kind == self.kind).count();
+        if alike < MAX_NOTES_OF_A_KIND && !notes.contains(&self) {
+            notes.push(self);
+        }
+    }
+
+    pub fn address(&self) -> Option<String> {
+        let host = self.host.clone()?;
+        Some(match self.port {
+            Some(port) => HostPort { host, port }.to_string(),
+            None => host.to_string(),
+        })
+    }
+}
+
+/// All the notes of one kind on one offer.
+pub struct Evidence<'a> {
+    pub notes: BTreeSet<&'a Note>,
+    /// The consuming units concerned.
+    pub units: BTreeSet<i64>,
+    /// One of the consuming controllers.
+    pub source: IpAddr,
+    pub last_seen: SystemTime,
+}
+
+impl Finding {
+    pub(super) fn new(kind: FindingKind, controller: &str, offer: OfferUuid, seen: &Evidence<'_>) -> Self {
+        let keys = first_few(seen.notes.iter().map(|note| note.key.clone()));
+        let addresses = first_few(seen.notes.iter().filter_map(|note| note.address()));
+        let snippet = match kind {
+            FindingKind::MissingEgressSubnets => {
+                Some(format!("[[rewrites]]\noffer = \"{offer}\"\negress = [\"source\"]\n"))
+            }
+            FindingKind::UnreachableSecretBackend | FindingKind::DryRun => None,
+            _ => service_snippet(offer, seen),
+        };
+        Self {
+            kind,
+            controller: controller.to_owned(),
+            offer,
+            summary: summary(kind, &keys.join(", "), &addresses.join(", "), seen),
+            remedy: remedy(kind).to_owned(),
+            keys,
+            addresses,
+            snippet,
+            last_seen: unix_seconds(seen.last_seen),
+        }
+    }
+}
+
+fn first_few<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
+    items.collect::<BTreeSet<_>>().into_iter().take(MAX_LISTED).collect()
+}
+
+fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) -> String {
+    match kind {
+        FindingKind::ClusterInternalAddress => {
+            format!("relation data ({keys}) names {addresses}, known only inside the offering cluster")
+        }
+        FindingKind::PrivateAddress => {
+            format!("relation data ({keys}) names {addresses}, private to the offering cloud")
+        }
+        FindingKind::PlaceholderPort => {
+            let at = if addresses.is_empty() { String::new() } else { format!(", in {addresses}") };
+            format!("relation data ({keys}) names Juju's placeholder port {PLACEHOLDER_PORT}{at}")
+        }
+        FindingKind::MissingEgressSubnets => {
+            let units: Vec<_> = seen.units.iter().take(MAX_LISTED).map(|id| format!("unit {id}")).collect();
+            format!("a consumer publishes no egress-subnets for {}", units.join(", "))
+        }
+        FindingKind::UnreachableSecretBackend => {
+            format!("secrets are kept at {addresses}, which consuming units probably cannot reach")
+        }
+        FindingKind::DryRun => {
+            let change = |note: &&Note| Some(format!("in {}, {}", note.key, note.change.as_ref()?));
+            format!("dry run: {}", first_few(seen.notes.iter().filter_map(change)).join("; "))
+        }
+    }
+}
+
+fn remedy(kind: FindingKind) -> &'static str {
+    match kind {
+        FindingKind::ClusterInternalAddress => {
+            "Forward the workload's port with a service and name that service in the data, once for each \
+             address that clients use."
+        }
+        FindingKind::PrivateAddress => {
+            "Unless the consumer's cloud has a route there, forward the workload's port with a service and \
+             name that service in the data, once for each address that clients use."
+        }
+        FindingKind::PlaceholderPort => {
+            "Nothing answers on that port. Have the charm open and publish its real port, or forward that \
+             port from the application's pods with a service."
+        }
+        FindingKind::MissingEgressSubnets => {
+            "The offered application may never admit such a unit. If this lasts, set egress-subnets on the \
+             consuming model, or add here the network that its traffic arrives from: behind a service, this \
+             gateway's own address."
+        }
+        FindingKind::UnreachableSecretBackend => {
+            "Units read secrets from the backend itself, and the gateway does not change its address. Give \
+             it an endpoint that both clouds reach, or set the offering model's secret backend to `internal`."
+        }
+        FindingKind::DryRun => "Remove dry_run from the rule to make these changes.",
+    }
+}
+
+/// A service for one of the hosts. Joining several in one could send a primary's writes to a replica.
+fn service_snippet(offer: OfferUuid, seen: &Evidence<'_>) -> Option<String> {
+    let (note, host) = seen
+        .notes
+        .iter()
+        .filter_map(|note| Some((note, note.host.as_ref()?)))
+        .min_by_key(|(note, _)| note.port.is_none())?;
+    let keys = seen.notes.iter().filter(|other| other.host == note.host).map(|other| other.key.as_str());
+    let keys = toml_edit::Array::from_iter(first_few(keys));
+    let (port, advice) = match note.port {
+        Some(PLACEHOLDER_PORT) => (EXAMPLE_PORT, "  # the application's pods, and their real port"),
+        None | Some(0) => (EXAMPLE_PORT, "  # with the workload's real port, here and below"),
+        Some(port) => (port, ""),
+    };
+    let target = match note.port {
+        Some(PLACEHOLDER_PORT) => headless_sibling(host)
+            .unwrap_or_else(|| Host::Name("APP-endpoints.MODEL.svc.cluster.local".to_owned())),
+        _ => host.clone(),
+    };
+    let target = HostPort { host: target, port };
+    let kind = note.kind.name().split('_').next()?;
+    let name = format!("{:.8}-{kind}", offer.to_string());
+    let source = IpNet::from(seen.source.to_canonical());
+    Some(format!(
+        r#"[services.{name}]
+targets = ["{target}"]{advice}
+listen = "0.0.0.0:{port}"
+advertise = "gateway.example.com:{port}"  # where consuming units reach this gateway
+allow_from = ["{source}"]  # where they connect from
+
+[[rewrites]]
+offer = "{offer}"
+service = "{name}"
+keys = {keys}
+from = ["{host}"]
+"#
+    ))
 }

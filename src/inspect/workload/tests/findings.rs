@@ -1,0 +1,137 @@
+use std::time::Duration;
+
+use super::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn kinds(bench: &Bench) -> Vec<FindingKind> {
+    bench.status().iter().map(|finding| finding.kind).collect()
+}
+
+fn backend(endpoint: &str) -> Value {
+    let params = json!({"endpoint": endpoint, "token": "hunter2"});
+    json!({"backend-config": {"config": {"type": "vault", "params": params}}})
+}
+
+fn with_every_fault() -> Bench {
+    let bench = Bench::new([]);
+    let settings = json!({
+        "endpoints": "pg://u:hunter2@pg-0.pg-endpoints.db.svc.cluster.local:5432/db",
+        "odd \"key\"\u{1b}": "[fd00::5]:1",
+        "url": "http://pg.db.svc:65535",
+        "db_port": "65535",
+    });
+    bench.pass(towards_consumer, application(settings));
+    bench.pass(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    bench.pass(towards_offerer, unit(4, json!({"egress-subnets": ""})));
+    bench.pass(secret_backend, backend("https://10.0.0.9:8200"));
+    bench
+}
+
+#[test]
+fn each_fault_is_named_with_its_keys_and_addresses() {
+    let status = with_every_fault().status();
+    assert_eq!(
+        status.iter().map(|finding| &finding.summary).collect::<Vec<_>>(),
+        [
+            "relation data (endpoints) names pg-0.pg-endpoints.db.svc.cluster.local:5432, known only inside \
+             the offering cluster",
+            "relation data (ingress-address, odd \"key\"\\u{1b}) names 10.152.183.12, [fd00::5]:1, private \
+             to the offering cloud",
+            "relation data (db_port, url) names Juju's placeholder port 65535, in pg.db.svc:65535",
+            "a consumer publishes no egress-subnets for unit 4",
+            "secrets are kept at 10.0.0.9:8200, which consuming units probably cannot reach",
+        ]
+    );
+    assert!(!serde_json::to_string(&status).unwrap().contains("hunter2"));
+    assert!(status.iter().all(|finding| json!(finding.kind) == finding.kind.name()));
+}
+
+#[test]
+fn snippets_are_valid_configuration() {
+    let snippets: Vec<_> =
+        with_every_fault().status().into_iter().filter_map(|found| found.snippet).collect();
+    assert_eq!(snippets.len(), 4);
+    assert!(snippets[2].contains(r#"targets = ["pg-endpoints.db.svc:8080"]"#), "{}", snippets[2]);
+    let config = crate::config::parse(&snippets.concat(), "cmr-gateway.toml".as_ref()).unwrap();
+    assert_eq!((config.services.len(), config.rewrites.len()), (3, 4));
+}
+
+#[test]
+fn credentials_and_harmless_values_are_no_findings() {
+    let bench = Bench::new([]);
+    let settings = json!({
+        "password": "10.0.0.1",
+        "tls-key": "10.0.0.1",
+        "secret-user": "a.svc",
+        "version": "10.2.0.1",
+        "uri": "pg://10.0.0.1:10.0.0.2@db.example.com/x?password=10.0.0.3",
+        "dsn": "u:10.0.0.4@tcp(db.example.com) admin:65535",
+        "data": r#"{"api_key": "10.0.0.5", "netmask": "255.255.0.0", "bind": "0.0.0.0", "self": "127.0.0.1"}"#,
+        "egress-subnets": "10.1.0.5/32",
+        "max-connections": "65535",
+        "dashboard": "10.0.0.6 ".repeat(1000),
+    });
+    bench.pass(towards_consumer, unit(0, settings));
+    bench.pass(
+        towards_offerer,
+        unit(0, json!({"egress-subnets": "10.2.0.1/32", "ingress-address": "10.2.0.1"})),
+    );
+    bench.pass(secret_backend, backend("https://vault.example.com:8200"));
+    assert_eq!(bench.status(), []);
+}
+
+#[test]
+fn findings_clear_one_by_one_as_their_causes_go() {
+    use FindingKind::*;
+    let mut bench = with_every_fault();
+    bench.pass(towards_consumer, application(json!({"endpoints": "db.example.com"})));
+    bench.pass(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
+    assert_eq!(kinds(&bench), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
+    bench.pass(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
+    bench.pass(secret_backend, backend("https://vault.example.com"));
+    assert_eq!(kinds(&bench), [PrivateAddress]);
+    bench.rules.push(hosts("10.152.183.0/24", "192.168.0.1:7"));
+    bench.pass(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    assert_eq!(kinds(&bench), []);
+}
+
+#[test]
+fn a_late_egress_address_or_the_relations_end_clears() {
+    let bench = with_every_fault();
+    bench.pass(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
+    assert!(!kinds(&bench).contains(&FindingKind::MissingEgressSubnets));
+    bench.pass(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
+    assert_eq!(kinds(&bench), [FindingKind::UnreachableSecretBackend]);
+}
+
+#[test]
+fn findings_go_stale_only_after_their_connection_ends() {
+    let all = Findings::default();
+    let bench = Bench { findings: all.for_connection(), ..Bench::new([]) };
+    bench.pass(towards_offerer, unit(0, json!({})));
+    let much_later = bench.now + 1000 * HOUR;
+    assert_eq!(all.status(much_later).len(), 1);
+    drop(bench);
+    assert_eq!(all.status(much_later + HOUR / 60).len(), 1);
+    assert_eq!(all.status(much_later + HOUR), []);
+}
+
+#[test]
+fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
+    let all = Findings::default();
+    let quiet = Bench { findings: all.for_connection(), ..Bench::new([]) };
+    quiet.pass(towards_offerer, unit(0, json!({})));
+    let mut noisy = Bench { findings: all.clone(), ..Bench::new([]) };
+    for n in 0..2000 {
+        noisy.offer =
+            format!("0ffe0ffe-0000-4000-8000-{:012}", if n < 1000 { 1 } else { n }).parse().unwrap();
+        let mut event =
+            unit(n, json!({format!("{n}{}", "k".repeat(200)): format!("10.0.{}.{}", n / 256, n % 256)}));
+        event["relation-token"] = json!((n / 20).to_string());
+        noisy.pass(towards_consumer, event);
+    }
+    let status = quiet.status();
+    assert!(status.len() <= 513 && status.iter().all(|finding| finding.summary.len() < 1000));
+    assert!(kinds(&quiet).contains(&FindingKind::MissingEgressSubnets));
+}
