@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig, ResolverOpts};
+use hickory_resolver::lookup_ip::LookupIp;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::net::{DnsError, NetError};
-use hickory_resolver::proto::op::ResponseCode;
-use hickory_resolver::{TokioResolver, system_conf};
+use hickory_resolver::proto::op::{Query, ResponseCode};
+use hickory_resolver::proto::rr::{Name, RecordType};
+use hickory_resolver::{Hosts, TokioResolver, system_conf};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -78,11 +80,9 @@ pub struct Resolver(Arc<Shared>);
 
 struct Shared {
     servers: Vec<SocketAddr>,
-    client: Mutex<Option<(FileTimes, Arc<TokioResolver>)>>,
+    client: Mutex<Option<Arc<Client>>>,
     watched: Mutex<HashMap<String, watch::Sender<Resolution>>>,
 }
-
-type FileTimes = [Option<SystemTime>; SYSTEM_FILES.len()];
 
 /// Resolvers are equal when they ask the same servers.
 impl PartialEq for Resolver {
@@ -150,27 +150,58 @@ impl Resolver {
     }
 
     async fn lookup_with_ttl(&self, name: &str) -> Result<(Vec<IpAddr>, Duration), LookupError> {
-        let answer = self.client()?.lookup_ip(name).await?;
-        let mut addresses: Vec<IpAddr> = answer.iter().map(|ip| ip.to_canonical()).collect();
+        let (mut addresses, ttl) = self.client()?.lookup(name).await?;
+        addresses.iter_mut().for_each(|ip| *ip = ip.to_canonical());
         addresses.sort_unstable();
         addresses.dedup();
         addresses.truncate(MAX_ADDRESSES);
-        if addresses.is_empty() {
-            return Err(LookupError::NoSuchName);
-        }
-        Ok((addresses, answer.valid_until().saturating_duration_since(std::time::Instant::now())))
+        if addresses.is_empty() { Err(LookupError::NoSuchName) } else { Ok((addresses, ttl)) }
     }
 
     /// Built anew when the system's files change, as they do when a network comes up late.
-    fn client(&self) -> Result<Arc<TokioResolver>, LookupError> {
-        let times = SYSTEM_FILES.map(|path| std::fs::metadata(path).and_then(|file| file.modified()).ok());
+    fn client(&self) -> Result<Arc<Client>, LookupError> {
+        let file_times =
+            SYSTEM_FILES.map(|path| std::fs::metadata(path).and_then(|file| file.modified()).ok());
         let mut client = self.0.client.lock();
-        if let Some((_, current)) = client.as_ref().filter(|(built_at, _)| *built_at == times) {
+        if let Some(current) = client.as_ref().filter(|current| current.file_times == file_times) {
             return Ok(current.clone());
         }
-        let new = Arc::new(build_client(&self.0.servers)?);
-        *client = Some((times, new.clone()));
-        Ok(new)
+        let (dns, hosts) = (build_client(&self.0.servers)?, Hosts::from_system().unwrap_or_default());
+        Ok(client.insert(Arc::new(Client { dns, hosts, file_times })).clone())
+    }
+}
+
+struct Client {
+    dns: TokioResolver,
+    hosts: Hosts,
+    file_times: [Option<SystemTime>; SYSTEM_FILES.len()],
+}
+
+impl Client {
+    async fn lookup(&self, name: &str) -> Result<(Vec<IpAddr>, Duration), LookupError> {
+        let name = Name::from_ascii(name).map_err(|_| LookupError::NoSuchName)?;
+        // Left to itself, hickory would still wait for DNS about the family that the hosts file lacks.
+        let listed: Vec<IpAddr> = [RecordType::A, RecordType::AAAA]
+            .into_iter()
+            .filter_map(|family| self.hosts.lookup_static_host(&Query::query(name.clone(), family)))
+            .flat_map(LookupIp::from)
+            .collect();
+        if !listed.is_empty() {
+            return Ok((listed, MAX_REFRESH));
+        }
+        let answer = match self.dns.lookup_ip(name.clone()).await.map_err(LookupError::from) {
+            // That may be the word on a search domain, tried after the name itself got no answer.
+            Err(LookupError::NoSuchName) if name.num_labels() > 1 => {
+                let mut absolute = name;
+                absolute.set_fqdn(true);
+                self.dns.lookup_ip(absolute).await?
+            }
+            other => other?,
+        };
+        Ok((
+            answer.iter().collect(),
+            answer.valid_until().saturating_duration_since(std::time::Instant::now()),
+        ))
     }
 }
 

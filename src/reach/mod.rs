@@ -1,7 +1,32 @@
 //! Reaching a controller: which addresses may be dialled, which of them work, and dialling the best.
+//!
+//! [`policy`] judges addresses and [`vitals`] orders them, both without I/O. For each controller an
+//! [`Upstream`] keeps a [`roster`] of them, with a [`monitor`] on each that may be dialled.
 
+mod context;
+mod dial;
 mod dns;
+mod endpoint;
+mod failure;
+mod learned;
+mod monitor;
+mod policy;
+mod probe;
+mod race;
+mod roster;
+mod status;
 mod streak;
+mod survey;
+mod upstream;
+mod vitals;
+mod warm;
 
+pub use dial::Tls;
 pub use dns::{LookupError, Resolution, Resolver};
+pub use endpoint::Lease;
+pub use failure::Stage;
+pub use policy::{Source, Verdict};
+pub use status::{CandidateStatus, ProbeResult, UpstreamStatus};
 pub use streak::{HealthState, Streak, jittered};
+pub use survey::{Diagnosis, diagnose, dial};
+pub use upstream::{Unreachable, Upstream};

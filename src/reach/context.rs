@@ -1,0 +1,114 @@
+//! What the background tasks of one controller share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::Resolver;
+use super::dial::Dialer;
+use super::learned::{Cache, Learned};
+use crate::config::{self, Controller};
+use crate::juju::ControllerUuid;
+
+/// How soon a cache that could not be written is tried again, or a new `state_dir` is filled.
+const CACHE_RETRY: Duration = Duration::from_secs(60);
+
+/// Everything that a reload can change.
+pub struct Settings {
+    pub controller: Arc<Controller>,
+    pub health: config::Health,
+    pub resolver: Resolver,
+    pub dialer: Dialer,
+    pub cache: Cache,
+}
+
+pub struct Context {
+    pub settings: Mutex<Arc<Settings>>,
+    pub learned: watch::Sender<Learned>,
+    pub cache_warning: Mutex<Option<String>>,
+    /// A name, the learned addresses or some address's health has changed.
+    pub changed: Notify,
+    /// The roster has caught up with that.
+    pub refreshed: Notify,
+    pub counters: Counters,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub opened: AtomicU64,
+    pub opened_warm: AtomicU64,
+    pub failovers: AtomicU64,
+    pub unreachable: AtomicU64,
+    pub checks: AtomicU64,
+    pub failed_checks: AtomicU64,
+    pub health_changes: AtomicU64,
+}
+
+impl Context {
+    pub fn new(settings: Settings) -> Self {
+        let context = Self {
+            settings: Mutex::new(Arc::new(settings)),
+            learned: watch::Sender::default(),
+            cache_warning: Mutex::default(),
+            changed: Notify::new(),
+            refreshed: Notify::new(),
+            counters: Counters::default(),
+        };
+        context.recall();
+        context
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.lock().clone()
+    }
+
+    /// `from` is who said it, in case a reload has just put another controller under this name.
+    pub fn learn(&self, from: ControllerUuid, update: impl FnOnce(&mut Learned)) {
+        self.learned.send_if_modified(|learned| {
+            let (controller, before) = (self.settings().controller.clone(), learned.clone());
+            if controller.uuid == from {
+                update(learned);
+            }
+            if *learned != before {
+                let addresses = learned.addresses().join(" ");
+                tracing::info!(
+                    controller = &*controller.name,
+                    addresses,
+                    "learned the controller's addresses"
+                );
+                self.changed.notify_one();
+            }
+            *learned != before
+        });
+    }
+
+    /// Replaces the learned addresses with those in the cache.
+    pub fn recall(&self) {
+        let loaded = self.settings().cache.load();
+        self.note_cache(loaded.as_ref().err().map(ToString::to_string));
+        self.learned.send_replace(loaded.ok().flatten().unwrap_or_default());
+    }
+
+    /// Saves the learned addresses whenever they differ from what is on disk.
+    pub async fn keep_cache(self: Arc<Self>) {
+        let mut changes = self.learned.subscribe();
+        loop {
+            let (learned, cache) = (changes.borrow_and_update().clone(), self.settings().cache.clone());
+            if learned != Learned::default() {
+                let saved = tokio::task::spawn_blocking(move || cache.save(&learned)).await;
+                self.note_cache(saved.ok().and_then(Result::err).map(|error| error.to_string()));
+            }
+            let _ = tokio::time::timeout(CACHE_RETRY, changes.changed()).await;
+        }
+    }
+
+    fn note_cache(&self, warning: Option<String>) {
+        let before = std::mem::replace(&mut *self.cache_warning.lock(), warning.clone());
+        if let (None, Some(warning)) = (before, warning) {
+            tracing::warn!(controller = &*self.settings().controller.name, "{warning}");
+        }
+    }
+}

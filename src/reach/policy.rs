@@ -1,0 +1,228 @@
+//! Which of a controller's addresses may be dialled, in what order, and why. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::Resolution;
+use crate::config::{Controller, Name, Space, SpaceUse};
+use crate::juju::DEFAULT_PORT;
+use crate::juju::address::{Scope, is_public, scope_of};
+use crate::net::{Host, HostPort};
+
+/// Each one costs a probe connection, and controllers and DNS decide how many there are.
+const MAX_ELIGIBLE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Configured,
+    Learned,
+}
+
+impl Source {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Configured => "configured",
+            Self::Learned => "learned",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Eligible,
+    /// Not now, but perhaps later with no change of configuration.
+    Skipped,
+    Never,
+}
+
+impl Verdict {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Eligible => "eligible",
+            Self::Skipped => "skipped",
+            Self::Never => "never",
+        }
+    }
+}
+
+/// The rule that decided a candidate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    NeverSpace,
+    Malformed,
+    NotRoutable,
+    ClusterInternal,
+    Resolving,
+    Unresolved,
+    PreferredSpace,
+    ConfiguredPublic,
+    Configured,
+    LeftToProxy,
+    LearnedPublic,
+    AllowedSpace,
+    LearnedPrivate,
+    TooMany,
+}
+
+impl Rule {
+    /// 1 is the best. `None` is not dialled.
+    pub fn rank(self) -> Option<u8> {
+        match self {
+            Self::PreferredSpace => Some(1),
+            Self::ConfiguredPublic => Some(2),
+            Self::Configured | Self::LeftToProxy => Some(3),
+            Self::LearnedPublic => Some(4),
+            Self::AllowedSpace => Some(5),
+            _ => None,
+        }
+    }
+
+    pub fn verdict(self) -> Verdict {
+        match self {
+            Self::Resolving | Self::Unresolved | Self::TooMany => Verdict::Skipped,
+            _ if self.rank().is_some() => Verdict::Eligible,
+            _ => Verdict::Never,
+        }
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::NeverSpace => "in a never space",
+            Self::Malformed => "blank or malformed",
+            Self::NotRoutable => "unspecified, link-local or multicast",
+            Self::ClusterInternal => "cluster-internal name",
+            Self::Resolving => "waiting for DNS",
+            Self::Unresolved => "does not resolve",
+            Self::PreferredSpace => "in a preferred space",
+            Self::ConfiguredPublic => "configured and public",
+            Self::Configured => "configured",
+            Self::LeftToProxy => "left for the proxy to resolve",
+            Self::LearnedPublic => "learned and public",
+            Self::AllowedSpace => "in an allowed space",
+            Self::LearnedPrivate => "learned and not public",
+            Self::TooMany => "too many better addresses",
+        }
+    }
+}
+
+/// One IP of a listed address, or the address itself when it has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Candidate {
+    /// As it was configured or learned. Safe to print.
+    pub text: String,
+    pub listed: Option<HostPort>,
+    pub ip: Option<IpAddr>,
+    pub source: Source,
+    pub space: Option<Name>,
+    pub rule: Rule,
+}
+
+impl Candidate {
+    /// What to dial, if anything: always the IP that was judged, when there is one.
+    pub fn target(&self) -> Option<HostPort> {
+        let listed = self.rule.rank().and(self.listed.as_ref())?;
+        Some(HostPort { host: self.ip.map_or_else(|| listed.host.clone(), Host::Ip), port: listed.port })
+    }
+
+    /// Whether connections made to this candidate may stay, now that it is no longer in the list. An
+    /// address that merely left DNS or the controller's own list is not forbidden.
+    pub fn is_still_allowed(&self, controller: &Controller, awaiting_dns: bool) -> bool {
+        let is_listed = self.listed.as_ref().is_some_and(|listed| controller.addresses.contains(listed));
+        // The address may yet come back under a new name.
+        let was_removed = self.source == Source::Configured && !is_listed && !awaiting_dns;
+        let is_allowed = self.ip.map_or(controller.proxy.is_some(), |ip| {
+            judge(&controller.spaces, self.source, ip).0.rank().is_some()
+        });
+        is_allowed && !was_removed
+    }
+}
+
+/// Every candidate: the eligible ones first, by rank and then in the order listed.
+pub fn candidates(
+    controller: &Controller,
+    learned: &[String],
+    answers: &BTreeMap<String, Resolution>,
+) -> Vec<Candidate> {
+    let mut all: Vec<Candidate> = listings(controller, learned)
+        .into_iter()
+        .flat_map(|listing| expand(controller, listing, answers))
+        .collect();
+    all.sort_by_key(|candidate| candidate.rule.rank().unwrap_or(u8::MAX));
+    for surplus in all.iter_mut().skip(MAX_ELIGIBLE).filter(|candidate| candidate.rule.rank().is_some()) {
+        surplus.rule = Rule::TooMany;
+    }
+    all
+}
+
+/// The names that [`candidates`] needs answers for, and no others may be looked up.
+pub fn names(controller: &Controller, learned: &[String]) -> BTreeSet<String> {
+    let listings =
+        listings(controller, learned).into_iter().filter(|listing| listing.rule == Rule::Resolving);
+    listings.filter_map(|listing| Some(listing.listed?.host.to_string())).collect()
+}
+
+/// One candidate for each distinct address, judged as far as that is possible without DNS.
+fn listings(controller: &Controller, learned: &[String]) -> Vec<Candidate> {
+    let configured = controller.addresses.iter().map(|address| (Source::Configured, address.to_string()));
+    let learned = learned.iter().map(|text| (Source::Learned, text.clone()));
+    let mut seen = BTreeSet::new();
+    let listings = configured.chain(learned).map(|(source, text)| {
+        let listed = HostPort::parse(&text, Some(DEFAULT_PORT)).ok();
+        let ((rule, space), ip) = match listed.as_ref().map(|listed| &listed.host) {
+            None => ((Rule::Malformed, None), None),
+            Some(&Host::Ip(ip)) => (judge(&controller.spaces, source, ip), Some(ip)),
+            Some(name) if source == Source::Learned && name.is_cluster_internal() => {
+                ((Rule::ClusterInternal, None), None)
+            }
+            Some(_) => ((Rule::Resolving, None), None),
+        };
+        let text = listed.as_ref().map_or(text, HostPort::to_string);
+        Candidate { text, listed, ip, source, space, rule }
+    });
+    listings.filter(|listing| seen.insert(listing.text.clone())).collect()
+}
+
+fn expand(
+    controller: &Controller,
+    listing: Candidate,
+    answers: &BTreeMap<String, Resolution>,
+) -> Vec<Candidate> {
+    let name = listing.listed.as_ref().filter(|_| listing.rule == Rule::Resolving);
+    let answer = name.and_then(|name| answers.get(&name.host.to_string()));
+    let Some(answer) = answer.filter(|answer| !answer.is_pending()) else { return vec![listing] };
+    if answer.addresses.is_empty() {
+        let proxy_resolves = controller.proxy.is_some() && listing.source == Source::Configured;
+        return vec![Candidate {
+            rule: if proxy_resolves { Rule::LeftToProxy } else { Rule::Unresolved },
+            ..listing
+        }];
+    }
+    let judged = answer.addresses.iter().map(|&ip| {
+        let (rule, space) = judge(&controller.spaces, listing.source, ip);
+        Candidate { ip: Some(ip), space, rule, ..listing.clone() }
+    });
+    judged.collect()
+}
+
+/// The rule for an IP, and the space that weighs most among those that hold it.
+fn judge(spaces: &[Space], source: Source, ip: IpAddr) -> (Rule, Option<Name>) {
+    let space = [SpaceUse::Never, SpaceUse::Prefer, SpaceUse::Allow]
+        .into_iter()
+        .find_map(|usage| spaces.iter().find(|space| space.usage == usage && space.cidrs.contains(ip)));
+    let is_routable = !matches!(scope_of(&Host::Ip(ip)), Scope::LinkLocal | Scope::Unknown);
+    let rule = match (space.map(|space| space.usage), source) {
+        (Some(SpaceUse::Never), _) => Rule::NeverSpace,
+        _ if !is_routable => Rule::NotRoutable,
+        (Some(SpaceUse::Prefer), _) => Rule::PreferredSpace,
+        (_, Source::Configured) if is_public(ip) => Rule::ConfiguredPublic,
+        (_, Source::Configured) => Rule::Configured,
+        (_, Source::Learned) if is_public(ip) => Rule::LearnedPublic,
+        (Some(SpaceUse::Allow), Source::Learned) => Rule::AllowedSpace,
+        (None, Source::Learned) => Rule::LearnedPrivate,
+    };
+    (rule, space.map(|space| space.name.clone()))
+}
