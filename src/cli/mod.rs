@@ -2,6 +2,7 @@
 
 mod completions;
 mod init;
+mod invite;
 mod rotate_key;
 mod token;
 
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Init(init::Args),
+    Invite(invite::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
     Completions(completions::Args),
@@ -35,6 +37,7 @@ impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Init(args) => init::run(args).await,
+            Self::Invite(args) => invite::run(args),
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),
             Self::Completions(args) => completions::run(args),

@@ -113,7 +113,7 @@ fn serving(certificate: Arc<dyn ResolvesServerCert>) -> Result<Arc<ServerConfig>
     Ok(Arc::new(config))
 }
 
-fn roots(ca: &CaCert) -> Result<RootCertStore, TlsError> {
+pub fn roots(ca: &CaCert) -> Result<RootCertStore, TlsError> {
     let mut store = RootCertStore::empty();
     match ca {
         CaCert::Pinned { roots, .. } => roots.iter().try_for_each(|root| store.add(root.clone()))?,

@@ -1,0 +1,177 @@
+//! The exchange that opens a link: one HTTP/1.1 upgrade request inside TLS, and its answer.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::telemetry::{Secret, excerpt};
+
+/// The protocol versions that this release speaks.
+pub const VERSIONS: &[u32] = &[1];
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+const PATH: &str = "/cmr-gateway/link";
+const MAX_HEAD: usize = 8 << 10;
+const MAX_HEADERS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub(super) &'static str);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Serve,
+    /// Asks whether a link would be accepted, and makes none.
+    Check,
+}
+
+/// What a site says first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub host: String,
+    pub versions: Vec<u32>,
+    pub purpose: Purpose,
+    pub release: String,
+    pub token: Secret,
+}
+
+impl Hello {
+    pub fn render(&self) -> String {
+        let versions: Vec<String> = self.versions.iter().map(u32::to_string).collect();
+        let purpose = match self.purpose {
+            Purpose::Serve => "serve",
+            Purpose::Check => "check",
+        };
+        format!(
+            "GET {PATH} HTTP/1.1\r\nHost: {}\r\nConnection: Upgrade\r\nUpgrade: cmr-gateway-link\r\n\
+             Cmr-Versions: {}\r\nCmr-Purpose: {purpose}\r\nCmr-Release: {}\r\n\
+             Authorization: Bearer {}\r\n\r\n",
+            self.host,
+            versions.join(", "),
+            self.release,
+            self.token.expose(),
+        )
+    }
+
+    pub fn parse(head: &[u8]) -> Result<Self, Malformed> {
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut request = httparse::Request::new(&mut headers);
+        if !request.parse(head).is_ok_and(|status| status.is_complete()) {
+            return Err(Malformed("what was sent is not an HTTP request"));
+        }
+        if (request.method, request.path) != (Some("GET"), Some(PATH)) {
+            return Err(Malformed("the request is not for a link"));
+        }
+        let header = |name| header(request.headers, name);
+        let versions = header("Cmr-Versions").ok_or(Malformed("the request names no protocol version"))?;
+        let purpose = match header("Cmr-Purpose") {
+            Some("serve") => Purpose::Serve,
+            Some("check") => Purpose::Check,
+            _ => return Err(Malformed("the request has no purpose that this hub knows")),
+        };
+        let token = header("Authorization").and_then(|value| value.strip_prefix("Bearer "));
+        Ok(Self {
+            host: excerpt(header("Host").unwrap_or_default(), 300),
+            versions: versions.split(',').filter_map(|version| version.trim().parse().ok()).collect(),
+            purpose,
+            release: release(request.headers),
+            token: Secret::new(token.unwrap_or_default()),
+        })
+    }
+
+    /// The highest version that both ends speak.
+    pub fn best_version(&self, own: &[u32]) -> Option<u32> {
+        own.iter().copied().filter(|version| self.versions.contains(version)).max()
+    }
+}
+
+/// What a hub answers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Welcome(Welcome),
+    Refusal { status: u16, code: String, detail: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    pub purpose: Purpose,
+    pub version: u32,
+    pub release: String,
+    /// The controllers and services for which the hub has ports. Only a check is told.
+    pub targets: Vec<String>,
+}
+
+impl Answer {
+    pub fn render(&self) -> String {
+        match self {
+            Self::Welcome(Welcome { purpose: Purpose::Serve, version, release, .. }) => format!(
+                "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: cmr-gateway-link\r\n\
+                 Cmr-Version: {version}\r\nCmr-Release: {release}\r\n\r\n"
+            ),
+            Self::Welcome(Welcome { purpose: Purpose::Check, version, release, targets }) => {
+                let targets = Some(targets.join(", ")).filter(|list| list.len() <= MAX_HEAD - 512);
+                format!(
+                    "HTTP/1.1 204 No Content\r\nConnection: close\r\nCmr-Version: {version}\r\n\
+                     Cmr-Release: {release}\r\nCmr-Targets: {}\r\n\r\n",
+                    targets.unwrap_or_default(),
+                )
+            }
+            Self::Refusal { status, code, detail } => format!(
+                "HTTP/1.1 {status} Refused\r\nConnection: close\r\nContent-Length: 0\r\n\
+                 Cmr-Refusal: {code}\r\nCmr-Detail: {}\r\n\r\n",
+                excerpt(detail, 400),
+            ),
+        }
+    }
+
+    pub fn parse(head: &[u8]) -> Result<Self, Malformed> {
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+        let mut response = httparse::Response::new(&mut headers);
+        if !response.parse(head).is_ok_and(|status| status.is_complete()) {
+            return Err(Malformed("the answer is not HTTP"));
+        }
+        let header = |name| header(response.headers, name);
+        let purpose = match (response.code, header("Cmr-Refusal")) {
+            (Some(status), Some(code)) => {
+                let detail = excerpt(header("Cmr-Detail").unwrap_or(code), 400);
+                return Ok(Self::Refusal { status, code: excerpt(code, 40), detail });
+            }
+            (Some(101), None) => Purpose::Serve,
+            (Some(204), None) => Purpose::Check,
+            _ => return Err(Malformed("the answer is not a hub's; is this the port of `hub.listen`?")),
+        };
+        let version = header("Cmr-Version").and_then(|version| version.parse().ok());
+        let targets = header("Cmr-Targets").unwrap_or_default().split(',').map(str::trim);
+        Ok(Self::Welcome(Welcome {
+            purpose,
+            version: version.ok_or(Malformed("the answer names no protocol version"))?,
+            release: release(response.headers),
+            targets: targets.filter(|name| !name.is_empty()).map(|name| excerpt(name, 100)).collect(),
+        }))
+    }
+}
+
+fn header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a str> {
+    let header = headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
+    str::from_utf8(header.value).ok()
+}
+
+fn release(headers: &[httparse::Header<'_>]) -> String {
+    excerpt(header(headers, "Cmr-Release").unwrap_or("unknown"), 40)
+}
+
+/// Reads up to the empty line and no further, because HTTP/2 follows. A head that cannot be one of
+/// ours is returned as far as it was read, for the parser to refuse.
+pub async fn read_head(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    let may_be_ours = |head: &[u8]| head.len() != 4 || head == b"GET " || head == b"HTTP";
+    while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_HEAD && may_be_ours(&head) {
+        head.push(stream.read_u8().await?);
+    }
+    Ok(head)
+}
+
+pub async fn write_head(stream: &mut (impl AsyncWrite + Unpin), head: &str) -> io::Result<()> {
+    stream.write_all(head.as_bytes()).await?;
+    stream.flush().await
+}

@@ -1,0 +1,163 @@
+//! One connection on a site's port: finding a link that takes it, and carrying it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{sleep, timeout};
+
+use super::{Hub, Link, Port};
+use crate::link::channel::Channel;
+use crate::link::message::Opening;
+use crate::link::session::MAX_STREAMS;
+use crate::net::{self, Stream};
+use crate::telemetry::Reason;
+
+/// How long a link has, beyond two round trips, before the next is asked as well.
+const PATIENCE: Duration = Duration::from_millis(200);
+const MAX_PATIENCE: Duration = Duration::from_secs(1);
+const GIVE_UP: Duration = Duration::from_secs(10);
+/// How long a caller has to take what is left for it, once the site's end is gone.
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+enum Unserved {
+    #[error("no link of this site is up; see `status` on the site")]
+    NoLink,
+    #[error("this hub is draining, and the site has another")]
+    Draining,
+    #[error("every link of this site has {MAX_STREAMS} callers")]
+    Full,
+    #[error("the site declined it: the target does not list this link in `links`, or a limit is reached")]
+    Declined,
+    #[error("the site did not answer in {} s", GIVE_UP.as_secs())]
+    Unanswered,
+}
+
+impl Unserved {
+    fn reason(&self) -> Reason {
+        Reason(match self {
+            Self::NoLink | Self::Unanswered => "link_down",
+            Self::Draining => "draining",
+            Self::Full => "link_full",
+            Self::Declined => "link_declined",
+        })
+    }
+}
+
+impl Hub {
+    /// Serves one connection on the port that `site` has for `target`, until it ends.
+    pub async fn serve_caller(&self, site: &str, target: &str, stream: Stream, peer: SocketAddr) {
+        let port = self.state.lock().sites.get(site).and_then(|site| Some(site.ports.get(target)?.1.clone()));
+        // Without one, a reload has just removed it.
+        let Some(port) = port else { return };
+        let serve = async {
+            let opening = Opening::Caller { target: target.to_owned(), peer };
+            // Boxed, so that an idle caller does not keep the memory of its opening.
+            let opened = Box::pin(timeout(GIVE_UP, self.open(site, &opening))).await;
+            match opened.unwrap_or(Err(Unserved::Unanswered)) {
+                Ok(channel) => carry(stream, channel, &port).await,
+                Err(why) => {
+                    let detail = format!("a caller for {target} was closed: {why}");
+                    self.refusals.record(site, why.reason(), Some(peer.ip()), &detail);
+                }
+            }
+        };
+        port.removed.run_until_cancelled(serve).await;
+    }
+
+    /// Asks one link after another, without giving up on those that are slow. The first to accept wins.
+    async fn open(&self, site: &str, opening: &Opening) -> Result<Channel, Unserved> {
+        let (mut asked, mut answers) = (Vec::new(), FuturesUnordered::new());
+        let mut failure = None;
+        loop {
+            let newest = match self.choose(site, &asked) {
+                Ok(link) => Some(link),
+                Err(why) if answers.is_empty() => return Err(failure.unwrap_or(why)),
+                Err(_) => None,
+            };
+            let mut patience = PATIENCE;
+            if let Some(link) = &newest {
+                patience = MAX_PATIENCE.min(PATIENCE + 2 * link.session.meter.round_trip());
+                answers.push(ask(link.clone(), opening));
+                asked.push(link.clone());
+            }
+            match timeout(patience, answers.next()).await {
+                Ok(Some(Ok(channel))) => return Ok(channel),
+                Ok(Some(Err(Unserved::Declined))) => failure = Some(Unserved::Declined),
+                Ok(_) => {}
+                Err(_) => newest.iter().for_each(|link| link.session.doubt()),
+            }
+        }
+    }
+
+    /// The best link that has not been `asked`: responsive, then not draining, then least busy.
+    fn choose(&self, site: &str, asked: &[Arc<Link>]) -> Result<Arc<Link>, Unserved> {
+        let state = self.state.lock();
+        let links = state.sites.get(site).into_iter().flat_map(|site| &site.links);
+        let is_new = |link: &&Arc<Link>| !asked.iter().any(|asked| Arc::ptr_eq(asked, link));
+        let best = links.filter(is_new).filter(|link| !link.session.is_closed()).min_by_key(|link| {
+            let (session, streams) = (&link.session, link.session.open_streams());
+            let is_draining = session.peer().is_some_and(|site| site.draining);
+            (streams >= MAX_STREAMS.into(), !session.is_responsive(), is_draining, streams)
+        });
+        let best = best.ok_or(Unserved::NoLink)?;
+        if self.draining.load(Relaxed) && best.session.peer().is_some_and(|site| site.other_hubs) {
+            return Err(Unserved::Draining);
+        }
+        if best.session.open_streams() >= MAX_STREAMS.into() {
+            return Err(Unserved::Full);
+        }
+        Ok(best.clone())
+    }
+}
+
+/// None of the caller's bytes is sent before the site accepts, so another link can still take it.
+async fn ask(link: Arc<Link>, opening: &Opening) -> Result<Channel, Unserved> {
+    let (channel, pump) = Channel::new(link.session.meter.clone());
+    let request = opening.render().map_err(|_| Unserved::Declined)?;
+    let mut requests = link.requests.clone().ready().await.map_err(|_| Unserved::NoLink)?;
+    let (response, send) = requests.send_request(request, false).map_err(|error| {
+        // Its stream ids are used up, say. The site dials a fresh one.
+        link.session.close(&format!("the link can open no more streams: {error}"));
+        Unserved::NoLink
+    })?;
+    let response = response.await.map_err(|_| Unserved::NoLink)?;
+    if !response.status().is_success() {
+        return Err(Unserved::Declined);
+    }
+    link.session.meter.books.streams.fetch_add(1, Relaxed);
+    tokio::spawn(pump.run(send, response.into_body()));
+    Ok(channel)
+}
+
+async fn carry(caller: Stream, channel: Channel, port: &Port) {
+    let _counted = Counted::on(port);
+    let spent = channel.spent();
+    tokio::select! {
+        outcome = net::copy::both_ways(caller, Stream::Other(Box::new(channel))) => {
+            tracing::debug!(?outcome, "a caller's connection ended");
+        }
+        // A caller that neither reads nor writes would never notice.
+        () = async { spent.cancelled().await; sleep(LINGER).await } => {}
+    }
+}
+
+struct Counted<'a>(&'a Port);
+
+impl<'a> Counted<'a> {
+    fn on(port: &'a Port) -> Self {
+        port.connections.fetch_add(1, Relaxed);
+        port.connections_total.fetch_add(1, Relaxed);
+        Self(port)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.connections.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,72 @@
+//! What the ends of an established link tell each other, apart from callers' bytes.
+
+use std::net::SocketAddr;
+
+use http::{Method, Request};
+use serde::{Deserialize, Serialize};
+
+use super::hello::Malformed;
+
+/// The request with which a hub opens a stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Opening {
+    /// The first stream, which carries [`Notice`]s for as long as the link lasts.
+    Control,
+    Caller {
+        target: String,
+        peer: SocketAddr,
+    },
+}
+
+impl Opening {
+    pub fn render(&self) -> http::Result<Request<()>> {
+        let request = Request::builder().method(Method::POST);
+        match self {
+            Self::Control => request.uri("https://site/control").body(()),
+            Self::Caller { target, peer } => request
+                .uri("https://site/caller")
+                .header("cmr-target", target)
+                .header("cmr-caller", SocketAddr::new(peer.ip().to_canonical(), peer.port()).to_string())
+                .body(()),
+        }
+    }
+
+    pub fn parse<B>(request: &Request<B>) -> Result<Self, Malformed> {
+        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        match (request.method(), request.uri().path()) {
+            (&Method::POST, "/control") => Ok(Self::Control),
+            (&Method::POST, "/caller") => {
+                let target = header("cmr-target").ok_or(Malformed("a stream names no target"))?;
+                let peer = header("cmr-caller").and_then(|peer| peer.parse::<SocketAddr>().ok());
+                let peer = peer.ok_or(Malformed("a stream has no caller's address"))?;
+                let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+                Ok(Self::Caller { target: target.to_owned(), peer })
+            }
+            _ => Err(Malformed("a stream is of a kind that this release does not know")),
+        }
+    }
+}
+
+/// One end's whole state, sent at the start and after each change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notice {
+    pub draining: bool,
+    /// From a site: it also has a link to a hub that is not draining.
+    pub other_hubs: bool,
+}
+
+impl Notice {
+    pub const MAX_LINE: u64 = 16 << 10;
+
+    pub fn render(self) -> Vec<u8> {
+        let mut line = serde_json::to_vec(&self).unwrap_or_default();
+        line.push(b'\n');
+        line
+    }
+
+    pub fn parse(line: &[u8]) -> Result<Self, Malformed> {
+        let json = line.strip_suffix(b"\n").ok_or(Malformed("a notice is too long or cut short"))?;
+        serde_json::from_slice(json).map_err(|_| Malformed("a notice is malformed"))
+    }
+}

@@ -1,0 +1,124 @@
+//! The measurements that a link shares with its streams.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+
+use super::Totals;
+use super::window::Budget;
+use crate::net::Stream;
+
+/// What all the links between one site and one hub have in common.
+#[derive(Debug, Default)]
+pub struct Books {
+    pub links: AtomicU64,
+    pub streams: AtomicU64,
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+    pub budget: Arc<Budget>,
+}
+
+impl Books {
+    pub fn totals(&self) -> Totals {
+        Totals {
+            links_total: self.links.load(Relaxed),
+            streams_total: self.streams.load(Relaxed),
+            sent_bytes_total: self.sent.load(Relaxed),
+            received_bytes_total: self.received.load(Relaxed),
+        }
+    }
+}
+
+/// One link's figures.
+#[derive(Debug, Default)]
+pub struct Meter {
+    pub books: Arc<Books>,
+    pub round_trip: Mutex<Option<Duration>>,
+    pub open_streams: AtomicU64,
+}
+
+impl Meter {
+    pub fn round_trip(&self) -> Duration {
+        self.round_trip.lock().unwrap_or_default()
+    }
+}
+
+/// When a socket last delivered anything.
+#[derive(Clone, Debug, Default)]
+pub struct LastHeard(Arc<Mutex<Option<Instant>>>);
+
+impl LastHeard {
+    pub fn get(&self) -> Option<Instant> {
+        *self.0.lock()
+    }
+}
+
+/// A link's socket. Any byte is a sign of life, so a heartbeat that queues behind a bulk transfer
+/// does not end the link.
+pub struct Wire {
+    stream: Stream,
+    heard: LastHeard,
+}
+
+impl Wire {
+    pub fn new(stream: Stream) -> (Self, LastHeard) {
+        if let Stream::Tcp(socket) = &stream {
+            // Both only shorten delays, so a link works without them.
+            let _ = socket.set_nodelay(true);
+            // Streams take turns in HTTP/2's queue, but not in the kernel's.
+            #[cfg(target_os = "linux")]
+            let _ = SockRef::from(socket).set_tcp_notsent_lowat(128 << 10);
+        }
+        let heard = LastHeard::default();
+        (Self { stream, heard: heard.clone() }, heard)
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        let outcome = Pin::new(&mut self.stream).poll_read(cx, buf);
+        if buf.filled().len() > before {
+            *self.heard.0.lock() = Some(Instant::now());
+        }
+        outcome
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

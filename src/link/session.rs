@@ -1,0 +1,206 @@
+//! What both ends do to keep an established link: heartbeats and notices.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use h2::{Ping, PingPong};
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::SessionStatus;
+use super::channel::{Channel, MAX_OUTBOUND};
+use super::message::Notice;
+use super::meter::{Books, LastHeard, Meter};
+use crate::telemetry::{excerpt, unix_seconds};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// After this much silence a link is the last choice for new callers.
+const OVERDUE: Duration = Duration::from_millis(2500);
+/// After this much it is closed.
+const DEAD: Duration = Duration::from_secs(6);
+
+/// Callers on one link.
+pub const MAX_STREAMS: u32 = 65_536;
+
+/// Applies the same settings to `h2`'s client and server builders, which share no trait.
+macro_rules! configured {
+    ($builder:expr) => {
+        $builder
+            // Wide open: each stream's own credit is what limits it.
+            .initial_window_size(64 << 20)
+            .initial_connection_window_size(1 << 30)
+            .max_frame_size($crate::link::session::MAX_FRAME as u32)
+            .max_send_buffer_size(2 * $crate::link::session::MAX_FRAME)
+            .max_header_list_size(8 << 10)
+            // These guard a public server. Here they would end a busy link for its callers' resets.
+            .max_pending_accept_reset_streams($crate::link::session::MAX_STREAMS as usize)
+            .max_local_error_reset_streams(None)
+    };
+}
+pub(super) use configured;
+
+/// Fits the largest data record and the few that travel with it.
+pub const MAX_FRAME: usize = MAX_OUTBOUND + 64;
+
+pub struct Session {
+    pub meter: Arc<Meter>,
+    since: SystemTime,
+    version: u32,
+    peer_release: String,
+    peer: Mutex<Option<Notice>>,
+    heard: LastHeard,
+    doubted: Mutex<Option<Instant>>,
+    closed: CancellationToken,
+    why_closed: OnceLock<String>,
+}
+
+impl Session {
+    pub fn new(version: u32, peer_release: String, heard: LastHeard, books: Arc<Books>) -> Arc<Self> {
+        Arc::new(Self {
+            meter: Arc::new(Meter { books, ..Meter::default() }),
+            since: SystemTime::now(),
+            version,
+            peer_release,
+            peer: Mutex::new(None),
+            heard,
+            doubted: Mutex::new(None),
+            closed: CancellationToken::new(),
+            why_closed: OnceLock::new(),
+        })
+    }
+
+    /// Runs `work`, which drives the connection, until the link ends. Returns why it did.
+    pub async fn supervise(&self, pings: Option<PingPong>, work: impl Future<Output = String>) -> String {
+        let why = tokio::select! {
+            // Work comes before silence: after this process was paused, the news may be waiting unread.
+            biased;
+            () = self.closed.cancelled() => String::new(),
+            why = work => why,
+            () = self.beat(pings) => String::new(),
+            () = self.fall_silent() => format!("nothing was heard for {} s", DEAD.as_secs()),
+        };
+        self.close(&why);
+        self.why_closed.get().cloned().unwrap_or(why)
+    }
+
+    pub fn close(&self, why: &str) {
+        self.why_closed.get_or_init(|| why.to_owned());
+        self.closed.cancel();
+    }
+
+    async fn beat(&self, pings: Option<PingPong>) {
+        if let Some(mut pings) = pings {
+            loop {
+                let sent = Instant::now();
+                if pings.ping(Ping::opaque()).await.is_err() {
+                    break;
+                }
+                *self.meter.round_trip.lock() = Some(sent.elapsed());
+                sleep_until(sent + HEARTBEAT).await;
+            }
+        }
+        // The connection has failed, and will say why.
+        std::future::pending().await
+    }
+
+    async fn fall_silent(&self) {
+        while let Some(left) = DEAD.checked_sub(self.silence()).filter(|left| !left.is_zero()) {
+            sleep(left).await;
+        }
+    }
+
+    fn silence(&self) -> Duration {
+        self.heard.get().map_or(Duration::MAX, |heard| heard.elapsed())
+    }
+
+    /// Sends `own` notice whenever `changes` leads to a new one, and calls `on_notice` after each of
+    /// the other end's. Returns why the control stream ended.
+    pub async fn exchange_notices(
+        &self,
+        control: Channel,
+        mut changes: watch::Receiver<()>,
+        own: impl Fn() -> Notice,
+        mut on_notice: impl FnMut(),
+    ) -> String {
+        let (reader, mut writer) = tokio::io::split(control);
+        let tell = async {
+            let mut told = None;
+            loop {
+                let notice = own();
+                let is_news = told.replace(notice) != Some(notice);
+                if is_news && writer.write_all(&notice.render()).await.is_err() {
+                    break;
+                }
+                if changes.changed().await.is_err() {
+                    break;
+                }
+            }
+            None
+        };
+        let listen = async {
+            let mut reader = BufReader::with_capacity(256, reader);
+            loop {
+                let mut line = Vec::new();
+                let read = (&mut reader).take(Notice::MAX_LINE).read_until(b'\n', &mut line).await;
+                read.ok().filter(|&count| count > 0)?;
+                match Notice::parse(&line) {
+                    Ok(notice) => *self.peer.lock() = Some(notice),
+                    Err(error) => return Some(error.to_string()),
+                }
+                on_notice();
+            }
+        };
+        let why = tokio::select! { why = tell => why, why = listen => why };
+        why.unwrap_or_else(|| ended(Ok(())))
+    }
+
+    /// `None` until the other end has sent its first notice, which completes the link.
+    pub fn peer(&self) -> Option<Notice> {
+        *self.peer.lock()
+    }
+
+    /// Counts the link as unresponsive until it is next heard from.
+    pub fn doubt(&self) {
+        *self.doubted.lock() = Some(Instant::now());
+    }
+
+    pub fn is_responsive(&self) -> bool {
+        self.silence() < OVERDUE && self.heard.get() > *self.doubted.lock()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
+    }
+
+    pub fn open_streams(&self) -> u64 {
+        self.meter.open_streams.load(Relaxed)
+    }
+
+    pub fn status(&self) -> SessionStatus {
+        SessionStatus {
+            since: unix_seconds(self.since),
+            protocol_version: self.version,
+            peer_version: self.peer_release.clone(),
+            peer_draining: self.peer().is_some_and(|peer| peer.draining),
+            responsive: self.is_responsive(),
+            round_trip_ms: self.meter.round_trip.lock().map(|time| time.as_micros() as f64 / 1000.0),
+            streams: self.open_streams(),
+        }
+    }
+}
+
+/// Says how a connection ended, in an operator's words.
+pub fn ended(outcome: Result<(), h2::Error>) -> String {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    let kind = |error: &h2::Error| error.get_io().map(std::io::Error::kind);
+    match outcome {
+        Err(error) if !matches!(kind(&error), Some(UnexpectedEof | ConnectionReset | BrokenPipe)) => {
+            format!("the connection failed: {}", excerpt(&error.to_string(), 200))
+        }
+        _ => "the other end closed the connection".to_owned(),
+    }
+}
