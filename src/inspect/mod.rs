@@ -1,3 +1,44 @@
-//! A message in, a verdict out. No I/O.
+//! No I/O: a message goes in and a verdict comes out.
 
+mod addresses;
+mod grants;
+mod login;
+mod methods;
+pub mod offers;
+mod refusal;
+mod replies;
+mod requests;
+mod rules;
+mod session;
 pub mod workload;
+
+pub use grants::{Pass, StoredMacaroon};
+pub use refusal::Refusal;
+pub use rules::{Front, Rules, SharedRules};
+pub use session::{Path, Session, Verdict};
+
+use crate::trust::Grant;
+
+/// What a session tells the connection that owns it, which logs and counts.
+pub enum Event<'a> {
+    Refused(&'a Refusal),
+    /// The first call on this connection that was let through on this pass.
+    FirstUse(&'a Pass),
+    Issued(&'a Grant),
+    /// A stored offer macaroon that `admit` could turn into a grant.
+    Unadmitted(StoredMacaroon),
+    /// The controller found nothing wrong with a user's login.
+    LoginAccepted,
+    /// The address answered as another controller.
+    WrongController,
+}
+
+pub trait Witness {
+    fn saw(&mut self, event: Event<'_>);
+
+    /// Counts a user's login as failed until [`Event::LoginAccepted`], and says whether it may be tried.
+    fn may_try_login(&mut self) -> bool;
+}
+
+#[cfg(test)]
+mod tests;

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod client;
+pub mod envelope;
 pub mod ids;
 pub mod json;
 pub mod kubernetes;

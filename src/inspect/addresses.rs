@@ -1,0 +1,50 @@
+//! Puts the gateway's addresses and CA wherever a controller gives its own.
+
+use super::{Front, Refusal, Rules};
+use crate::juju::address::Server;
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::{ControllerUuid, envelope};
+use crate::net::Host;
+
+pub(super) fn rewrite_login(result: &mut Object<'_>, front: &Front) -> Result<(), Malformed> {
+    if result.field("servers")?.is_some() || !result.text("controller-tag")?.is_empty() {
+        result.set_field("servers", servers(front))?;
+    }
+    if result.field("public-dns-name")?.is_some() {
+        match front.addresses.iter().find(|address| matches!(address.host, Host::Name(_))) {
+            Some(named) => result.set_field("public-dns-name", Json::of(&named.host.to_string()))?,
+            None => result.remove_field("public-dns-name"),
+        }
+    }
+    Ok(())
+}
+
+/// The consumer overwrites its stored addresses with these, without testing them.
+pub(super) fn rewrite_controller_info(result: &mut Object<'_>, front: &Front) -> Result<(), Malformed> {
+    result.set_field("addresses", Json::of(&front.addresses))?;
+    result.set_field("cacert", Json::of(&front.ca_pem))
+}
+
+/// A consumer that follows a redirect stores its target, and would leave the gateway for good.
+pub(super) fn rewrite_redirect(reply: &mut Object<'_>, rules: &Rules) -> Result<(), Refusal> {
+    let is_redirect = reply.text("error-code")? == envelope::REDIRECT;
+    let mut absent = Object::default();
+    let info = reply.fields("error-info")?.unwrap_or(&mut absent);
+    if !is_redirect && info.field("servers")?.is_none() && info.field("ca-cert")?.is_none() {
+        return Ok(());
+    }
+    let target = ControllerUuid::from_tag(&info.text("controller-tag")?);
+    let Some(front) = target.and_then(|uuid| rules.shared.fronts.get(&uuid)) else {
+        let target = target.map_or_else(|| "a controller".to_owned(), |uuid| format!("controller {uuid}"));
+        let detail =
+            format!("the model has moved to {target}, which the gateway's operator has yet to configure");
+        return Err(Refusal::trouble("unknown_redirect", detail));
+    };
+    info.set_field("servers", servers(front))?;
+    Ok(info.set_field("ca-cert", Json::of(&front.ca_pem))?)
+}
+
+/// One node for each address.
+fn servers(front: &Front) -> Json<'static> {
+    Json::of(&front.addresses.iter().map(|address| [Server::from(address)]).collect::<Vec<_>>())
+}

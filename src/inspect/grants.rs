@@ -1,0 +1,221 @@
+//! Decides on what credential one item of a call may pass.
+
+use std::sync::Arc;
+
+use super::{Event, Refusal, Rules, Witness};
+use crate::config::Auth;
+use crate::juju::json::{Malformed, Object};
+use crate::juju::macaroon::Macaroon;
+use crate::juju::{ModelUuid, OfferUuid};
+use crate::telemetry::{Secret, excerpt};
+use crate::trust::{Grant, TokenError};
+
+const MAX_MACAROONS: usize = 16;
+
+/// What an item was let through on.
+#[derive(PartialEq)]
+pub enum Pass {
+    Granted {
+        grant: Grant,
+        token: Secret,
+    },
+    /// Outside `enforce`: only what the macaroons claim, which nothing vouches for.
+    Unproven {
+        offer: Option<OfferUuid>,
+        user: Option<String>,
+        fingerprint: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredMacaroon {
+    pub fingerprint: String,
+    pub model: ModelUuid,
+    pub offer: OfferUuid,
+    pub user: String,
+}
+
+impl Pass {
+    pub fn grant(&self) -> Option<&Grant> {
+        match self {
+            Self::Granted { grant, .. } => Some(grant),
+            Self::Unproven { .. } => None,
+        }
+    }
+
+    pub fn token(&self) -> Option<&str> {
+        match self {
+            Self::Granted { token, .. } => Some(token.expose()),
+            Self::Unproven { .. } => None,
+        }
+    }
+
+    pub fn offer(&self) -> Option<OfferUuid> {
+        match self {
+            Self::Granted { grant, .. } => Some(grant.offer),
+            Self::Unproven { offer, .. } => *offer,
+        }
+    }
+
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::Granted { grant, .. } => Some(&grant.user),
+            Self::Unproven { user, .. } => user.as_deref(),
+        }
+    }
+
+    /// All that a reload can change, but for the keys.
+    pub(super) fn check_policy(&self, rules: &Rules) -> Result<(), Refusal> {
+        let controller = &rules.controller;
+        match self {
+            Self::Granted { .. } if controller.auth == Auth::Off => {}
+            Self::Granted { grant, .. } => {
+                let is_withdrawn = grant.admitted && !controller.admitted.contains_key(&grant.id);
+                if is_withdrawn || rules.shared.revoked_ids.contains(&grant.id) {
+                    return Err(Refusal::denied("revoked_grant", format!("grant {} is revoked", grant.id)));
+                }
+            }
+            Self::Unproven { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
+            Self::Unproven { .. } => {}
+        }
+        self.user().map_or(Ok(()), |user| rules.check_user(user))?;
+        self.offer().map_or(Ok(()), |offer| rules.check_offer(offer))
+    }
+}
+
+/// `known` holds passes that are valid under `rules`; finding one saves verifying its signature again.
+pub(super) fn check(
+    item: &mut Object<'_>,
+    model: ModelUuid,
+    rules: &Rules,
+    known: &[Arc<Pass>],
+    witness: &mut dyn Witness,
+) -> Result<Arc<Pass>, Refusal> {
+    let offer_argument = item.text("offer-uuid")?;
+    let macaroons = item.list("macaroons")?;
+    if macaroons.len() > MAX_MACAROONS {
+        return Err(Malformed::Expected("at most 16 macaroons in an item").into());
+    }
+    let macaroons = macaroons.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
+    let claims = Claims::gather(&macaroons, &offer_argument, rules)?;
+
+    let pass = match known.iter().find(|pass| claims.token.is_some() && pass.token() == claims.token) {
+        Some(pass) => pass.clone(),
+        None => {
+            let pass = identify(&macaroons, &claims, model, rules, witness)?;
+            pass.check_policy(rules)?;
+            known.iter().find(|old| ***old == pass).cloned().unwrap_or_else(|| Arc::new(pass))
+        }
+    };
+    claims.check_against(&pass, model)?;
+    Ok(pass)
+}
+
+fn identify(
+    macaroons: &[Macaroon<'_>],
+    claims: &Claims<'_>,
+    model: ModelUuid,
+    rules: &Rules,
+    witness: &mut dyn Witness,
+) -> Result<Pass, Refusal> {
+    let (keys, auth) = (&rules.shared.keys, rules.controller.auth);
+    if let Some(token) = claims.token {
+        match keys.verify::<Grant>(token) {
+            Ok(grant) => return Ok(Pass::Granted { grant, token: Secret::new(token) }),
+            // Its key may have been retired, and then `admit` can stand in for it.
+            Err(TokenError::UnknownKey) => {}
+            Err(error) => return Err(invalid_grant(error)),
+        }
+    }
+
+    let fingerprint = macaroons.first().filter(|_| auth != Auth::Off).map(Macaroon::fingerprint);
+    if let Some((id, entry)) = fingerprint.as_ref().and_then(|id| rules.controller.admitted.get_key_value(id))
+    {
+        let (id, user) = (id.clone(), entry.user.clone());
+        let (model, offer) = (entry.model, entry.offer);
+        let grant = Grant { id, model, offer, user, label: None, endpoints: Vec::new(), admitted: true };
+        let token = keys.sign(&grant).map_err(|error| Refusal::trouble("signing", error.to_string()))?;
+        return Ok(Pass::Granted { grant, token: Secret::new(token) });
+    }
+
+    // The others are renewals and relation macaroons, which come and go.
+    let fingerprint =
+        fingerprint.filter(|_| matches!(macaroons, [only] if only.declared("relation-key").is_none()));
+    let user = claims.user.map(|user| excerpt(user, 256));
+    if let (Auth::Observe, Some(fingerprint), Some(offer), Some(user)) =
+        (auth, fingerprint.clone(), claims.offer, user.clone())
+    {
+        witness.saw(Event::Unadmitted(StoredMacaroon { fingerprint, model, offer, user }));
+    }
+    match claims.token {
+        Some(_) => Err(invalid_grant(TokenError::UnknownKey)),
+        None => Ok(Pass::Unproven { offer: claims.offer, user, fingerprint }),
+    }
+}
+
+/// The one value that the whole item gives for each thing that a grant names.
+#[derive(Default)]
+struct Claims<'m> {
+    token: Option<&'m str>,
+    user: Option<&'m str>,
+    offer: Option<OfferUuid>,
+    model: Option<ModelUuid>,
+}
+
+impl<'m> Claims<'m> {
+    /// Juju silently drops a key that is declared with two values. Here that would hide one, so it is refused.
+    fn gather(macaroons: &'m [Macaroon<'_>], offer_argument: &str, rules: &Rules) -> Result<Self, Refusal> {
+        let grant_key =
+            Some(rules.shared.keys.caveat_key().as_bytes()).filter(|_| rules.controller.auth != Auth::Off);
+        let mut claims = Self::default();
+        if !offer_argument.is_empty() {
+            agree(&mut claims.offer, offer_argument.parse().ok(), "offer-uuid")?;
+        }
+        for (key, value) in macaroons.iter().flat_map(Macaroon::declarations) {
+            let text = || str::from_utf8(value).ok();
+            match key {
+                b"username" => agree(&mut claims.user, text(), "username")?,
+                b"offer-uuid" => agree(&mut claims.offer, text().and_then(|t| t.parse().ok()), "offer-uuid")?,
+                b"source-model-uuid" => {
+                    agree(&mut claims.model, text().and_then(|t| t.parse().ok()), "model")?
+                }
+                _ if Some(key) == grant_key => agree(&mut claims.token, text(), "grant")?,
+                _ => {}
+            }
+        }
+        Ok(claims)
+    }
+
+    fn check_against(&self, pass: &Pass, path: ModelUuid) -> Result<(), Refusal> {
+        let Some(grant) = pass.grant() else { return Ok(()) };
+        let differs = if grant.model != path || self.model.is_some_and(|model| model != path) {
+            "model"
+        } else if self.offer.is_some_and(|offer| offer != grant.offer) {
+            "offer"
+        } else if self.user.is_some_and(|user| user != grant.user) {
+            "user"
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::denied("grant_mismatch", format!("grant {} is for another {differs}", grant.id)))
+    }
+}
+
+fn agree<T: PartialEq>(held: &mut Option<T>, found: Option<T>, what: &str) -> Result<(), Refusal> {
+    if found.is_none() || held.is_some() && *held != found {
+        return Err(Refusal::denied("grant_mismatch", format!("the call does not name one valid {what}")));
+    }
+    *held = found;
+    Ok(())
+}
+
+pub(super) fn no_grant() -> Refusal {
+    Refusal::denied(
+        "no_grant",
+        "the macaroon holds no grant of this gateway; ask its operator to grant or admit it",
+    )
+}
+
+pub(super) fn invalid_grant(error: TokenError) -> Refusal {
+    Refusal::denied("invalid_grant", format!("the grant is not valid at this gateway: {error}"))
+}

@@ -1,0 +1,119 @@
+//! Who may log in through the gateway, and who has.
+
+use super::methods::Audience;
+use super::{Event, Path, Refusal, Rules, Witness, addresses};
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::{ANONYMOUS_TAG, ControllerUuid, envelope};
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Login {
+    NotTried,
+    Sent {
+        as_user: bool,
+    },
+    /// It failed, or needs a discharge first. The client may try again.
+    Unfinished,
+    Anonymous,
+    User(String),
+}
+
+impl Login {
+    pub fn belongs_to(&self, audience: Audience, path: Path) -> bool {
+        let is_logged_in = matches!(self, Self::Anonymous | Self::User(_));
+        match audience {
+            Audience::Newcomer => matches!(self, Self::NotTried | Self::Unfinished),
+            Audience::Anyone => is_logged_in,
+            Audience::ControllerPath => is_logged_in && path == Path::Controller,
+            Audience::ModelPath => is_logged_in && path != Path::Controller,
+            Audience::User => matches!(self, Self::User(_)),
+        }
+    }
+
+    pub fn check_policy(&self, rules: &Rules) -> Result<(), Refusal> {
+        match self {
+            Self::User(_) | Self::Sent { as_user: true } if !rules.controller.user_logins => {
+                Err(users_are_off())
+            }
+            Self::User(name) => rules.check_user(name),
+            _ => Ok(()),
+        }
+    }
+
+    /// The state after forwarding a Login request with these parameters.
+    pub fn requested(
+        params: &mut Object<'_>,
+        path: Path,
+        rules: &Rules,
+        witness: &mut dyn Witness,
+    ) -> Result<Self, Refusal> {
+        let tag = params.text("auth-tag")?;
+        // With a token or macaroons, Juju takes the identity from those, whatever the tag says.
+        let has_other_identity = !params.text("token")?.is_empty() || !params.list("macaroons")?.is_empty();
+        if tag == ANONYMOUS_TAG && !has_other_identity {
+            return Ok(Self::Sent { as_user: false });
+        }
+        let user = tag.strip_prefix("user-");
+        if user.is_none() && !tag.is_empty() {
+            return Err(Refusal::denied("forbidden_login", "agents may not log in through the gateway"));
+        }
+        if !rules.controller.user_logins {
+            return Err(users_are_off());
+        }
+        if path != Path::Controller {
+            return Err(Refusal::denied(
+                "forbidden_login",
+                "users may log in to the controller, not to a model",
+            ));
+        }
+        user.map_or(Ok(()), |user| rules.check_user(user))?;
+        if !witness.may_try_login() {
+            return Err(Refusal::limit("max_failed_logins_per_minute"));
+        }
+        Ok(Self::Sent { as_user: true })
+    }
+
+    /// Takes in the controller's reply, and puts the gateway's addresses into it.
+    pub fn answered(
+        &mut self,
+        reply: &mut Object<'_>,
+        rules: &Rules,
+        witness: &mut dyn Witness,
+    ) -> Result<(), Refusal> {
+        let as_user = std::mem::replace(self, Self::Unfinished) == Self::Sent { as_user: true };
+        addresses::rewrite_redirect(reply, rules)?;
+        if envelope::is_failure(reply)? {
+            return Ok(reply.set_field("response", Json::Object(Object::default()))?);
+        }
+        if as_user {
+            witness.saw(Event::LoginAccepted);
+        }
+        let result = reply.fields("response")?.ok_or(Malformed::Expected("a login result"))?;
+        addresses::rewrite_login(result, &rules.front)?;
+        if result.field("discharge-required")?.is_some()
+            || result.field("bakery-discharge-required")?.is_some()
+        {
+            return Ok(());
+        }
+        if ControllerUuid::from_tag(&result.text("controller-tag")?) != Some(rules.controller.uuid) {
+            witness.saw(Event::WrongController);
+            let detail = "another controller answered than the one whose uuid is configured";
+            return Err(Refusal::trouble("wrong_controller", detail));
+        }
+        let identity = result.fields("user-info")?.map(|info| info.text("identity")).transpose()?;
+        let user = identity.as_deref().filter(|&tag| as_user && tag != ANONYMOUS_TAG);
+        let login = match user.and_then(|tag| tag.strip_prefix("user-")) {
+            Some(name) => Self::User(name.to_owned()),
+            None => Self::Anonymous,
+        };
+        login.check_policy(rules)?;
+        *self = login;
+        Ok(())
+    }
+}
+
+fn users_are_off() -> Refusal {
+    Refusal::denied(
+        "forbidden_login",
+        "users may not log in through this gateway; its operator can set user_logins",
+    )
+}

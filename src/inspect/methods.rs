@@ -1,0 +1,132 @@
+//! Every method that may pass, and what it carries. Anything not in this table is refused.
+
+use Args::*;
+use Audience::*;
+use Reply::*;
+
+pub struct Method {
+    pub facade: &'static str,
+    pub name: &'static str,
+    pub audience: Audience,
+    pub args: Args,
+    pub reply: Reply,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    /// Before logging in.
+    Newcomer,
+    /// Anyone who has logged in, on either path.
+    Anyone,
+    /// Anyone who has logged in on `/api`.
+    ControllerPath,
+    /// Anyone who has logged in on `/model/<uuid>/api`.
+    ModelPath,
+    /// A named user.
+    User,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Args {
+    /// Nothing that needs a check.
+    Plain,
+    Credentials,
+    /// Ends a watcher.
+    Stop,
+    /// Items under this key, each with macaroons that must hold a grant.
+    Granted(&'static str, Item),
+    /// Items under this key for which Juju sends no macaroon.
+    Ungranted(&'static str, Item),
+}
+
+/// What an item holds besides macaroons.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Item {
+    Identifiers,
+    Endpoint,
+    SecretUri,
+    Settings,
+    Networks,
+}
+
+/// What a reply holds. One to a [`Args::Granted`] call may hold challenges too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reply {
+    Unread,
+    Login,
+    ControllerInfo,
+    ConsumeDetails,
+    /// Offers as the results themselves.
+    OfferList,
+    /// Offers under each result's `result`.
+    OfferResults,
+    RelationMacaroon,
+    /// A relation watcher's id and its first event.
+    FirstEvent,
+    SecretContent,
+    /// The three kinds that wait for as long as nothing happens.
+    NextEvent,
+    NextAddressChange,
+    NextUnread,
+}
+
+impl Reply {
+    pub fn waits(self) -> bool {
+        matches!(self, NextEvent | NextAddressChange | NextUnread)
+    }
+}
+
+const fn row(
+    facade: &'static str,
+    name: &'static str,
+    audience: Audience,
+    args: Args,
+    reply: Reply,
+) -> Method {
+    Method { facade, name, audience, args, reply }
+}
+
+const RELATIONS: &str = "CrossModelRelations";
+const SECRETS: &str = "CrossModelSecrets";
+const OFFERS: &str = "ApplicationOffers";
+
+#[rustfmt::skip]
+pub static METHODS: &[Method] = &[
+    row(RELATIONS, "PublishRelationChanges",           ModelPath, Granted("changes", Item::Settings),      Unread),
+    row(RELATIONS, "WatchOfferStatus",                 ModelPath, Granted("args", Item::Identifiers),      Unread),
+    row(RELATIONS, "RegisterRemoteRelations",          ModelPath, Granted("relations", Item::Endpoint),    RelationMacaroon),
+    row(RELATIONS, "WatchRelationsSuspendedStatus",    ModelPath, Granted("args", Item::Identifiers),      Unread),
+    row(RELATIONS, "WatchRelationChanges",             ModelPath, Granted("args", Item::Identifiers),      FirstEvent),
+    row(RELATIONS, "WatchConsumedSecretsChanges",      ModelPath, Granted("relations", Item::Identifiers), Unread),
+    row(RELATIONS, "PublishIngressNetworkChanges",     ModelPath, Granted("changes", Item::Networks),      Unread),
+    row(RELATIONS, "WatchEgressAddressesForRelations", ModelPath, Granted("args", Item::Identifiers),      Unread),
+    row(SECRETS,   "GetSecretAccessScope",             ModelPath, Ungranted("relations", Item::SecretUri), Unread),
+    row(SECRETS,   "GetSecretContentInfo",             ModelPath, Granted("relations", Item::SecretUri),   SecretContent),
+
+    row("RemoteRelationWatcher",  "Next", ModelPath,      Plain, NextEvent),
+    row("RemoteRelationWatcher",  "Stop", ModelPath,      Stop,  Unread),
+    row("OfferStatusWatcher",     "Next", ModelPath,      Plain, NextUnread),
+    row("OfferStatusWatcher",     "Stop", ModelPath,      Stop,  Unread),
+    row("RelationStatusWatcher",  "Next", ModelPath,      Plain, NextUnread),
+    row("RelationStatusWatcher",  "Stop", ModelPath,      Stop,  Unread),
+    row("SecretsRevisionWatcher", "Next", ModelPath,      Plain, NextUnread),
+    row("SecretsRevisionWatcher", "Stop", ModelPath,      Stop,  Unread),
+    row("StringsWatcher",         "Next", ModelPath,      Plain, NextUnread),
+    row("StringsWatcher",         "Stop", ModelPath,      Stop,  Unread),
+    row("NotifyWatcher",          "Next", ControllerPath, Plain, NextAddressChange),
+    row("NotifyWatcher",          "Stop", ControllerPath, Stop,  Unread),
+
+    row("Admin",           "Login",               Newcomer,       Credentials, Login),
+    row("Pinger",          "Ping",                Anyone,         Plain,       Unread),
+    row("CrossController", "WatchControllerInfo", ControllerPath, Plain,       Unread),
+    row("CrossController", "ControllerInfo",      ControllerPath, Plain,       ControllerInfo),
+
+    row(OFFERS, "GetConsumeDetails",     User, Plain, ConsumeDetails),
+    row(OFFERS, "ApplicationOffers",     User, Plain, OfferResults),
+    row(OFFERS, "FindApplicationOffers", User, Plain, OfferList),
+    row(OFFERS, "ListApplicationOffers", User, Plain, OfferList),
+];
+
+pub fn find(facade: &str, name: &str) -> Option<&'static Method> {
+    METHODS.iter().find(|method| method.name == name && method.facade == facade)
+}

@@ -1,0 +1,80 @@
+//! Offers as users see them: only the allowed ones, without subnets, and with a grant to consume them.
+
+use super::{Front, Refusal, Rules};
+use crate::config::Auth;
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::macaroon::{self, Macaroon};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
+use crate::trust::{Grant, new_id};
+
+/// What the operator may add to a grant.
+#[derive(Default)]
+pub struct Terms {
+    pub label: Option<String>,
+    pub endpoints: Vec<String>,
+}
+
+/// Turns one `GetConsumeDetails` result into what a consumer gets, and returns the grant put into it.
+pub fn grant_consume_details(
+    result: &mut Object<'_>,
+    rules: &Rules,
+    terms: Terms,
+) -> Result<Option<Grant>, Refusal> {
+    point_consume_details(result, rules.controller.uuid, &rules.front)?;
+    let details = result.fields("offer")?.ok_or(Malformed::Expected("an offer"))?;
+    let offer = uuid_of(details)?;
+    let model =
+        ModelUuid::from_tag(&details.text("source-model-tag")?).ok_or(Malformed::Expected("a model tag"))?;
+    rules.check_offer(offer)?;
+
+    let macaroon = result.field("macaroon")?.ok_or(Malformed::Expected("a macaroon"))?;
+    // A superuser may ask on another's behalf, so the macaroon names the grantee and the login does not.
+    let user =
+        Macaroon::read(macaroon)?.declared("username").and_then(|user| String::from_utf8(user.to_vec()).ok());
+    let user = user.ok_or(Malformed::Expected("a macaroon that declares a username"))?;
+    rules.check_user(&user)?;
+    if rules.controller.auth == Auth::Off {
+        return Ok(None);
+    }
+    let Terms { label, endpoints } = terms;
+    let grant = Grant { id: new_id(), model, offer, user, label, endpoints, admitted: false };
+    let keys = &rules.shared.keys;
+    let token = keys.sign(&grant).map_err(|error| Refusal::trouble("signing", error.to_string()))?;
+    Ok(macaroon::declare(macaroon, keys.caveat_key(), &token)?.then_some(grant))
+}
+
+/// Makes one `GetConsumeDetails` result name these addresses and this CA, and no subnet.
+pub fn point_consume_details(
+    result: &mut Object<'_>,
+    controller: ControllerUuid,
+    front: &Front,
+) -> Result<(), Refusal> {
+    result.fields("offer")?.map(drop_subnets).transpose()?;
+    let external =
+        result.fields("external-controller")?.ok_or(Malformed::Expected("an external-controller"))?;
+    if ControllerUuid::from_tag(&external.text("controller-tag")?) != Some(controller) {
+        let detail = "the offer is hosted by another controller than the one whose uuid is configured";
+        return Err(Refusal::trouble("wrong_controller", detail));
+    }
+    external.set_field("addrs", Json::of(&front.addresses))?;
+    Ok(external.set_field("ca-cert", Json::of(&front.ca_pem))?)
+}
+
+/// Prepares one offer's details for showing, or says why they must not be shown.
+pub(super) fn show(details: &mut Object<'_>, rules: &Rules) -> Result<(), Refusal> {
+    rules.check_offer(uuid_of(details)?)?;
+    Ok(drop_subnets(details)?)
+}
+
+fn uuid_of(details: &mut Object<'_>) -> Result<OfferUuid, Malformed> {
+    details.text("offer-uuid")?.parse().map_err(|_| Malformed::Expected("an offer-uuid"))
+}
+
+fn drop_subnets(details: &mut Object<'_>) -> Result<(), Malformed> {
+    details.remove_field("spaces");
+    details.remove_field("bindings");
+    for connection in details.list("connections")? {
+        connection.fields()?.remove_field("ingress-subnets");
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! From the controller to the consumer.
+
+use std::time::SystemTime;
+
+use super::methods::Reply;
+use super::offers::{self, Terms};
+use super::session::Call;
+use super::{Event, Pass, Refusal, Session, Verdict, Witness, addresses, workload};
+use crate::juju::json::Opening::{self, Each, Members};
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::{envelope, macaroon};
+
+/// Relation events are the only replies that are both frequent and large.
+const OPENING: Opening =
+    Members(&[("response", Members(&[("changes", Opening::TOP), ("results", Each(&RESULT))]))]);
+const RESULT: Opening = Members(&[("changes", Opening::TOP)]);
+
+impl Session {
+    pub fn reply(&mut self, message: &[u8], now: SystemTime, witness: &mut dyn Witness) -> Verdict {
+        let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax);
+        let (id, text) = match text.and_then(|text| Ok((envelope::reply_id(text)?, text))) {
+            Ok(identified) => identified,
+            Err(malformed) => return Verdict::Close(unreadable(malformed.into())),
+        };
+        let Some(call) = self.in_flight.remove(&id).filter(|call| !call.is_answered) else {
+            return Verdict::Discard;
+        };
+        let may_hold_challenge = !call.passes.is_empty() && text.contains("macaroon");
+        let is_unread = match call.method.reply {
+            Reply::Unread | Reply::NextUnread | Reply::NextAddressChange => true,
+            Reply::NextEvent => call.watched_offer.is_none(),
+            _ => false,
+        };
+        if is_unread && !may_hold_challenge {
+            return Verdict::Forward;
+        }
+        match self.edit(text, &call, now, witness) {
+            Ok(verdict) => verdict,
+            // Such an event was read only for findings, which are not worth holding up a relation for.
+            Err(_)
+                if call
+                    .watched_offer
+                    .is_some_and(|offer| self.rules.shared.rewrites_of(offer).is_empty()) =>
+            {
+                Verdict::Forward
+            }
+            Err(refusal) => {
+                let refusal = unreadable(refusal);
+                witness.saw(Event::Refused(&refusal));
+                Verdict::Rewrite(refusal.reply_to(id))
+            }
+        }
+    }
+
+    fn edit(
+        &mut self,
+        text: &str,
+        call: &Call,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Result<Verdict, Refusal> {
+        let mut json = Json::parse_opening(text, &OPENING)?;
+        let reply = json.fields()?;
+        let is_failure = envelope::is_failure(reply)?;
+        let is_changed = match call.method.reply {
+            Reply::Login => self.login.answered(reply, &self.rules, witness).map(|()| true)?,
+            // Clients ignore a failed call's response, but an address in it would still have reached them.
+            _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
+            _ => {
+                let response = reply.fields("response")?.ok_or(Malformed::Expected("a response"))?;
+                self.edit_response(response, call, now, witness)?
+            }
+        };
+        Ok(if is_changed { Verdict::Rewrite(format!("{json}\n")) } else { Verdict::Forward })
+    }
+
+    fn edit_response(
+        &mut self,
+        response: &mut Object<'_>,
+        call: &Call,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Result<bool, Refusal> {
+        match (call.method.reply, call.watched_offer) {
+            (Reply::NextEvent, Some(offer)) => match response.field("changes")? {
+                Some(event) => Ok(workload::towards_consumer(event, &self.workload(offer, now))?),
+                None => Ok(false),
+            },
+            (Reply::ControllerInfo, _) => {
+                for result in results(response)? {
+                    addresses::rewrite_controller_info(result.fields()?, &self.rules.front)?;
+                }
+                Ok(true)
+            }
+            (Reply::OfferList, _) => {
+                if let Some(results) = response.field("results")? {
+                    let is_shown =
+                        |offer: &mut Json| offer.fields().is_ok_and(|o| offers::show(o, &self.rules).is_ok());
+                    results.array()?.retain_mut(is_shown);
+                }
+                Ok(true)
+            }
+            (Reply::ConsumeDetails | Reply::OfferResults, _) => {
+                for result in results(response)? {
+                    if let Err(refusal) = self.edit_offer_result(result.fields()?, call.method.reply, witness)
+                    {
+                        let refusal = unreadable(refusal);
+                        witness.saw(Event::Refused(&refusal));
+                        *result = refusal.as_result();
+                    }
+                }
+                Ok(true)
+            }
+            _ => {
+                let mut is_changed = false;
+                for (result, pass) in response.list("results")?.iter_mut().zip(&call.passes) {
+                    is_changed |= self.edit_granted_result(result, call.method.reply, pass, now)?;
+                }
+                Ok(is_changed)
+            }
+        }
+    }
+
+    fn edit_offer_result(
+        &self,
+        result: &mut Object<'_>,
+        kind: Reply,
+        witness: &mut dyn Witness,
+    ) -> Result<(), Refusal> {
+        if result.field("error")?.is_some() {
+            for name in ["result", "offer", "macaroon", "external-controller"] {
+                result.remove_field(name);
+            }
+        } else if kind == Reply::OfferResults {
+            offers::show(result.fields("result")?.ok_or(Malformed::Expected("an offer"))?, &self.rules)?;
+        } else if let Some(grant) = offers::grant_consume_details(result, &self.rules, Terms::default())? {
+            witness.saw(Event::Issued(&grant));
+        }
+        Ok(())
+    }
+
+    fn edit_granted_result(
+        &mut self,
+        json: &mut Json<'_>,
+        kind: Reply,
+        pass: &Pass,
+        now: SystemTime,
+    ) -> Result<bool, Malformed> {
+        let result = json.fields()?;
+        if let Some(error) = result.fields("error")? {
+            // Both fields hold the same challenge, and which one a client reads depends on the call.
+            return self.carry_grant(error.fields("info")?, &["macaroon", "bakery-macaroon"], pass);
+        }
+        match (kind, pass.offer()) {
+            (Reply::RelationMacaroon, _) => self.carry_grant(result.fields("result")?, &["macaroon"], pass),
+            (Reply::FirstEvent, Some(offer)) => {
+                self.watched_offers.insert(result.text("watcher-id")?.into_owned(), offer);
+                let Some(event) = result.field("changes")? else { return Ok(false) };
+                workload::towards_consumer(event, &self.workload(offer, now))
+            }
+            (Reply::SecretContent, Some(offer)) => workload::secret_backend(json, &self.workload(offer, now)),
+            _ => Ok(false),
+        }
+    }
+
+    fn carry_grant(
+        &self,
+        holder: Option<&mut Object<'_>>,
+        fields: &[&'static str],
+        pass: &Pass,
+    ) -> Result<bool, Malformed> {
+        let (Some(holder), Some(token)) = (holder, pass.token()) else { return Ok(false) };
+        let mut is_changed = false;
+        for name in fields {
+            if let Some(json) = holder.field(name)? {
+                is_changed |= macaroon::declare(json, self.rules.shared.keys.caveat_key(), token)?;
+            }
+        }
+        Ok(is_changed)
+    }
+}
+
+/// A reply of another shape may hold addresses where we do not look.
+fn results<'j, 'a>(response: &'j mut Object<'a>) -> Result<&'j mut Vec<Json<'a>>, Malformed> {
+    response.field("results")?.ok_or(Malformed::Expected("results"))?.array()
+}
+
+/// A malformed request is the caller's fault and is denied. A malformed reply is not.
+fn unreadable(refusal: Refusal) -> Refusal {
+    if refusal.is_malformed() {
+        Refusal::trouble("unreadable_reply", format!("from the controller, an {}", refusal.detail))
+    } else {
+        refusal
+    }
+}

@@ -1,0 +1,197 @@
+//! From the consumer to the controller.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::login::Login;
+use super::methods::{self, Args, Item, Method, Reply};
+use super::session::Call;
+use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants, workload};
+use crate::juju::envelope::{self, Header};
+use crate::juju::json::Opening::{self, Each, Members};
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::{ModelUuid, macaroon};
+
+const STRANGER_CALLS_IN_FLIGHT: usize = 16;
+/// Juju's own workers send one.
+const MAX_ITEMS: usize = 256;
+/// Juju 4 shares one connection among all the consumers of a model.
+const MAX_PASSES: usize = 4096;
+
+/// What the checks below will read, so that a request is parsed in one pass.
+const OPENING: Opening =
+    Members(&[("params", Members(&[("args", ITEMS), ("relations", ITEMS), ("changes", ITEMS)]))]);
+const ITEMS: Opening = Each(&Members(&[("macaroons", Each(&macaroon::OPENING))]));
+
+/// Fields that we do not read. A caller who spells them oddly is up to no good all the same.
+const ITEM_FIELDS: &[&str] =
+    &["relation-token", "application-token", "source-model-tag", "remote-endpoint", "bakery-version"];
+
+impl Session {
+    pub fn request(&mut self, message: &[u8], now: SystemTime, witness: &mut dyn Witness) -> Verdict {
+        let (id, mut json) = match parse(message) {
+            Ok(parsed) => parsed,
+            Err(malformed) => return Verdict::Close(malformed.into()),
+        };
+        self.admit(id, &mut json, now, witness).unwrap_or_else(|refusal| {
+            witness.saw(Event::Refused(&refusal));
+            Verdict::Answer(refusal.reply_to(id))
+        })
+    }
+
+    fn admit(
+        &mut self,
+        id: u64,
+        json: &mut Json<'_>,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Result<Verdict, Refusal> {
+        let header = Header::read(json)?;
+        let method = methods::find(&header.facade, &header.method)
+            .filter(|method| self.login.belongs_to(method.audience, self.path))
+            .ok_or_else(|| Refusal::forbidden_method(&header.facade, &header.method))?;
+        self.check_room(id, method)?;
+        if method.reply == Reply::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
+            return Ok(Verdict::Answer(envelope::empty_success(id)));
+        }
+
+        let mut absent = Object::default();
+        let params = json.fields()?.fields("params")?.unwrap_or(&mut absent);
+        let mut call = Call { method, passes: Vec::new(), watched_offer: None, is_answered: false };
+        let mut is_changed = false;
+        match (method.args, self.path) {
+            (Args::Plain, _) => call.watched_offer = self.watched_offers.get(&*header.watcher).copied(),
+            (Args::Stop, _) => drop(self.watched_offers.remove(&*header.watcher)),
+            (Args::Credentials, path) => self.login = Login::requested(params, path, &self.rules, witness)?,
+            (Args::Ungranted(key, kind), Path::Model(model)) => {
+                for item in items(params, key)? {
+                    check_item(item.fields()?, kind, model, None)?;
+                }
+            }
+            (Args::Granted(key, kind), Path::Model(model)) => {
+                let items = items(params, key)?;
+                call.passes = self.authorise(items, kind, model, witness)?;
+                is_changed = self.rewrite(items, kind, &call.passes, now)?;
+                self.remember(&call.passes, witness)?;
+            }
+            (_, Path::Controller) => return Err(Refusal::forbidden_method(method.facade, method.name)),
+        }
+        self.in_flight.insert(id, call);
+        Ok(if is_changed { Verdict::Rewrite(format!("{json}\n")) } else { Verdict::Forward })
+    }
+
+    fn check_room(&self, id: u64, method: &Method) -> Result<(), Refusal> {
+        // Otherwise a reply could be edited, or left unedited, as if it answered another call.
+        if self.in_flight.contains_key(&id) {
+            return Err(Refusal::denied("malformed", "this request-id is already in flight"));
+        }
+        let limit = self.rules.shared.limits.max_calls_in_flight;
+        if self.in_flight.len() >= limit
+            || method.reply == Reply::FirstEvent && self.watched_offers.len() >= limit
+        {
+            return Err(Refusal::limit("max_calls_in_flight"));
+        }
+        if self.in_flight.len() >= STRANGER_CALLS_IN_FLIGHT && self.is_stranger() {
+            let detail =
+                format!("at most {STRANGER_CALLS_IN_FLIGHT} calls may be in flight before one shows a grant");
+            return Err(Refusal::trouble("stranger_calls_in_flight", detail));
+        }
+        Ok(())
+    }
+
+    fn authorise(
+        &self,
+        items: &mut [Json<'_>],
+        kind: Item,
+        model: ModelUuid,
+        witness: &mut dyn Witness,
+    ) -> Result<Vec<Arc<Pass>>, Refusal> {
+        let passes = items.iter_mut().map(|item| {
+            let item = item.fields()?;
+            let pass = grants::check(item, model, &self.rules, &self.passes, witness)?;
+            check_item(item, kind, model, Some(&pass))?;
+            Ok(pass)
+        });
+        passes.collect()
+    }
+
+    fn rewrite(
+        &self,
+        items: &mut [Json<'_>],
+        kind: Item,
+        passes: &[Arc<Pass>],
+        now: SystemTime,
+    ) -> Result<bool, Malformed> {
+        let mut is_changed = false;
+        for (item, pass) in items.iter_mut().zip(passes) {
+            is_changed |= match (kind, pass.offer()) {
+                (Item::Settings, Some(offer)) => workload::towards_offerer(item, &self.workload(offer, now))?,
+                (Item::Networks, Some(offer)) => {
+                    workload::ingress_networks(item, &self.workload(offer, now))?
+                }
+                _ => false,
+            };
+        }
+        Ok(is_changed)
+    }
+
+    fn remember(&mut self, passes: &[Arc<Pass>], witness: &mut dyn Witness) -> Result<(), Refusal> {
+        for pass in passes {
+            if self.passes.iter().any(|known| Arc::ptr_eq(known, pass)) || self.passes.contains(pass) {
+                continue;
+            }
+            if self.passes.len() == MAX_PASSES {
+                let detail = format!("one connection may use at most {MAX_PASSES} grants");
+                return Err(Refusal::trouble("too_many_grants", detail));
+            }
+            witness.saw(Event::FirstUse(pass));
+            self.passes.push(pass.clone());
+        }
+        Ok(())
+    }
+}
+
+fn parse(message: &[u8]) -> Result<(u64, Json<'_>), Malformed> {
+    let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax)?;
+    let mut json = Json::parse_opening(text, &OPENING)?;
+    Ok((envelope::request_id(&mut json)?, json))
+}
+
+fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], Malformed> {
+    let items = params.list(key)?;
+    if (1..=MAX_ITEMS).contains(&items.len()) {
+        Ok(items)
+    } else {
+        Err(Malformed::Expected("1 to 256 items"))
+    }
+}
+
+fn check_item(
+    item: &mut Object<'_>,
+    kind: Item,
+    model: ModelUuid,
+    pass: Option<&Pass>,
+) -> Result<(), Refusal> {
+    item.check_spelling(ITEM_FIELDS)?;
+    match (kind, pass.and_then(Pass::grant)) {
+        (Item::Endpoint, Some(grant)) if !grant.endpoints.is_empty() => {
+            let name = item.text("local-endpoint-name")?;
+            if !grant.endpoints.iter().any(|allowed| *allowed == name) {
+                let detail =
+                    format!("grant {} is only for the endpoints {}", grant.id, grant.endpoints.join(", "));
+                return Err(Refusal::denied("endpoint_not_granted", detail));
+            }
+        }
+        (Item::SecretUri, _) if model_of_secret(&item.text("uri")?) != Some(model) => {
+            return Err(Refusal::denied("foreign_secret", "the secret does not belong to this model"));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Only the form that Juju writes. It reads others too, in which a second model can outrank the first.
+fn model_of_secret(uri: &str) -> Option<ModelUuid> {
+    let (model, id) = uri.strip_prefix("secret://")?.split_once('/')?;
+    model.parse().ok().filter(|_| id.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+}

@@ -1,0 +1,82 @@
+//! Everything that decides what passes to and from one controller. A reload replaces it whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Refusal;
+use super::workload::Findings;
+use crate::config::{self, Config, Limits, Rewrite};
+use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
+use crate::net::HostPort;
+use crate::telemetry::excerpt;
+use crate::trust::Keys;
+
+pub struct Rules {
+    pub controller: Arc<config::Controller>,
+    pub front: Front,
+    pub shared: Arc<SharedRules>,
+}
+
+/// The part that is the same for every controller.
+pub struct SharedRules {
+    pub keys: Arc<Keys>,
+    pub revoked_ids: Arc<BTreeSet<String>>,
+    pub limits: Limits,
+    pub findings: Findings,
+    rewrites: BTreeMap<OfferUuid, Vec<Rewrite>>,
+    /// Where a migrated model may send its consumers.
+    pub fronts: BTreeMap<ControllerUuid, Front>,
+}
+
+/// What consumers are told in place of a controller's addresses and CA.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Front {
+    pub addresses: Vec<HostPort>,
+    pub ca_pem: String,
+}
+
+impl Front {
+    fn of(controller: &config::Controller, keys: &Keys) -> Self {
+        let ca_pem = controller.tls.as_ref().map_or(keys.ca_pem(), |tls| &tls.ca);
+        Self { addresses: controller.advertise.clone(), ca_pem: ca_pem.to_owned() }
+    }
+}
+
+impl SharedRules {
+    pub fn new(config: &Config, keys: Arc<Keys>, findings: Findings) -> Arc<Self> {
+        let mut rewrites = BTreeMap::<_, Vec<_>>::new();
+        for rewrite in &config.rewrites {
+            rewrites.entry(rewrite.offer).or_default().push(rewrite.clone());
+        }
+        let fronts = config.controllers.values().map(|c| (c.uuid, Front::of(c, &keys))).collect();
+        let (revoked_ids, limits) = (config.revoked_ids.clone(), config.limits);
+        Arc::new(Self { keys, revoked_ids, limits, findings, rewrites, fronts })
+    }
+
+    pub fn rewrites_of(&self, offer: OfferUuid) -> &[Rewrite] {
+        self.rewrites.get(&offer).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl Rules {
+    pub fn new(controller: Arc<config::Controller>, shared: Arc<SharedRules>) -> Self {
+        Self { front: Front::of(&controller, &shared.keys), controller, shared }
+    }
+
+    pub fn check_user(&self, user: &str) -> Result<(), Refusal> {
+        let revoked = &self.controller.revoked_users;
+        if !revoked.is_empty() && revoked.contains(&canonical_user(user)) {
+            let user = excerpt(user, 80);
+            return Err(Refusal::denied("revoked_user", format!("user {user} is revoked at this gateway")));
+        }
+        Ok(())
+    }
+
+    pub fn check_offer(&self, offer: OfferUuid) -> Result<(), Refusal> {
+        if !self.controller.allows_offer(offer) {
+            let detail = format!("offer {offer} is not in this gateway's allow_offers");
+            return Err(Refusal::denied("offer_not_allowed", detail));
+        }
+        Ok(())
+    }
+}

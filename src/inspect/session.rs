@@ -1,0 +1,185 @@
+//! The state of one consumer connection: who has logged in, what is in flight, what it passed on.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::login::Login;
+use super::methods::{Method, Reply};
+use super::{Pass, Refusal, Rules, grants, workload};
+use crate::config::Auth;
+use crate::juju::{ModelUuid, OfferUuid, envelope};
+use crate::trust::Grant;
+
+/// The path that the connection was upgraded on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Controller,
+    Model(ModelUuid),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Pass the original bytes on.
+    Forward,
+    /// Pass this on instead.
+    Rewrite(String),
+    /// Pass nothing on, and send this to the consumer.
+    Answer(String),
+    Discard,
+    /// There is no call to answer, so the connection must end.
+    Close(Refusal),
+}
+
+pub struct Session {
+    pub(super) rules: Arc<Rules>,
+    pub(super) path: Path,
+    pub(super) source: IpAddr,
+    pub(super) login: Login,
+    pub(super) in_flight: BTreeMap<u64, Call>,
+    /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
+    pub(super) passes: Vec<Arc<Pass>>,
+    /// A relation watcher's events do not name their offer.
+    pub(super) watched_offers: BTreeMap<String, OfferUuid>,
+    /// `advertise` changed while the consumer was not waiting to hear of it.
+    pub(super) owes_address_change: bool,
+}
+
+/// A request that the controller has yet to answer. Its reply will not name the method.
+pub(super) struct Call {
+    pub method: &'static Method,
+    /// One for each item.
+    pub passes: Vec<Arc<Pass>>,
+    pub watched_offer: Option<OfferUuid>,
+    /// The consumer already has our answer.
+    pub is_answered: bool,
+}
+
+impl Session {
+    pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr) -> Self {
+        Self {
+            rules,
+            path,
+            source,
+            login: Login::NotTried,
+            in_flight: BTreeMap::new(),
+            passes: Vec::new(),
+            watched_offers: BTreeMap::new(),
+            owes_address_change: false,
+        }
+    }
+
+    pub fn rules(&self) -> &Arc<Rules> {
+        &self.rules
+    }
+
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    pub fn has_tried_login(&self) -> bool {
+        self.login != Login::NotTried
+    }
+
+    pub fn awaits_login_reply(&self) -> bool {
+        matches!(self.login, Login::Sent { .. })
+    }
+
+    /// Anyone at all can get this far, so such a connection is held to the smaller limits.
+    pub fn is_stranger(&self) -> bool {
+        self.passes.is_empty() && !matches!(self.login, Login::User(_))
+    }
+
+    /// The size of the largest request allowed now, and the key that sets it.
+    pub fn request_limit(&self) -> (usize, &'static str) {
+        let limits = &self.rules.shared.limits;
+        if self.is_stranger() {
+            (limits.stranger_max_message, "stranger_max_message")
+        } else {
+            (limits.max_message, "max_message")
+        }
+    }
+
+    /// Whether some call will finish by itself, unlike a watcher's.
+    pub fn is_busy(&self) -> bool {
+        self.in_flight.values().any(|call| !call.method.reply.waits())
+    }
+
+    /// Answers for every call in flight, for a connection that is about to close.
+    pub fn abandon(&mut self, why: &str) -> impl Iterator<Item = String> + use<> {
+        let refusal = Refusal::trouble("closing", why);
+        let calls = std::mem::take(&mut self.in_flight).into_iter();
+        calls.filter(|(_, call)| !call.is_answered).map(move |(id, _)| refusal.reply_to(id))
+    }
+
+    /// Moves to reloaded rules. Returns what to tell the consumer, or why the connection must close.
+    pub fn adopt(&mut self, rules: Arc<Rules>) -> Result<Vec<String>, Refusal> {
+        let old = std::mem::replace(&mut self.rules, rules);
+        let new = &*self.rules;
+        if old.controller.uuid != new.controller.uuid {
+            return Err(changed("the controller's uuid"));
+        }
+        if !new.controller.allows_source(self.source) {
+            return Err(Refusal::source_not_allowed());
+        }
+        self.login.check_policy(new)?;
+        self.passes.iter().try_for_each(|pass| check_still_valid(pass, &old, new))?;
+        Ok(if old.front.addresses == new.front.addresses { Vec::new() } else { self.announce_addresses() })
+    }
+
+    /// Wakes the consumer's address updater, which then asks for the addresses again.
+    fn announce_addresses(&mut self) -> Vec<String> {
+        let mut answers = Vec::new();
+        for (&id, call) in &mut self.in_flight {
+            if call.method.reply == Reply::NextAddressChange && !call.is_answered {
+                call.is_answered = true;
+                answers.push(envelope::empty_success(id));
+            }
+        }
+        self.owes_address_change = answers.is_empty();
+        answers
+    }
+
+    pub(super) fn workload(&self, offer: OfferUuid, now: SystemTime) -> workload::Context<'_> {
+        workload::Context {
+            controller: &self.rules.controller.name,
+            offer,
+            source: self.source,
+            rules: self.rules.shared.rewrites_of(offer),
+            findings: &self.rules.shared.findings,
+            now,
+        }
+    }
+}
+
+fn check_still_valid(pass: &Pass, old: &Rules, new: &Rules) -> Result<(), Refusal> {
+    pass.check_policy(new)?;
+    let (was_off, is_off) = (old.controller.auth == Auth::Off, new.controller.auth == Auth::Off);
+    if was_off && !is_off {
+        return Err(changed("auth"));
+    }
+    match pass {
+        Pass::Granted { token, .. } if !is_off && old.shared.keys != new.shared.keys => {
+            new.shared.keys.verify::<Grant>(token.expose()).map_err(grants::invalid_grant)?;
+        }
+        // Only a new registration puts the grant into the relation macaroons that the consumer stores.
+        Pass::Unproven { fingerprint: Some(id), .. }
+            if !is_off && new.controller.admitted.contains_key(id) =>
+        {
+            return Err(changed("the list of admitted macaroons"));
+        }
+        _ => {}
+    }
+    // Juju sends the settings again only to a new connection.
+    match pass.offer() {
+        Some(offer) if old.shared.rewrites_of(offer) != new.shared.rewrites_of(offer) => {
+            Err(changed("a rewrite of this offer"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn changed(what: &str) -> Refusal {
+    Refusal::trouble("reconfigured", format!("{what} changed at the gateway; reconnect"))
+}
