@@ -1,11 +1,17 @@
 //! Networking that knows nothing of Juju.
 
 mod address;
+mod admission;
 pub mod connect;
 pub mod copy;
+mod listener;
 pub mod proxy_header;
+mod source;
 mod stream;
 
 pub use address::{BadAddress, Host, HostPort, Networks};
+pub use admission::{Admission, Capacity, Ticket};
 pub use connect::Proxy;
+pub use listener::bind;
+pub use source::{Allowances, Source};
 pub use stream::{Io, Stream};

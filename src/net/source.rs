@@ -1,0 +1,102 @@
+//! What counts as one caller, and how often it may do something.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const MAX_SOURCES: usize = 100_000;
+
+/// An IPv4 address or an IPv6 /64, since whoever has one address of a /64 has them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source(IpAddr);
+
+impl From<IpAddr> for Source {
+    fn from(ip: IpAddr) -> Self {
+        Self(match ip.to_canonical() {
+            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() & !u128::from(u64::MAX)).into(),
+            ip => ip,
+        })
+    }
+}
+
+/// An allowance per minute for each source, all of which may be spent at once.
+///
+/// Unlike the usual rate-limiting crates it can refund, which counting only failures needs.
+#[derive(Default)]
+pub struct Allowances {
+    /// When each source's allowance is whole again.
+    whole_at: HashMap<Source, Instant>,
+    next_sweep: Option<Instant>,
+}
+
+impl Allowances {
+    pub fn spend(&mut self, source: Source, per_minute: u32, now: Instant) -> bool {
+        if self.next_sweep.is_none_or(|sweep| now >= sweep) {
+            self.whole_at.retain(|_, whole_at| *whole_at > now);
+            self.whole_at.shrink_to_fit();
+            self.next_sweep = Some(now + Duration::from_secs(10));
+        }
+        // Refusing newcomers here would let a flood of sources lock everyone out.
+        if self.whole_at.len() >= MAX_SOURCES && !self.whole_at.contains_key(&source) {
+            return true;
+        }
+        let whole_at = self.whole_at.entry(source).or_insert(now);
+        let after = (*whole_at).max(now) + cost(per_minute);
+        let is_allowed = after <= now + MINUTE;
+        if is_allowed {
+            *whole_at = after;
+        }
+        is_allowed
+    }
+
+    pub fn refund(&mut self, source: Source, per_minute: u32) {
+        if let Some(whole_at) = self.whole_at.get_mut(&source) {
+            *whole_at = whole_at.checked_sub(cost(per_minute)).unwrap_or(*whole_at);
+        }
+    }
+}
+
+fn cost(per_minute: u32) -> Duration {
+    MINUTE / per_minute.max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn source(text: &str) -> Source {
+        text.parse::<IpAddr>().unwrap().into()
+    }
+
+    #[test]
+    fn ipv6_counts_by_its_first_64_bits() {
+        assert_eq!(source("2001:db8:0:1::1"), source("2001:db8:0:1:ffff::2"));
+        assert_ne!(source("2001:db8:0:1::1"), source("2001:db8:0:2::1"));
+        assert_eq!(source("::ffff:192.0.2.1"), source("192.0.2.1"));
+        assert_ne!(source("::ffff:192.0.2.1"), source("::ffff:192.0.2.2"));
+    }
+
+    #[test]
+    fn an_allowance_is_spent_refunded_and_regained() {
+        let (mut allowances, now, caller) = (Allowances::default(), Instant::now(), source("192.0.2.1"));
+        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now)).count(), 20);
+        assert!(allowances.spend(source("192.0.2.2"), 20, now));
+        allowances.refund(caller, 20);
+        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now)).count(), 1);
+        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now + MINUTE / 2)).count(), 10);
+    }
+
+    #[test]
+    fn sources_are_bounded_and_forgotten() {
+        let (mut allowances, now) = (Allowances::default(), Instant::now());
+        for n in 0..MAX_SOURCES as u32 + 10 {
+            assert!(allowances.spend(IpAddr::V4(n.into()).into(), 20, now));
+        }
+        assert_eq!(allowances.whole_at.len(), MAX_SOURCES);
+        allowances.spend(source("192.0.2.1"), 20, now + MINUTE);
+        assert_eq!(allowances.whole_at.len(), 1);
+    }
+}

@@ -1,0 +1,272 @@
+//! WebSocket framing with no I/O and no buffer of its own between messages.
+//!
+//! tungstenite parses and writes the headers. Its connection type is not used here, because it keeps
+//! its buffers at their largest size and cannot say how much it holds.
+
+use std::io::Cursor;
+
+use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpCode};
+
+const MAX_HEADER: usize = 14;
+const MAX_CONTROL_PAYLOAD: usize = 125;
+/// How far a frame's stated length is believed before its bytes arrive.
+const MAX_RESERVED: usize = 512 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Received {
+    Message(Vec<u8>),
+    Ping(Vec<u8>),
+    Close,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadFrame {
+    TooLarge,
+    Protocol,
+}
+
+/// The end that we are to the peer. Clients mask their frames, and servers must not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Server,
+    Client,
+}
+
+pub struct Reader {
+    role: Role,
+    header: [u8; MAX_HEADER],
+    header_len: usize,
+    frame: Option<Frame>,
+    /// `Some` between a message's first frame and its last.
+    message: Option<Vec<u8>>,
+    control: Vec<u8>,
+}
+
+struct Frame {
+    opcode: OpCode,
+    is_final: bool,
+    mask: Option<[u8; 4]>,
+    remaining: usize,
+}
+
+impl Reader {
+    pub fn new(role: Role) -> Self {
+        Self { role, header: [0; MAX_HEADER], header_len: 0, frame: None, message: None, control: Vec::new() }
+    }
+
+    /// The memory taken by a partly received message.
+    pub fn held(&self) -> usize {
+        self.message.as_ref().map_or(0, Vec::capacity)
+    }
+
+    /// Consumes `input` up to the end of the next message, or else all of it.
+    pub fn next(&mut self, input: &mut &[u8], limit: usize) -> Result<Option<Received>, BadFrame> {
+        loop {
+            let mut frame = match self.frame.take() {
+                Some(frame) => frame,
+                None => match self.read_header(input)? {
+                    Some((header, length)) => self.begin(&header, length, limit)?,
+                    None => return Ok(None),
+                },
+            };
+            let payload = match frame.opcode {
+                OpCode::Data(_) => self.message.get_or_insert_default(),
+                OpCode::Control(_) => &mut self.control,
+            };
+            let (arrived, rest) = input.split_at(frame.remaining.min(input.len()));
+            append_masked(payload, arrived, frame.mask);
+            *input = rest;
+            frame.remaining -= arrived.len();
+            if frame.remaining > 0 {
+                frame.mask.iter_mut().for_each(|mask| mask.rotate_left(arrived.len() % 4));
+                self.frame = Some(frame);
+                return Ok(None);
+            }
+            match frame.opcode {
+                OpCode::Data(_) if frame.is_final => return Ok(self.message.take().map(Received::Message)),
+                OpCode::Data(_) => {}
+                OpCode::Control(Control::Close) => return Ok(Some(Received::Close)),
+                OpCode::Control(Control::Ping) => {
+                    return Ok(Some(Received::Ping(std::mem::take(&mut self.control))));
+                }
+                OpCode::Control(_) => self.control.clear(),
+            }
+        }
+    }
+
+    fn read_header(&mut self, input: &mut &[u8]) -> Result<Option<(FrameHeader, u64)>, BadFrame> {
+        let (before, taken) = (self.header_len, input.len().min(MAX_HEADER - self.header_len));
+        self.header[before..before + taken].copy_from_slice(&input[..taken]);
+        let mut cursor = Cursor::new(&self.header[..before + taken]);
+        let parsed = FrameHeader::parse(&mut cursor).map_err(|_| BadFrame::Protocol)?;
+        let used = if parsed.is_some() { cursor.position() as usize - before } else { taken };
+        self.header_len = if parsed.is_some() { 0 } else { before + taken };
+        *input = &input[used..];
+        Ok(parsed)
+    }
+
+    fn begin(&mut self, header: &FrameHeader, length: u64, limit: usize) -> Result<Frame, BadFrame> {
+        let length = usize::try_from(length).map_err(|_| BadFrame::TooLarge)?;
+        let is_in_order = match header.opcode {
+            OpCode::Data(kind) => (kind == Data::Continue) == self.message.is_some(),
+            OpCode::Control(_) => header.is_final && length <= MAX_CONTROL_PAYLOAD,
+        };
+        let has_extension = header.rsv1 || header.rsv2 || header.rsv3;
+        if !is_in_order || has_extension || header.mask.is_some() != (self.role == Role::Server) {
+            return Err(BadFrame::Protocol);
+        }
+        if let OpCode::Data(_) = header.opcode {
+            let message = self.message.get_or_insert_default();
+            if length > limit.saturating_sub(message.len()) {
+                return Err(BadFrame::TooLarge);
+            }
+            message.reserve(length.min(MAX_RESERVED));
+        }
+        Ok(Frame { opcode: header.opcode, is_final: header.is_final, mask: header.mask, remaining: length })
+    }
+}
+
+/// Frames waiting to be sent together.
+pub struct Outbox {
+    role: Role,
+    bytes: Vec<u8>,
+}
+
+impl Outbox {
+    pub fn new(role: Role) -> Self {
+        Self { role, bytes: Vec::new() }
+    }
+
+    pub fn message(&mut self, payload: &[u8]) {
+        self.push(OpCode::Data(Data::Text), payload);
+    }
+
+    pub fn pong(&mut self, payload: &[u8]) {
+        self.push(OpCode::Control(Control::Pong), payload);
+    }
+
+    pub fn close(&mut self, code: u16, reason: &str) {
+        let reason = &reason[..reason.floor_char_boundary(MAX_CONTROL_PAYLOAD - 2)];
+        self.push(OpCode::Control(Control::Close), &[&code.to_be_bytes(), reason.as_bytes()].concat());
+    }
+
+    pub fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.bytes)
+    }
+
+    fn push(&mut self, opcode: OpCode, payload: &[u8]) {
+        let mask = (self.role == Role::Client).then(|| fastrand::u32(..).to_ne_bytes());
+        self.bytes.reserve(MAX_HEADER + payload.len());
+        // Writing to a vector cannot fail.
+        let _ = FrameHeader { opcode, mask, ..FrameHeader::default() }
+            .format(payload.len() as u64, &mut self.bytes);
+        append_masked(&mut self.bytes, payload, mask);
+    }
+}
+
+fn append_masked(to: &mut Vec<u8>, bytes: &[u8], mask: Option<[u8; 4]>) {
+    let start = to.len();
+    to.extend_from_slice(bytes);
+    let Some(mask) = mask else { return };
+    let (words, tail) = to[start..].as_chunks_mut::<4>();
+    for word in words {
+        *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
+    }
+    tail.iter_mut().zip(mask).for_each(|(byte, key)| *byte ^= key);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+    use tokio_tungstenite::tungstenite::{self, Message, WebSocket};
+
+    use super::*;
+
+    /// What tungstenite sends as a client.
+    fn written(frames: Vec<Frame>) -> Vec<u8> {
+        let mut client =
+            WebSocket::from_raw_socket(Cursor::new(Vec::new()), tungstenite::protocol::Role::Client, None);
+        frames.into_iter().for_each(|frame| client.send(Message::Frame(frame)).unwrap());
+        client.get_ref().get_ref().clone()
+    }
+
+    fn read(bytes: &[u8], chunk: usize, limit: usize) -> Result<Vec<Received>, BadFrame> {
+        let (mut reader, mut received) = (Reader::new(Role::Server), Vec::new());
+        for mut input in bytes.chunks(chunk) {
+            while let Some(next) = reader.next(&mut input, limit)? {
+                received.push(next);
+            }
+        }
+        assert_eq!(reader.held(), 0);
+        Ok(received)
+    }
+
+    fn fragments(parts: &[Vec<u8>]) -> Vec<Frame> {
+        let kind = |index| OpCode::Data(if index == 0 { Data::Binary } else { Data::Continue });
+        parts
+            .iter()
+            .enumerate()
+            .map(|(i, part)| Frame::message(part.clone(), kind(i), i + 1 == parts.len()))
+            .collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn fragments_are_joined_however_the_bytes_arrive(
+            parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..300), 2..5),
+            chunk in 1..400_usize,
+        ) {
+            let mut frames = fragments(&parts);
+            frames.insert(1, Frame::ping(b"hi".to_vec()));
+            frames.insert(1, Frame::pong(b"unasked".to_vec()));
+            frames.push(Frame::close(None));
+            let whole = parts.concat();
+            let limit = whole.len();
+            let expected = vec![Received::Ping(b"hi".to_vec()), Received::Message(whole), Received::Close];
+            prop_assert_eq!(read(&written(frames), chunk, limit), Ok(expected));
+        }
+    }
+
+    #[test]
+    fn tungstenite_reads_what_the_outbox_writes() {
+        for size in [0, 125, 126, 65_535, 65_536] {
+            let (mut outbox, text) = (Outbox::new(Role::Client), "x".repeat(size));
+            outbox.message(text.as_bytes());
+            outbox.close(1011, &"é".repeat(100));
+            let stream = Cursor::new(outbox.take());
+            let mut server = WebSocket::from_raw_socket(stream, tungstenite::protocol::Role::Server, None);
+            assert_eq!(server.read().unwrap(), Message::text(text));
+            assert!(
+                matches!(server.read().unwrap(), Message::Close(Some(frame)) if u16::from(frame.code) == 1011)
+            );
+        }
+    }
+
+    #[test]
+    fn the_limit_counts_all_fragments_and_acts_on_the_header() {
+        let bytes = written(fragments(&[vec![0; 60], vec![0; 41]]));
+        assert_eq!(read(&bytes[..bytes.len() - 41], 7, 100), Err(BadFrame::TooLarge));
+        assert_eq!(read(&[&[0x82, 0xff][..], &[0xff; 12]].concat(), 7, 100), Err(BadFrame::TooLarge));
+    }
+
+    #[test]
+    fn frames_out_of_order_or_unmasked_are_refused() {
+        let start = Frame::message(vec![1], OpCode::Data(Data::Text), false);
+        let continuation = Frame::message(vec![1], OpCode::Data(Data::Continue), true);
+        for bytes in [
+            written(vec![continuation]),
+            written(vec![start.clone(), start]),
+            written(vec![Frame::ping(vec![0; 126])]),
+            vec![0x81, 0x01, b'x'],
+            vec![0xc1, 0x80, 0, 0, 0, 0],
+            vec![0x83, 0x80, 0, 0, 0, 0],
+        ] {
+            assert_eq!(read(&bytes, 3, 100), Err(BadFrame::Protocol), "{bytes:?}");
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! One entrance to one or more controllers: TLS, one HTTP request, and perhaps a relay after it.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
+
+use super::leg::Leg;
+use super::relay::Relay;
+use super::routes::Visit;
+use super::{Backend, Caller, Commons, Rate};
+use crate::config::{Limits, Name};
+use crate::inspect::Refusal;
+use crate::net::{HostPort, Stream};
+
+/// A discharge carries its caveat in the query string, which takes a few kilobytes.
+const MAX_REQUEST_HEAD: usize = 16 << 10;
+
+pub struct Port {
+    /// For refusals that come before the controller is known.
+    label: Name,
+    tls: TlsAcceptor,
+    backends: Vec<Arc<Backend>>,
+    by_host: HashMap<HostPort, Arc<Backend>>,
+    pub(super) limits: Limits,
+    commons: Arc<Commons>,
+}
+
+impl Port {
+    pub fn new(
+        label: Name,
+        tls: Arc<ServerConfig>,
+        backends: Vec<(Arc<Backend>, Vec<HostPort>)>,
+        limits: Limits,
+        commons: Arc<Commons>,
+    ) -> Arc<Self> {
+        let by_host =
+            backends.iter().flat_map(|(backend, hosts)| hosts.iter().map(|h| (h.clone(), backend.clone())));
+        let by_host = by_host.collect();
+        let backends = backends.into_iter().map(|(backend, _)| backend).collect();
+        Arc::new(Self { label, tls: tls.into(), backends, by_host, limits, commons })
+    }
+
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// What can be refused before spending a handshake, or a place, on the caller.
+    pub fn screen(&self, source: IpAddr) -> Result<(), Refusal> {
+        if !self.backends.iter().any(|backend| backend.rules().controller.allows_source(source)) {
+            return Err(Refusal::source_not_allowed());
+        }
+        self.commons.spend(Rate::Handshakes, source, &self.limits)
+    }
+
+    /// Juju sends the same SNI to every controller, so only `Host` can tell them apart.
+    pub(super) fn backend_for(&self, host: &str) -> Option<&Arc<Backend>> {
+        match &self.backends[..] {
+            [only] => Some(only),
+            _ => self.by_host.get(&HostPort::parse(host, Some(443)).ok()?),
+        }
+    }
+
+    pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {
+        self.commons.refusals.record(&self.label, refusal.reason, Some(source), &refusal.detail);
+    }
+
+    pub async fn serve(self: Arc<Self>, stream: Stream, caller: Caller) {
+        let source = caller.peer.ip();
+        let outcome = tokio::select! {
+            () = caller.ticket.evicted() => Err(Refusal::limit("max_connections")),
+            outcome = self.converse(stream, caller) => outcome,
+        };
+        match outcome {
+            // A task of its own, so that the handshake's much larger state is freed.
+            Ok(Some(relay)) => drop(self.commons.relays.spawn(relay.run())),
+            Ok(None) => {}
+            Err(refusal) => self.refuse(&refusal, source),
+        }
+    }
+
+    async fn converse(
+        self: &Arc<Self>,
+        stream: Stream,
+        caller: Caller,
+    ) -> Result<Option<Box<Relay>>, Refusal> {
+        let (source, deadline) = (caller.peer.ip(), caller.accepted + self.limits.handshake_timeout);
+        let tls = match timeout_at(deadline, self.tls.accept(stream)).await {
+            Ok(Ok(tls)) => tls,
+            Ok(Err(error)) => return explain_failed_handshake(&error).map_or(Ok(None), Err),
+            Err(_) => return Err(Refusal::limit("handshake_timeout")),
+        };
+
+        let visit =
+            Visit { port: self, source, deadline, caller: Mutex::new(caller), prepared: Mutex::new(None) };
+        let service =
+            service_fn(|request| Box::pin(async { Ok::<_, Infallible>(visit.answer(request).await) }));
+        let mut connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(deadline.saturating_duration_since(Instant::now()))
+            .max_buf_size(MAX_REQUEST_HEAD)
+            .serve_connection(TokioIo::new(tls), service);
+        let served = std::future::poll_fn(|cx| connection.poll_without_shutdown(cx)).await;
+        let http1::Parts { io, read_buf, .. } = connection.into_parts();
+        match (served, visit.prepared.into_inner()) {
+            (Err(error), _) if error.is_timeout() => Err(Refusal::limit("handshake_timeout")),
+            (Err(error), _) if error.is_parse() => {
+                Err(Refusal::denied("malformed", "not a valid HTTP request"))
+            }
+            (Ok(()), Some(_)) if !read_buf.is_empty() => {
+                Err(Refusal::denied("malformed", "frames were sent before the upgrade was answered"))
+            }
+            (Ok(()), Some(prepared)) => {
+                let consumer = Leg::new(io.into_inner().into_inner());
+                Ok(Some(Relay::new(consumer, visit.caller.into_inner(), prepared)))
+            }
+            (Ok(()), None) => {
+                let goodbye = async { tokio::io::AsyncWriteExt::shutdown(&mut io.into_inner()).await };
+                let _ = tokio::time::timeout(self.limits.handshake_timeout, goodbye).await;
+                Ok(None)
+            }
+            (Err(_), _) => Ok(None),
+        }
+    }
+}
+
+/// Consumers dial all addresses at once and drop the losers, so a handshake that just stops is normal.
+fn explain_failed_handshake(error: &std::io::Error) -> Option<Refusal> {
+    use rustls::AlertDescription::{BadCertificate, UnknownCA};
+    let detail = match error.get_ref()?.downcast_ref::<rustls::Error>()? {
+        rustls::Error::AlertReceived(BadCertificate | UnknownCA) => {
+            "the caller does not trust this gateway's certificate; it has probably stored another CA"
+                .to_owned()
+        }
+        other => format!("the TLS handshake failed: {other}"),
+    };
+    Some(Refusal::denied("tls", detail))
+}
