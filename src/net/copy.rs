@@ -15,7 +15,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use socket2::SockRef;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
@@ -27,6 +27,8 @@ const CHUNK: usize = 64 << 10;
 const BULK: usize = 16 << 10;
 /// How long to go on delivering what an end sent before it broke: often its reason.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// An idle connection to a peer that has vanished ends after four of these.
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Copies until both directions have ended, and returns the bytes that `a` and `b` sent.
 ///
@@ -120,8 +122,8 @@ impl From<Stream> for End {
     fn from(stream: Stream) -> Self {
         match stream {
             Stream::Tcp(socket) => {
-                // The sender has already chosen its packets. A failure here shows again on first use.
-                let _ = socket.set_nodelay(true);
+                // A socket that refuses its options is broken, which its first use reports.
+                let _ = tune(&socket);
                 Self::Socket(socket)
             }
             Stream::Other(other) => Self::Other(Mutex::new(other)),
@@ -180,6 +182,17 @@ impl End {
             Ok(None) => io::ErrorKind::ConnectionReset.into(),
         }
     }
+}
+
+fn tune(socket: &TcpStream) -> io::Result<()> {
+    // The sender has already chosen its packets.
+    socket.set_nodelay(true)?;
+    let socket = SockRef::from(socket);
+    // Such a timeout would also end a live peer that only stopped reading for a while.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(None)?;
+    socket
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3))
 }
 
 fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
