@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
@@ -70,15 +69,19 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(stream: Stream) -> (Self, LastHeard) {
-        if let Stream::Tcp(socket) = &stream {
-            // Both only shorten delays, so a link works without them.
-            let _ = socket.set_nodelay(true);
-            // Streams take turns in HTTP/2's queue, but not in the kernel's.
-            #[cfg(target_os = "linux")]
-            let _ = SockRef::from(socket).set_tcp_notsent_lowat(128 << 10);
-        }
+        shorten_queue(&stream);
         let heard = LastHeard::default();
         (Self { stream, heard: heard.clone() }, heard)
+    }
+}
+
+/// Keeps little unsent data in the kernel, where streams cannot take turns and where a stalled
+/// reader would look like a fast one for megabytes. A link works without it, only worse.
+pub fn shorten_queue(stream: &Stream) {
+    if let Stream::Tcp(socket) = stream {
+        let _ = socket.set_nodelay(true);
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(128 << 10);
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use super::{Hub, Link, Port};
 use crate::link::channel::Channel;
 use crate::link::message::Opening;
+use crate::link::meter::shorten_queue;
 use crate::link::session::MAX_STREAMS;
 use crate::net::{self, Stream};
 use crate::telemetry::Reason;
@@ -137,6 +138,7 @@ async fn ask(link: Arc<Link>, opening: &Opening) -> Result<Channel, Unserved> {
 async fn carry(caller: Stream, channel: Channel, port: &Port) {
     let _counted = Counted::on(port);
     let spent = channel.spent();
+    shorten_queue(&caller);
     tokio::select! {
         outcome = net::copy::both_ways(caller, Stream::Other(Box::new(channel))) => {
             tracing::debug!(?outcome, "a caller's connection ended");
