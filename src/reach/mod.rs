@@ -30,3 +30,6 @@ pub use status::{CandidateStatus, ProbeResult, UpstreamStatus};
 pub use streak::{HealthState, Streak, jittered};
 pub use survey::{Diagnosis, diagnose, dial};
 pub use upstream::{Unreachable, Upstream};
+
+#[cfg(test)]
+mod tests;

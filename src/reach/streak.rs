@@ -81,7 +81,7 @@ impl Streak {
     }
 }
 
-/// Within a tenth either way, so that checks which started together drift apart.
+/// Within a quarter either way, so that checks which started together drift apart.
 pub fn jittered(period: Duration) -> Duration {
-    period.mul_f64(0.9 + 0.2 * fastrand::f64())
+    period.mul_f64(0.75 + 0.5 * fastrand::f64())
 }

@@ -11,6 +11,9 @@ use super::{HealthState, Streak};
 use crate::telemetry::unix_seconds;
 
 const HISTORY_KEPT: usize = 30;
+/// A ping that takes this much longer than twice the usual has met an outage too short to fail it.
+const LATE: Duration = Duration::from_millis(500);
+const STUMBLES_TOLERATED: u32 = 2;
 
 #[derive(Clone, Debug, Default)]
 pub struct Vitals {
@@ -18,6 +21,10 @@ pub struct Vitals {
     /// It answered as another controller, and has not passed a check since.
     is_impostor: bool,
     recovered_at: Option<Instant>,
+    /// One bit for each of the last 32 checks, set if it was late or the first to fail.
+    stumbles: u32,
+    /// It has stumbled too often, and has not since gone 32 checks without.
+    pub is_unsteady: bool,
     /// Of the latest check.
     pub failure: Option<Failure>,
     /// Smoothed.
@@ -31,6 +38,7 @@ pub struct Vitals {
 #[derive(Clone, Copy, Debug)]
 pub struct Standing {
     pub state: HealthState,
+    pub is_unsteady: bool,
     pub rank: u8,
     pub recovered_at: Option<Instant>,
     /// Where the latest check failed.
@@ -56,8 +64,13 @@ impl Vitals {
             round_trip_ms: outcome.as_ref().ok().copied().map(milliseconds),
             failed_stage: outcome.as_ref().err().map(|failure| failure.stage),
         });
+        let on_time = self.round_trip.map_or(Duration::MAX, |usual| usual * 2 + LATE);
+        let stumbled = self.failure.is_none() && !outcome.as_ref().is_ok_and(|&sample| sample <= on_time);
+        self.stumbles = self.stumbles << 1 | u32::from(stumbled);
+        self.is_unsteady = self.stumbles.count_ones() > if self.is_unsteady { 0 } else { STUMBLES_TOLERATED };
         match &outcome {
             &Ok(sample) => {
+                let sample = sample.min(on_time);
                 self.round_trip =
                     Some(self.round_trip.map_or(sample, |smoothed| (smoothed * 3 + sample) / 4));
                 self.is_impostor = false;
@@ -78,6 +91,7 @@ impl Vitals {
     pub fn standing(&self, rank: u8) -> Standing {
         Standing {
             state: self.state(),
+            is_unsteady: self.is_unsteady,
             rank,
             recovered_at: self.recovered_at,
             failed_at: self.failure.as_ref().map(|failure| failure.stage),
@@ -107,7 +121,14 @@ pub fn order(standings: &[Standing]) -> Vec<usize> {
     usable.retain(|(_, standing)| !(standing.is_impostor || has_choice && is_trap(standing)));
     usable.sort_by_key(|(_, standing)| {
         let is_down = standing.state == HealthState::Unhealthy && standing.failed_at.is_some();
-        (is_trap(standing), standing.state, is_down, standing.rank, standing.recovered_at)
+        (
+            is_trap(standing),
+            standing.state,
+            is_down,
+            standing.is_unsteady,
+            standing.rank,
+            standing.recovered_at,
+        )
     });
     usable.into_iter().map(|(index, _)| index).collect()
 }

@@ -17,7 +17,7 @@ use super::endpoint::Endpoint;
 use super::jittered;
 
 /// Below the minute after which load balancers commonly drop an idle connection.
-const LIFETIME: Duration = Duration::from_secs(45);
+const LIFETIME: Duration = Duration::from_secs(40);
 /// From this round trip on, a consumer that finds no warm connection may run out of time.
 const FAR: Duration = Duration::from_millis(100);
 const KEPT_NEAR: usize = 2;
