@@ -35,7 +35,7 @@ pub struct Diagnosis {
 pub enum DialError {
     #[error(transparent)]
     Tls(#[from] TlsError),
-    #[error("no address of controller {0} works; `cmr-gateway doctor` gives remedies{1}")]
+    #[error("no address of controller {0} works; check that it is running, and reachable from here:{1}")]
     Unreachable(config::Name, String),
 }
 
@@ -46,7 +46,7 @@ pub async fn diagnose(
     resolver: &Resolver,
     state_dir: &Path,
 ) -> Result<Diagnosis, TlsError> {
-    let mut survey = Survey::new(controller, health, resolver, state_dir)?;
+    let mut survey = Survey::new(controller, health, resolver, Some(state_dir))?;
     let mut checked: BTreeMap<Route, Vitals> = BTreeMap::new();
     let mut candidates = Vec::new();
     for _ in 0..ROUNDS {
@@ -69,18 +69,19 @@ pub async fn diagnose(
     })
 }
 
-/// Opens `/api` on the best address that passes a full check, so a password sent on it reaches the
+/// Opens `path` on the best address that passes a full check, so a password sent on it reaches the
 /// right controller. Nobody is logged in yet.
 pub async fn dial(
     controller: &Controller,
     health: config::Health,
     resolver: &Resolver,
-    state_dir: &Path,
+    state_dir: Option<&Path>,
+    path: &str,
 ) -> Result<Client<Tls>, DialError> {
     let mut survey = Survey::new(controller, health, resolver, state_dir)?;
     let candidates = survey.candidates().await;
     let routes = survey.routes(&candidates);
-    let attempt = |number: usize| survey.open(&routes[number]);
+    let attempt = |number: usize| survey.open(&routes[number], path);
     let failures = match race(&vec![HEDGE; routes.len()], HEDGE, attempt, drop).await {
         Ok((_, client)) => return Ok(client),
         Err(failures) => failures,
@@ -107,9 +108,9 @@ impl<'a> Survey<'a> {
         controller: &'a Controller,
         health: config::Health,
         resolver: &'a Resolver,
-        state_dir: &Path,
+        state_dir: Option<&Path>,
     ) -> Result<Self, TlsError> {
-        let loaded = Cache::new(state_dir, controller.uuid).load();
+        let loaded = state_dir.map_or(Ok(None), |dir| Cache::new(dir, controller.uuid).load());
         Ok(Self {
             controller,
             limit: health.timeout,
@@ -159,9 +160,9 @@ impl<'a> Survey<'a> {
         (vitals, Some(learned))
     }
 
-    async fn open(&self, route: &Route) -> Result<Client<Tls>, Failure> {
+    async fn open(&self, route: &Route, path: &str) -> Result<Client<Tls>, Failure> {
         probe::check(&self.dialer, route, self.controller.uuid, self.limit).await?.probe.close();
         let stream = self.dialer.dial(route, self.limit).await?;
-        probe::stage(self.limit, Stage::Upgrade, Client::open(stream, &route.host.to_string(), "/api")).await
+        probe::stage(self.limit, Stage::Upgrade, Client::open(stream, &route.host.to_string(), path)).await
     }
 }
