@@ -1,45 +1,198 @@
 //! `init`: creates whatever is missing of the configuration and keys.
 
+mod spaces;
 mod template;
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 
-use super::ConfigFile;
+use self::spaces::ReservedSpace;
+use super::login::{self, Account};
+use super::{ConfigFile, Usage};
+use crate::config::{self, Config};
+use crate::files;
 use crate::juju::DEFAULT_PORT;
-use crate::net::HostPort;
+use crate::juju::address::{Scope, scope_of};
+use crate::juju::store::{Store, StoredController};
+use crate::net::{Host, HostPort};
+use crate::telemetry::printable;
 use crate::trust::Keys;
-use crate::{config, files};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway init --from-juju prod --advertise gw.example.com:17070
+  cmr-gateway init --from-juju staging --advertise gw.example.com:17071
+  cmr-gateway init    # keys for a configuration that you wrote";
 
 /// Create whatever is missing of the configuration and keys
+///
+/// Nothing that exists is changed, so it is safe to repeat. With --from-juju it logs in as the Juju
+/// client does, and appends that controller with its HA and management spaces marked `never`.
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// Add the controller that `juju controllers` lists under this name
+    #[arg(long, value_name = "NAME")]
+    from_juju: Option<String>,
+    /// Where consuming controllers reach this gateway; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_parser = advertised)]
+    advertise: Vec<HostPort>,
+    /// Where the gateway listens for them [default: every interface, on the advertised port]
+    #[arg(long, value_name = "IP:PORT", requires = "from_juju", value_parser = config::parse_listen)]
+    listen: Option<SocketAddr>,
+    /// Reach the controller here, and not where the Juju client does; may be repeated
+    #[arg(long = "address", value_name = "HOST:PORT", requires = "from_juju", value_parser = login::address)]
+    addresses: Vec<HostPort>,
+    /// Let the gateway dial this HA or management space; may be repeated
+    #[arg(long = "allow-space", value_name = "NAME", requires = "from_juju")]
+    allowed_spaces: Vec<String>,
     #[command(flatten)]
     config: ConfigFile,
-    /// Where consuming controllers reach this gateway; may be repeated
-    #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| config::parse_advertised(text, Some(DEFAULT_PORT)))]
-    advertise: Vec<HostPort>,
+}
+
+fn advertised(text: &str) -> Result<HostPort, config::Mistake> {
+    config::parse_advertised(text, Some(DEFAULT_PORT))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = &args.config.path;
-    if !path.exists() {
-        create(path, &format!("{}{}", template::HEADER, template::example(&args.advertise)))?;
+    let existing = path.exists().then(|| config::load_for_setup(path)).transpose()?;
+    let table = match &args.from_juju {
+        Some(name) => new_table(&args, name, existing.as_ref()).await?,
+        None => None,
+    };
+    match (existing, table) {
+        (None, table) => create(path, &table.unwrap_or_else(|| template::example(&args.advertise)))?,
+        (Some(_), Some(table)) => {
+            config::edit::add_tables(path, &table)?;
+            println!("Added the controller to {}.", path.display());
+        }
+        (Some(_), None) => println!("Left {} as it is.", path.display()),
     }
-    let keys_dir = config::load_for_setup(path)?.keys_dir;
-    let created = Keys::init(&keys_dir)?;
-    if !created.is_empty() {
-        println!("Created {} in {}.", created.join(", "), keys_dir.display());
+
+    let config = config::load_for_setup(path)?;
+    match Keys::init(&config.keys_dir)? {
+        created if created.is_empty() => {
+            println!("Left the keys in {} as they are.", config.keys_dir.display())
+        }
+        created => println!("Created {} in {}. Back them up.", created.join(", "), config.keys_dir.display()),
+    }
+    if config.controllers.is_empty() && config.services.is_empty() && config.hub.is_none() {
+        println!("Next: cmr-gateway init --from-juju NAME --advertise HOST:PORT");
+    } else {
+        println!("Next: cmr-gateway run");
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn create(path: &Path, text: &str) -> anyhow::Result<()> {
+fn create(path: &Path, body: &str) -> anyhow::Result<()> {
+    let text = format!("{}{body}", template::HEADER);
+    config::parse(&text, path).context("nothing was written, because the result would not be valid")?;
     std::fs::create_dir_all(files::folder_of(path))
         .and_then(|()| files::create(path, text.as_bytes(), files::PUBLIC))
         .with_context(|| format!("cannot create {}", path.display()))?;
     println!("Created {}.", path.display());
     Ok(())
+}
+
+/// `None` if the configuration already has that controller.
+async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow::Result<Option<String>> {
+    let store = Store::find()?;
+    let stored = store.controller(name)?;
+    if existing.map(|config| is_configured(args, &stored, config)).transpose()? == Some(true) {
+        return Ok(None);
+    }
+    let Some(advertised) = args.advertise.first() else {
+        bail!(Usage(
+            "pass --advertise HOST:PORT, where consuming controllers will reach this gateway".into()
+        ));
+    };
+    let addresses = login::addresses_of(&stored, &args.addresses)?;
+    let account = Account::stored(&store, &stored, addresses.clone())?;
+    let spaces = with_choices(spaces::reserved(&account, &store).await?, &args.allowed_spaces)?;
+    let table = template::Table {
+        name: &table_name(name),
+        uuid: stored.uuid,
+        addresses: &usable(addresses, &spaces, !args.addresses.is_empty())?,
+        ca_cert: account.ca_cert(),
+        advertise: &args.advertise,
+        listen: args.listen.unwrap_or_else(|| default_listen(advertised)),
+        spaces: &spaces,
+    };
+    if stored.is_port_forwarded {
+        println!("If the gateway will run inside the cluster, set `addresses` to the controller's Service:");
+        println!("  controller-service.controller-{}.svc.cluster.local:17070", table.name);
+    }
+    Ok(Some(table.render()))
+}
+
+fn is_configured(args: &Args, stored: &StoredController, config: &Config) -> Result<bool, Usage> {
+    let name = table_name(&stored.name);
+    if let Some(found) = config.controllers.values().find(|controller| controller.uuid == stored.uuid) {
+        println!("{name} is already configured, as [controllers.{}].", found.name);
+        if !args.advertise.is_empty() && args.advertise != found.advertise {
+            println!("It advertises other addresses. To change them, edit the file.");
+        }
+        return Ok(true);
+    }
+    if config.controllers.contains_key(name.as_str()) {
+        return Err(Usage(format!(
+            "[controllers.{name}] is another controller, by its UUID; rename or remove it"
+        )));
+    }
+    Ok(false)
+}
+
+/// The Juju client allows more in a controller's name than the configuration does.
+fn table_name(name: &str) -> String {
+    name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "-")
+}
+
+fn with_choices(mut spaces: Vec<ReservedSpace>, allowed: &[String]) -> Result<Vec<ReservedSpace>, Usage> {
+    if let Some(unknown) = allowed.iter().find(|name| spaces.iter().all(|space| space.name != **name)) {
+        return Err(Usage(format!("--allow-space {unknown} is not the controller's HA or management space")));
+    }
+    for space in &mut spaces {
+        space.allowed = allowed.contains(&space.name);
+        if space.cidrs.0.is_empty() {
+            eprintln!("warning: space {} has no subnets, so it is left out", printable(&space.name));
+        }
+    }
+    spaces.retain(|space| !space.cidrs.0.is_empty());
+    Ok(spaces)
+}
+
+/// What is configured gets dialled, so addresses that exist only inside the controller's cloud stay out.
+fn usable(all: Vec<HostPort>, spaces: &[ReservedSpace], chosen: bool) -> anyhow::Result<Vec<HostPort>> {
+    let (mut usable, mut reasons) = (Vec::new(), String::new());
+    for address in all {
+        let is_internal = address.host.is_cluster_internal()
+            || matches!(scope_of(&address.host), Scope::LocalFan | Scope::LinkLocal);
+        if let Some(space) = spaces.iter().find(|space| space.forbids(&address)) {
+            reasons += &format!("\n  {address} is in space {} ({})", space.name, space.settings.join(", "));
+        } else if is_internal && !chosen {
+            reasons += &format!("\n  {address} is internal to its cloud");
+        } else {
+            usable.push(address);
+        }
+    }
+    if usable.is_empty() {
+        bail!(
+            "nothing was written, because no address would be left for the gateway to dial:{reasons}\n\
+             Name one in another space with --address, or let the gateway use a space with --allow-space NAME."
+        );
+    }
+    Ok(usable)
+}
+
+fn default_listen(advertised: &HostPort) -> SocketAddr {
+    let ip = match advertised.host {
+        Host::Ip(ip) if ip.is_loopback() => ip,
+        Host::Ip(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
+        _ => Ipv4Addr::UNSPECIFIED.into(),
+    };
+    (ip, advertised.port).into()
 }

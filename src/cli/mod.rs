@@ -1,8 +1,13 @@
 //! The command line: one file per command.
 
 mod completions;
+mod consume;
+mod grant;
 mod init;
 mod invite;
+mod login;
+mod offer_file;
+mod offers;
 mod rotate_key;
 mod token;
 
@@ -25,6 +30,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Init(init::Args),
+    Offers(offers::Args),
+    Grant(grant::Args),
+    Consume(consume::Args),
     Invite(invite::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
@@ -37,6 +45,9 @@ impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Init(args) => init::run(args).await,
+            Self::Offers(args) => offers::run(args).await,
+            Self::Grant(args) => grant::run(args).await,
+            Self::Consume(args) => consume::run(args).await,
             Self::Invite(args) => invite::run(args),
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),

@@ -130,6 +130,22 @@ pub fn lock(path: &Path) -> io::Result<File> {
     Ok(directory)
 }
 
+/// Adds tables at the end, with the file's own line ends. Every byte before them stays.
+pub fn add_tables(path: &Path, tables: &str) -> anyhow::Result<()> {
+    use anyhow::Context;
+    let unwritable = || format!("cannot edit {}", path.display());
+    let _lock = lock(path).with_context(unwritable)?;
+    let mut text = super::read(path)?;
+    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    if !text.ends_with('\n') {
+        text += line_end;
+    }
+    text += &tables.replace('\n', line_end);
+    super::parse_with(&text, path, super::Invitations::MayBeMissing)
+        .context("nothing was written, because the result would not be valid")?;
+    writable_mode(path).and_then(|mode| files::replace(path, text.as_bytes(), mode)).with_context(unwritable)
+}
+
 /// Replacing a file ignores its own permissions, but whoever made it read-only meant it.
 fn writable_mode(path: &Path) -> io::Result<u32> {
     let permissions = File::options().write(true).open(path)?.metadata()?.permissions();

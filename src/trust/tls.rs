@@ -82,8 +82,7 @@ pub fn server_name(ca: &CaCert, host: &Host) -> ServerName<'static> {
 
 /// Trusts the certificates in `pem`, and nothing else.
 pub fn pinned(pem: &str) -> Result<CaCert, TlsError> {
-    let ca = CaCert::Pinned { pem: pem.to_owned(), roots: certificates(pem, "the CA")? };
-    roots(&ca).map(|_| ca)
+    CaCert::from_pem(pem).map_err(|_| TlsError::NoCertificate("the CA"))
 }
 
 /// `None` if the bytes are no certificate.

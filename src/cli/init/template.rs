@@ -1,5 +1,12 @@
 //! The text that `init` writes.
 
+use std::net::SocketAddr;
+
+use toml_edit::Key;
+
+use super::spaces::ReservedSpace;
+use crate::config::CaCert;
+use crate::juju::ControllerUuid;
 use crate::net::HostPort;
 
 pub const HEADER: &str = r#"# cmr-gateway. Check edits with `cmr-gateway check`; a running gateway reloads by itself.
@@ -29,6 +36,49 @@ pub fn example(advertise: &[HostPort]) -> String {
 # listen = "0.0.0.0:{port}"
 "#
     )
+}
+
+/// A controller's table, and those of its spaces.
+pub struct Table<'a> {
+    pub name: &'a str,
+    pub uuid: ControllerUuid,
+    pub addresses: &'a [HostPort],
+    pub ca_cert: &'a CaCert,
+    pub advertise: &'a [HostPort],
+    pub listen: SocketAddr,
+    pub spaces: &'a [ReservedSpace],
+}
+
+impl Table<'_> {
+    /// The CA is inline, so that the file is all that a replica or a ConfigMap needs.
+    pub fn render(&self) -> String {
+        let Self { uuid, listen, .. } = self;
+        let (name, addresses, advertise) = (Key::new(self.name), list(self.addresses), list(self.advertise));
+        let ca_cert = match self.ca_cert {
+            CaCert::Pinned { pem, .. } => format!("\"\"\"\n{pem}\"\"\""),
+            CaCert::System => "\"system\"".into(),
+        };
+        let mut text = format!(
+            r#"
+[controllers.{name}]
+uuid = "{uuid}"
+addresses = {addresses}  # where the gateway dials the controller
+advertise = {advertise}  # where consumers dial the gateway; they store this
+listen = "{listen}"
+# user_logins = true  # lets `juju consume` and Terraform work through the gateway
+ca_cert = {ca_cert}
+"#
+        );
+        for space in self.spaces {
+            let (key, settings, cidrs) =
+                (Key::new(&space.name), space.settings.join(" and "), list(&space.cidrs.0));
+            let usage = if space.allowed { "allow" } else { "never" };
+            text += &format!(
+                "\n[controllers.{name}.spaces.{key}]  # {settings}\ncidrs = {cidrs}\nuse = \"{usage}\"\n"
+            );
+        }
+        text
+    }
 }
 
 fn list(items: impl IntoIterator<Item = impl ToString>) -> toml_edit::Array {

@@ -1,0 +1,226 @@
+//! `grant`: an offer file, for `consume` to give to a consuming controller.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Results};
+use super::offer_file::{self, OfferFile};
+use super::{ConfigFile, Usage};
+use crate::config::{Auth, Config, Controller};
+use crate::files;
+use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
+use crate::inspect::{Front, Rules, SharedRules};
+use crate::juju::canonical_user;
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::offer_url::OfferUrl;
+use crate::net::HostPort;
+use crate::reach::{self, Resolver, Verdict};
+use crate::telemetry::{LogFormat, excerpt, printable, start_logging};
+use crate::trust::{Grant, Keys};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway grant prod:admin/db.pg --user bob --label \"shop, staging\" --output shop.offer
+  cmr-gateway grant prod:admin/db.pg --direct --output back.offer";
+
+/// Write an offer file, which lets its holder consume one offer through the gateway
+///
+/// Logs in as the Juju client does, and prints the grant's id, which `revoke --id` takes.
+/// The file is a secret, and does not expire.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The offer, with the controller's name in the configuration
+    #[arg(value_name = "CONTROLLER:OWNER/MODEL.OFFER")]
+    offer: OfferUrl,
+    /// The file to write, or - for standard output
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+    /// The Juju user who consumes; only a superuser may name another [default: the one who logs in]
+    #[arg(long, value_name = "NAME", value_parser = login::user_name)]
+    user: Option<String>,
+    /// A note that status and logs show with this grant
+    #[arg(long, value_name = "TEXT", value_parser = label)]
+    label: Option<String>,
+    /// Allow relations only to this endpoint of the offer; may be repeated
+    #[arg(long = "endpoint", value_name = "NAME")]
+    endpoints: Vec<String>,
+    /// Name the controller's own addresses and CA, to take consumers off the gateway
+    #[arg(long, conflicts_with_all = ["label", "endpoints"])]
+    direct: bool,
+    /// With --direct, name this address in place of the usable ones; may be repeated
+    #[arg(long = "address", value_name = "HOST:PORT", requires = "direct", value_parser = login::address)]
+    addresses: Vec<HostPort>,
+    #[command(flatten)]
+    config: ConfigFile,
+    #[command(flatten)]
+    login: LoginFlags,
+}
+
+fn label(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=100).contains(&text.chars().count()) && printable(text) == text;
+    is_valid.then(|| text.to_owned()).ok_or("write up to 100 characters on one line")
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    start_logging(LogFormat::Plain, "audit=info");
+    let config = args.config.load()?;
+    let name = args.offer.controller.as_deref();
+    let name = name.ok_or_else(|| Usage(format!("name the controller too: CONTROLLER:{}", args.offer)))?;
+    let controller = login::controller_named(&config, name)?;
+    check_flags(&args, controller)?;
+    // The way back needs no keys: losing them is one reason to take it.
+    let keys = (!args.direct).then(|| Keys::load(&config.keys_dir)).transpose()?;
+
+    let account = Account::configured(&config, controller, &args.login)?;
+    let user = args.user.as_deref().unwrap_or(account.user());
+    if controller.revoked_users.contains(&canonical_user(user)) {
+        bail!("{user} is in controllers.{name}.revoked_users; remove the entry, or choose another --user");
+    }
+    let details = consume_details(&account, &args.offer, user).await?;
+    let original = OfferFile::parse(&offer_file::render(details.get(), name, true)?);
+    check_offer(&args, controller, &original.map_err(anyhow::Error::msg).context("the controller's reply")?)?;
+
+    let mut result = Json::parse(details.get())?;
+    let grant = match keys {
+        Some(keys) => {
+            let shared = SharedRules::new(&config, Arc::new(keys), Default::default());
+            let terms = Terms { label: args.label.clone(), endpoints: args.endpoints.clone() };
+            grant_consume_details(result.fields()?, &Rules::new(controller.clone().into(), shared), terms)?
+        }
+        None => {
+            let addresses = direct_addresses(&args, &config, controller).await?;
+            let front = Front { addresses, ca_pem: own_ca(result.fields()?)? };
+            point_consume_details(result.fields()?, controller.uuid, &front).map(|()| None)?
+        }
+    };
+    write(&args, &offer_file::render(&result.to_string(), name, args.direct)?)?;
+    report(&args, name, account.user(), grant);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn check_flags(args: &Args, controller: &Controller) -> Result<(), Usage> {
+    if controller.auth == Auth::Off && (args.label.is_some() || !args.endpoints.is_empty()) {
+        let name = &controller.name;
+        return Err(Usage(format!("{name} has auth = \"off\", so --label and --endpoint would do nothing")));
+    }
+    let shown = args.output.display();
+    match args.output.symlink_metadata() {
+        Ok(_) if is_stdout(&args.output) => Ok(()),
+        Ok(found) if !found.is_file() => Err(Usage(format!("{shown} is not a plain file; choose another"))),
+        Ok(_) if !args.force => Err(Usage(format!("{shown} exists; choose another file, or pass --force"))),
+        _ => Ok(()),
+    }
+}
+
+async fn consume_details(account: &Account, offer: &OfferUrl, user: &str) -> anyhow::Result<Box<RawValue>> {
+    let owner = offer.owner.clone().unwrap_or_else(|| account.user().to_owned());
+    let url = OfferUrl { controller: None, owner: Some(owner), ..offer.clone() }.to_string();
+    let mut params = json!({"offer-urls": {"offer-urls": [url], "bakery-version": 3}});
+    let mut session = account.log_in().await?;
+    let mut asking = format!("cannot get {offer}");
+    if canonical_user(user) != canonical_user(account.user()) {
+        params["user-tag"] = format!("user-{user}").into();
+        asking += &format!(" for {user}, which only a superuser may do");
+    }
+    let results: Results<Box<RawValue>> =
+        session.call(APPLICATION_OFFERS, "GetConsumeDetails", params).await.context(asking)?;
+    let details = results.only()?;
+    if let Ok(Outcome { error: Some(error) }) = serde_json::from_str(details.get()) {
+        bail!(
+            "cannot get {offer}: {}; check the name with `cmr-gateway offers`, and that {user} may consume it \
+             (`juju grant {user} consume {url}`)",
+            excerpt(&error.message, 300)
+        );
+    }
+    Ok(details)
+}
+
+fn check_offer(args: &Args, controller: &Controller, offer: &OfferFile) -> anyhow::Result<()> {
+    if !controller.allows_offer(offer.uuid) {
+        bail!(
+            "{} is not allowed; add \"{}\" to controllers.{}.allow_offers",
+            args.offer,
+            offer.uuid,
+            controller.name
+        );
+    }
+    if let Some(unknown) = args.endpoints.iter().find(|name| !offer.has_endpoint(name)) {
+        bail!(Usage(format!("{} has no endpoint {unknown:?}; `cmr-gateway offers` lists them", args.offer)));
+    }
+    Ok(())
+}
+
+/// Those that the gateway itself may dial, but for names that mean nothing outside one cluster.
+async fn direct_addresses(
+    args: &Args,
+    config: &Config,
+    controller: &Controller,
+) -> anyhow::Result<Vec<HostPort>> {
+    if !args.addresses.is_empty() {
+        return Ok(args.addresses.clone());
+    }
+    let resolver = Resolver::new(&config.dns_servers);
+    let candidates =
+        reach::diagnose(controller, config.health, &resolver, &config.state_dir).await?.candidates;
+    let mut addresses = Vec::new();
+    for candidate in candidates.iter().filter(|candidate| candidate.verdict == Verdict::Eligible) {
+        let address = login::address(&candidate.address)?;
+        if !address.host.is_cluster_internal() && !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    if addresses.is_empty() {
+        bail!("{} has no address that is usable from elsewhere; name one with --address", controller.name);
+    }
+    Ok(addresses)
+}
+
+fn own_ca(result: &mut Object<'_>) -> Result<String, Malformed> {
+    let controller = result.fields("external-controller")?.ok_or(Malformed::Expected("a controller"))?;
+    Ok(controller.text("ca-cert")?.into_owned())
+}
+
+fn write(args: &Args, text: &str) -> anyhow::Result<()> {
+    let written = match args.force {
+        _ if is_stdout(&args.output) => std::io::stdout().write_all(text.as_bytes()),
+        true => files::replace(&args.output, text.as_bytes(), files::PRIVATE),
+        false => files::create(&args.output, text.as_bytes(), files::PRIVATE),
+    };
+    written.with_context(|| format!("cannot write {}", args.output.display()))
+}
+
+fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+fn report(args: &Args, controller: &str, issuer: &str, grant: Option<Grant>) {
+    let offer = &args.offer;
+    let summary = match grant {
+        Some(Grant { id, offer: uuid, user, label, .. }) => {
+            let user = printable(&user);
+            tracing::info!(target: "audit", controller, grant = id, offer = %uuid, user, label, issuer, "grant issued");
+            format!("Grant {id} lets {user} consume {offer}.")
+        }
+        None if args.direct => {
+            format!("This file leads straight to the controller of {offer}, with no grant.")
+        }
+        None => format!("This file for {offer} holds no new grant, because the gateway issues none for it."),
+    };
+    if is_stdout(&args.output) {
+        eprintln!("{summary}");
+    } else {
+        let file = args.output.display();
+        println!("{summary}\nWrote {file}, a secret. On the consuming side, run:");
+        println!("  cmr-gateway consume {file} --model CONTROLLER:MODEL");
+    }
+}

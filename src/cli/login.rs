@@ -1,0 +1,319 @@
+//! Logging in to a controller as a user, for the commands that ask or tell it something.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::Usage;
+use crate::config::{self, Auth, CaCert, Config, Controller};
+use crate::juju::client::{Client, ClientError, Credentials, Facade};
+use crate::juju::offer_url::is_user_name;
+use crate::juju::store::{Store, StoredController};
+use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
+use crate::net::{Host, HostPort};
+use crate::reach::{self, Resolver};
+use crate::telemetry::Secret;
+
+/// An operator's laptop may be much further from the controller than the gateway is.
+const STAGE_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// From version 3, a superuser can ask on another's behalf.
+pub const APPLICATION_OFFERS: Facade = Facade { name: "ApplicationOffers", versions: &[3, 4, 5, 6] };
+const MODEL_MANAGER: Facade = Facade { name: "ModelManager", versions: &[9, 10, 11] };
+
+/// A login for where there is no Juju client store.
+#[derive(clap::Args)]
+pub struct LoginFlags {
+    /// Log in as this Juju user, and not as the Juju client does
+    #[arg(long, value_name = "USER", requires = "password_file", value_parser = user_name)]
+    login: Option<String>,
+    /// A file with that user's password on one line, or - for standard input
+    #[arg(long, value_name = "FILE", requires = "login")]
+    password_file: Option<PathBuf>,
+}
+
+pub fn user_name(text: &str) -> Result<String, &'static str> {
+    is_user_name(text).then(|| text.to_owned()).ok_or("write a Juju user's name, such as bob or bob@external")
+}
+
+/// A controller, and who to be there.
+pub struct Account {
+    controller: Controller,
+    credentials: Credentials,
+    /// The controller's name in the Juju client store, if that is where the credentials came from.
+    stored_as: Option<String>,
+    resolver: Resolver,
+    state_dir: Option<PathBuf>,
+}
+
+impl Account {
+    /// For a controller of the configuration, whose CA, proxy and spaces apply.
+    pub fn configured(config: &Config, controller: &Controller, flags: &LoginFlags) -> anyhow::Result<Self> {
+        let mut controller = controller.clone();
+        let (credentials, stored_as) = match (&flags.login, &flags.password_file) {
+            (Some(user), Some(file)) => {
+                (Credentials::Password { user: user.clone(), password: read_password(file)? }, None)
+            }
+            _ => {
+                let (stored, credentials) = stored_login(&controller)
+                    .map_err(|error| anyhow!("{error:#}\nWithout one, pass --login and --password-file."))?;
+                // The configured addresses may work only from where the gateway runs.
+                controller.addresses.extend(endpoints(&stored)?);
+                (credentials, Some(stored.name))
+            }
+        };
+        let (resolver, state_dir) = (Resolver::new(&config.dns_servers), Some(config.state_dir.clone()));
+        Ok(Self { controller, credentials, stored_as, resolver, state_dir })
+    }
+
+    /// For a controller that only the Juju client knows.
+    pub fn stored(
+        store: &Store,
+        stored: &StoredController,
+        addresses: Vec<HostPort>,
+    ) -> anyhow::Result<Self> {
+        let ca_cert = stored.ca_pem.as_deref().map_or(Ok(CaCert::System), CaCert::from_pem);
+        let controller = Controller {
+            name: stored.name.as_str().into(),
+            uuid: stored.uuid,
+            addresses,
+            ca_cert: ca_cert.with_context(|| format!("the Juju client's ca-cert for {}", stored.name))?,
+            advertise: Vec::new(),
+            aliases: Vec::new(),
+            entrances: Default::default(),
+            auth: Auth::Enforce,
+            user_logins: false,
+            allow_offers: None,
+            allow_from: None,
+            proxy: None,
+            tls: None,
+            revoked_users: Default::default(),
+            admitted: Default::default(),
+            spaces: Vec::new(),
+        };
+        let (credentials, stored_as) = (store.credentials(stored)?, Some(stored.name.clone()));
+        Ok(Self { controller, credentials, stored_as, resolver: Resolver::new(&[]), state_dir: None })
+    }
+
+    pub fn user(&self) -> &str {
+        match &self.credentials {
+            Credentials::Password { user, .. } | Credentials::Macaroons { user, .. } => user,
+            Credentials::Anonymous => "",
+        }
+    }
+
+    pub fn ca_cert(&self) -> &CaCert {
+        &self.controller.ca_cert
+    }
+
+    pub async fn log_in(&self) -> anyhow::Result<Session> {
+        self.log_in_at("/api").await
+    }
+
+    /// Tries the store's cache of models first, and asks the controller if that is silent or stale.
+    pub async fn log_in_to_model(&self, store: &Store, owner: &str, model: &str) -> anyhow::Result<Session> {
+        if let Some(uuid) = store.cached_model(&self.controller.name, owner, model) {
+            match self.log_in_at(&format!("/model/{uuid}/api")).await {
+                Err(error) if is_missing_model(&error) => {}
+                other => return other,
+            }
+        }
+        let uuid = self.find_model(owner, model).await?;
+        self.log_in_at(&format!("/model/{uuid}/api")).await
+    }
+
+    async fn find_model(&self, owner: &str, name: &str) -> anyhow::Result<ModelUuid> {
+        let params = json!({"tag": format!("user-{}", self.user())});
+        let listed: UserModels = self.log_in().await?.call(MODEL_MANAGER, "ListModels", params).await?;
+        let models: Vec<Model> = listed.user_models.into_iter().flatten().map(|item| item.model).collect();
+        let is_wanted = |model: &&Model| model.name == name && model.owner() == canonical_user(owner);
+        models.iter().find(is_wanted).map(|model| model.uuid).ok_or_else(|| {
+            let seen = models.iter().take(20).map(|model| format!("{}/{}", model.owner(), model.name));
+            let (user, controller, seen) = (self.user(), &self.controller.name, seen.collect::<Vec<_>>());
+            anyhow!("{user} sees no model {owner}/{name} on {controller}, but these: {}", seen.join(", "))
+        })
+    }
+
+    async fn log_in_at(&self, path: &str) -> anyhow::Result<Session> {
+        let (name, user) = (&self.controller.name, self.user());
+        let health = config::Health { timeout: STAGE_TIMEOUT, ..Default::default() };
+        let mut client =
+            reach::dial(&self.controller, health, &self.resolver, self.state_dir.as_deref(), path).await?;
+        let remedy = match &self.stored_as {
+            Some(stored) => format!("run `juju login -c {stored}` and try again"),
+            None => "check --login and --password-file".into(),
+        };
+        match in_time(client.login(&self.credentials)).await {
+            Ok(login) => Ok(Session { client, server_version: login.server_version }),
+            Err(ClientError::DischargeRequired) => {
+                bail!("the login of {user} on {name} has expired; {remedy}")
+            }
+            Err(error) if error_code(&error) == "unauthorized access" => {
+                bail!("{name} refused the login of {user}: {error}; {remedy}")
+            }
+            Err(error) => Err(error).with_context(|| format!("cannot log in to {name} as {user}")),
+        }
+    }
+}
+
+pub struct Session {
+    client: Client<reach::Tls>,
+    pub server_version: String,
+}
+
+impl Session {
+    pub async fn call<R: DeserializeOwned>(
+        &mut self,
+        facade: Facade,
+        method: &str,
+        params: Value,
+    ) -> anyhow::Result<R> {
+        let outcome = in_time(self.client.call(facade, method, &params)).await;
+        outcome.with_context(|| format!("{}.{method} failed", facade.name))
+    }
+}
+
+/// The reply of a bulk call. Go writes an empty list as `null`.
+#[derive(Deserialize)]
+pub struct Results<T> {
+    results: Option<Vec<T>>,
+}
+
+impl<T> Results<T> {
+    pub fn all(self) -> Vec<T> {
+        self.results.unwrap_or_default()
+    }
+
+    pub fn only(self) -> Result<T, ClientError> {
+        <[T; 1]>::try_from(self.all()).map(|[item]| item).map_err(|_| ClientError::Malformed)
+    }
+}
+
+/// How one item of a bulk call went.
+#[derive(Deserialize)]
+pub struct Outcome {
+    pub error: Option<ItemError>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ItemError {
+    pub message: String,
+    pub code: String,
+}
+
+/// The controller that the configuration calls `name`.
+pub fn controller_named<'a>(config: &'a Config, name: &str) -> Result<&'a Controller, Usage> {
+    config.controllers.get(name).map(|controller| &**controller).ok_or_else(|| {
+        let known = config.controllers.keys().cloned().collect::<Vec<_>>().join(", ");
+        let known =
+            if known.is_empty() { "none; add one with `cmr-gateway init --from-juju`" } else { &known };
+        Usage(format!("the configuration has no controller {name:?}; it has {known}"))
+    })
+}
+
+/// The stored addresses that can be dialled without the Kubernetes port-forward that `juju` may use.
+pub fn endpoints(stored: &StoredController) -> anyhow::Result<Vec<HostPort>> {
+    let parse = |text: &String| {
+        let parsed = config::parse_address(text.trim(), Some(DEFAULT_PORT));
+        parsed.with_context(|| format!("the Juju client's address {text:?} for {}", stored.name))
+    };
+    let mut addresses = stored.endpoints.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    addresses.retain(|address| match &address.host {
+        _ if !stored.is_port_forwarded => true,
+        Host::Ip(ip) => crate::juju::address::is_public(*ip),
+        Host::Name(name) => name != "localhost" && !address.host.is_cluster_internal(),
+    });
+    // With the system's roots, the certificate is for this name and not for an IP address.
+    if let (None, Some(host), Some(first)) = (&stored.ca_pem, &stored.public_hostname, addresses.first()) {
+        addresses = vec![HostPort { host: host.clone(), port: first.port }];
+    }
+    Ok(addresses)
+}
+
+/// [`endpoints`], unless the operator chose others; never empty.
+pub fn addresses_of(stored: &StoredController, chosen: &[HostPort]) -> anyhow::Result<Vec<HostPort>> {
+    let addresses = if chosen.is_empty() { endpoints(stored)? } else { chosen.to_vec() };
+    let name = &stored.name;
+    if addresses.is_empty() && stored.is_port_forwarded {
+        bail!(
+            "the Juju client reaches {name} only through a Kubernetes port-forward, which cmr-gateway cannot open.\n\
+             Name an address that works from here with --address: that of the Service `controller-service`, or\n\
+             127.0.0.1:17070 while `kubectl port-forward -n controller-{name} svc/controller-service 17070` runs."
+        );
+    }
+    if addresses.is_empty() {
+        bail!("the Juju client has no address for {name}; name one with --address");
+    }
+    Ok(addresses)
+}
+
+pub fn address(text: &str) -> Result<HostPort, config::Mistake> {
+    config::parse_address(text, Some(DEFAULT_PORT))
+}
+
+/// The store may know the controller by other names, or by several. Its UUID decides.
+fn stored_login(controller: &Controller) -> anyhow::Result<(StoredController, Credentials)> {
+    let store = Store::find()?;
+    let names = store.names_of(controller.uuid);
+    let name = names.iter().find(|name| **name == &*controller.name).or(names.first()).ok_or_else(|| {
+        anyhow!("the Juju client has no login for {}, whose UUID is {}", controller.name, controller.uuid)
+    })?;
+    let stored = store.controller(name)?;
+    store.credentials(&stored).map(|credentials| (stored, credentials)).map_err(Into::into)
+}
+
+fn read_password(file: &Path) -> Result<Secret, Usage> {
+    let text = super::offer_file::read_input(file)?;
+    let mut lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
+    match (lines.next(), lines.next()) {
+        (Some(password), None) => Ok(Secret::new(password)),
+        _ => Err(Usage(format!("{} must hold the password alone, on one line", file.display()))),
+    }
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T, ClientError>>) -> Result<T, ClientError> {
+    let late = |_| Err(ClientError::Transport(format!("no answer in {} s", CALL_TIMEOUT.as_secs())));
+    tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(late)
+}
+
+fn error_code(error: &ClientError) -> &str {
+    if let ClientError::Juju { code, .. } = error { code } else { "" }
+}
+
+fn is_missing_model(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error| error_code(error).ends_with("not found"))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct UserModels {
+    user_models: Option<Vec<UserModel>>,
+}
+
+#[derive(Deserialize)]
+struct UserModel {
+    model: Model,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Model {
+    name: String,
+    uuid: ModelUuid,
+    owner_tag: Option<String>,
+    /// Juju 4's word for the owner.
+    qualifier: Option<String>,
+}
+
+impl Model {
+    fn owner(&self) -> String {
+        let tagged = self.owner_tag.as_deref().and_then(|tag| tag.strip_prefix("user-"));
+        canonical_user(tagged.or(self.qualifier.as_deref()).unwrap_or_default())
+    }
+}
