@@ -1,5 +1,6 @@
 //! Files that load, and what they come to mean. Those that do not are in `mistakes`.
 
+mod examples;
 mod mistakes;
 
 use std::fs;
