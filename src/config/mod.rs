@@ -5,6 +5,7 @@ pub mod edit;
 mod federation;
 mod invitation;
 mod limits;
+mod locate;
 mod model;
 mod pem;
 mod problem;
@@ -16,11 +17,12 @@ mod values;
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use toml_edit::Document;
 
+pub use locate::{locate, problem_at};
 pub use model::*;
 pub use problem::{Invalid, Mistake, Problem};
 pub use values::{
@@ -79,10 +81,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         root.ignore_other_keys();
         return None;
     }
-    let directory = |key, default| {
-        root.get(key).and_then(|field| field.path()).unwrap_or_else(|| root.reader.resolve(default))
-    };
-    let (keys_dir, state_dir) = (directory("keys_dir", "keys"), directory("state_dir", "state"));
+    let (keys_dir, state_dir) = (read_keys_dir(root), read_directory(root, "state_dir", "state"));
     let revoked_ids = root.get("revoked_ids").and_then(|field| field.list(values::token_id));
 
     let mut sockets = Sockets::default();
@@ -133,6 +132,14 @@ fn is_known_version(root: &Table) -> bool {
         );
     }
     !is_newer
+}
+
+fn read_keys_dir(root: &Table) -> PathBuf {
+    read_directory(root, "keys_dir", "keys")
+}
+
+fn read_directory(root: &Table, key: &'static str, default: &str) -> PathBuf {
+    root.get(key).and_then(|field| field.path()).unwrap_or_else(|| root.reader.resolve(default))
 }
 
 fn read_admin(root: &Table, sockets: &mut Sockets) -> SocketAddr {

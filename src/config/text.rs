@@ -40,7 +40,7 @@ pub fn without_bom(text: &str) -> &str {
     text.trim_start_matches(BOM)
 }
 
-fn line_of(text: &[u8], offset: usize) -> usize {
+pub fn line_of(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
