@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod check;
 mod completions;
 mod consume;
 mod grant;
@@ -8,7 +9,9 @@ mod invite;
 mod login;
 mod offer_file;
 mod offers;
+mod revoke;
 mod rotate_key;
+mod status;
 mod token;
 
 use std::path::PathBuf;
@@ -34,6 +37,9 @@ enum Command {
     Grant(grant::Args),
     Consume(consume::Args),
     Invite(invite::Args),
+    Check(check::Args),
+    Status(status::Args),
+    Revoke(revoke::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
     Completions(completions::Args),
@@ -49,6 +55,9 @@ impl Command {
             Self::Grant(args) => grant::run(args).await,
             Self::Consume(args) => consume::run(args).await,
             Self::Invite(args) => invite::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Status(args) => status::run(args).await,
+            Self::Revoke(args) => revoke::run(args),
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),
             Self::Completions(args) => completions::run(args),

@@ -1,0 +1,108 @@
+//! `check`: everything that would stop `run`, as far as it can be known without a socket.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use serde_json::json;
+
+use super::ConfigFile;
+use crate::admin;
+use crate::config::{self, Config, Invalid, Mistake, Problem};
+use crate::telemetry::{printable, unix_seconds};
+use crate::trust::{Keys, KeysError, tls};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway check
+  cmr-gateway check --config new.toml --json";
+
+/// Validate the configuration and the files that it names, without using the network
+///
+/// Exits with 2 if there is a mistake. Warnings do not change the exit code.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default)]
+struct Verdict {
+    problems: Vec<Problem>,
+    warnings: Vec<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let path = &args.config.path;
+    let loaded = args.config.load();
+    let Verdict { problems, warnings } = match &loaded {
+        Ok(config) => examine(config, path),
+        Err(invalid) => Verdict { problems: invalid.problems.clone(), warnings: Vec::new() },
+    };
+    if args.json {
+        let valid = problems.is_empty();
+        println!(
+            "{:#}",
+            json!({ "format_version": 1, "valid": valid, "errors": problems, "warnings": warnings })
+        );
+        return Ok(ExitCode::from(if valid { 0 } else { 2 }));
+    }
+    for warning in &warnings {
+        eprintln!("warning: {}", printable(warning));
+    }
+    let config = loaded.ok().filter(|_| problems.is_empty()).ok_or(Invalid { problems })?;
+    println!("{} is valid: {}.", path.display(), contents(&config));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What only `trust` can judge: whether keys and certificates are fit for use.
+fn examine(config: &Config, path: &Path) -> Verdict {
+    let mut verdict = Verdict { problems: Vec::new(), warnings: config.warnings.clone() };
+    let mut report = |key: &[&str], mistake| verdict.problems.push(config::problem_at(path, key, mistake));
+    let keys = match Keys::load(&config.keys_dir) {
+        Ok(keys) => Some(keys),
+        Err(absent @ KeysError::Missing(_)) => {
+            verdict.warnings.push(absent.to_string());
+            None
+        }
+        Err(error) => {
+            let error = error.to_string();
+            let (message, remedy) =
+                error.rsplit_once("; ").unwrap_or((&error, "restore the keys from a backup"));
+            report(&["keys_dir"], Mistake::new(message, remedy));
+            None
+        }
+    };
+    for (name, controller) in &config.controllers {
+        if let Err(error) = tls::client_config(&controller.ca_cert) {
+            let remedy = "use the ca-cert that `juju show-controller` prints";
+            report(&["controllers", name, "ca_cert"], Mistake::new(error.to_string(), remedy));
+        }
+        if let Some(Err(error)) = controller.tls.as_ref().map(tls::operator_server_config) {
+            let remedy = "issue the certificate again, or remove `tls` to use the gateway's own CA";
+            report(&["controllers", name, "tls"], Mistake::new(error.to_string(), remedy));
+        }
+    }
+    let now = unix_seconds(SystemTime::now());
+    let certificates = admin::certificates(config, keys.as_ref());
+    verdict.warnings.extend(certificates.iter().filter_map(|certificate| certificate.warning(now)));
+    verdict
+}
+
+fn contents(config: &Config) -> String {
+    let counts = [
+        (config.controllers.len(), "controller"),
+        (config.services.len(), "service"),
+        (config.rewrites.len(), "rewrite"),
+        (config.links.len(), "link"),
+        (config.hub.as_ref().map_or(0, |hub| hub.sites.len()), "site"),
+    ];
+    let present = counts.into_iter().filter(|&(count, _)| count > 0);
+    let parts: Vec<String> =
+        present.map(|(count, noun)| admin::report::counted(count as u64, noun)).collect();
+    if parts.is_empty() { "nothing to serve yet".into() } else { parts.join(", ") }
+}

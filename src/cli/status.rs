@@ -1,0 +1,161 @@
+//! `status`: what a running gateway, or each of its replicas, sees.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use futures_util::future::join_all;
+use serde_json::{Value, json};
+
+use super::{ConfigFile, Usage};
+use crate::admin::{Endpoint, FetchError, Status, report};
+use crate::config;
+use crate::telemetry::{Secret, printable, unix_seconds};
+use crate::trust::{self, AdminToken, Keys};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway status
+  cmr-gateway status --json | jq '.gateways[].status.controllers[].name'
+  cmr-gateway status --admin gw-1:17080 --admin gw-2:17080 --token-file admin.jwt
+  cmr-gateway status --ready";
+
+/// Long enough for a replica whose clock is ahead.
+const OWN_TOKEN_SECONDS: u64 = 300;
+
+/// Show what the running gateway sees
+///
+/// Exits with 1 if a gateway does not answer or reports a problem.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+    #[command(flatten)]
+    gateways: Gateways,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Only ask whether it is listening and not draining, as a container's health check does
+    #[arg(long, conflicts_with = "json")]
+    ready: bool,
+}
+
+/// The flags that say which gateways to ask. The default is the one that runs from the configuration.
+#[derive(clap::Args, Default)]
+pub struct Gateways {
+    /// An admin listener to ask; repeat it for replicas [default: the configuration's]
+    #[arg(long = "admin", value_name = "URL")]
+    endpoints: Vec<Endpoint>,
+    /// A file that holds an admin token [default: if one is needed, it is made from the configuration's keys]
+    #[arg(long, value_name = "FILE", env = "CMR_GATEWAY_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+}
+
+pub struct Answer {
+    pub endpoint: Endpoint,
+    /// With the document that it was read from.
+    pub result: Result<(Status, Value), FetchError>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.ready {
+        for endpoint in args.gateways.endpoints(&args.config)? {
+            endpoint.ready().await.with_context(|| format!("{endpoint} is not ready"))?;
+            println!("{endpoint} is ready.");
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    let answers = args.gateways.ask(&args.config).await?;
+    let is_healthy = answers.iter().all(|answer| answer.problems().is_empty());
+    let written = if args.json { write_json(&answers, is_healthy) } else { write_tables(&answers) };
+    match written {
+        // A reader such as `head` may have seen enough.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::from(u8::from(!is_healthy))),
+    }
+}
+
+fn write_json(answers: &[Answer], is_healthy: bool) -> io::Result<()> {
+    let gateways = answers.iter().map(|answer| {
+        let status = answer.result.as_ref().ok().map(|(_, document)| document);
+        json!({ "admin": answer.endpoint.to_string(), "problems": answer.problems(), "status": status })
+    });
+    let all = json!({ "format_version": 1, "healthy": is_healthy, "gateways": Vec::from_iter(gateways) });
+    writeln!(io::stdout(), "{all:#}")
+}
+
+fn write_tables(answers: &[Answer]) -> io::Result<()> {
+    for (index, Answer { endpoint, result }) in answers.iter().enumerate() {
+        match result {
+            Ok((status, _)) => {
+                if answers.len() > 1 {
+                    writeln!(io::stdout(), "{}== {endpoint}", if index > 0 { "\n" } else { "" })?;
+                }
+                report::write(status, io::stdout())?;
+            }
+            Err(error) => eprintln!("error: no status from {endpoint}: {}", printable(&error.to_string())),
+        }
+    }
+    Ok(())
+}
+
+impl Answer {
+    fn problems(&self) -> Vec<String> {
+        self.result.as_ref().map_or_else(|error| vec![error.to_string()], |(status, _)| status.problems())
+    }
+}
+
+impl Gateways {
+    /// Asks all of them at once.
+    pub async fn ask(&self, config: &ConfigFile) -> anyhow::Result<Vec<Answer>> {
+        let token = &self.given_token()?;
+        let answers = self.endpoints(config)?.into_iter().map(|endpoint| async move {
+            let mut result = endpoint.status(token.as_ref()).await;
+            if token.is_none()
+                && matches!(result, Err(FetchError::Unauthorized(_)))
+                && let Some(token) = own_token(config)
+            {
+                result = endpoint.status(Some(&token)).await;
+            }
+            Answer { endpoint, result }
+        });
+        Ok(join_all(answers).await)
+    }
+
+    fn endpoints(&self, config: &ConfigFile) -> anyhow::Result<Vec<Endpoint>> {
+        if !self.endpoints.is_empty() {
+            return Ok(self.endpoints.clone());
+        }
+        let listen = config::locate(&config.path)?.admin_listen;
+        if listen.port() == 0 {
+            return Err(Usage(
+                "[admin] listen has port 0; give the port from the gateway's log with --admin".into(),
+            )
+            .into());
+        }
+        Ok(vec![listen.into()])
+    }
+
+    fn given_token(&self) -> Result<Option<Secret>, Usage> {
+        let Some(path) = &self.token_file else { return Ok(None) };
+        let text = config::read_text(path).map_err(|mistake| Usage(mistake.message))?;
+        let token = text.trim_start_matches('\u{feff}').trim();
+        if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
+            return Err(Usage(format!(
+                "{} holds no token; write one with `cmr-gateway token`",
+                path.display()
+            )));
+        }
+        Ok(Some(Secret::new(token)))
+    }
+}
+
+/// Whoever can read the keys could run `token`, so they are spared the step.
+fn own_token(config: &ConfigFile) -> Option<Secret> {
+    let keys = Keys::load(&config::locate(&config.path).ok()?.keys_dir).ok()?;
+    let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
+    keys.sign(&AdminToken { id: trust::new_id(), expires }).ok().map(Secret::new)
+}
