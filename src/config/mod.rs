@@ -25,6 +25,7 @@ use toml_edit::Document;
 pub use locate::{locate, problem_at};
 pub use model::*;
 pub use problem::{Invalid, Mistake, Problem};
+pub use text::read as read_text;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     listen as parse_listen, name as parse_name, token_id as parse_id, user as parse_user, uuid as parse_uuid,
