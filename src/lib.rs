@@ -8,6 +8,8 @@
 
 // A module uses only those below it.
 mod cli;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 
 mod sim;
 
@@ -36,4 +38,9 @@ mod telemetry;
 pub use cli::main;
 
 #[doc(hidden)]
-pub mod internal {}
+pub mod internal {
+    #[cfg(fuzzing)]
+    pub mod fuzz {
+        pub use crate::fuzz::*;
+    }
+}

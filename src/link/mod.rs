@@ -4,11 +4,11 @@
 //! [`record`]s inside each stream. `docs/link-protocol.md` specifies them.
 
 mod channel;
-mod hello;
+pub mod hello;
 mod hub;
-mod message;
+pub mod message;
 mod meter;
-mod record;
+pub mod record;
 mod session;
 mod site;
 mod status;

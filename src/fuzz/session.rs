@@ -1,0 +1,184 @@
+//! Whole conversations through an inspecting session, judged by a second reading of what it lets pass.
+//!
+//! The input's first line holds the words `observe` and `model`, or not. Each later line is a request
+//! after `>`, or else a reply. `$GRANT` stands for the caveat of a valid grant.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::relation_data::RULES;
+use crate::config;
+use crate::inspect::workload::Findings;
+use crate::inspect::{Event, Path, Rules, Session, SharedRules, Verdict, Witness};
+use crate::juju::envelope::reply_id;
+use crate::trust::{Grant, Keys};
+
+const MODEL: &str = "11111111-1111-4111-8111-111111111111";
+const ADVERTISED: &str = "gateway.example.com";
+const RELATIONS: &str = "CrossModelRelations";
+
+struct World {
+    enforcing: Arc<Rules>,
+    observing: Arc<Rules>,
+    caveat: String,
+    token: String,
+}
+
+static WORLD: LazyLock<World> = LazyLock::new(|| {
+    let keys = Arc::new(Keys::generate().unwrap());
+    let rules = |auth: &str| {
+        let text = format!(
+            r#"[controllers.prod]
+            uuid = "c0c0c0c0-0000-4000-8000-000000000001"
+            addresses = ["127.0.0.1:1"]
+            ca_cert = "system"
+            advertise = ["{ADVERTISED}:443"]
+            listen = "127.0.0.1:3"
+            allow_from = ["127.0.0.1"]
+            user_logins = true
+            auth = "{auth}"
+            {RULES}"#
+        );
+        let config = config::parse(&text, "fuzz.toml".as_ref()).unwrap();
+        let shared = SharedRules::new(&config, keys.clone(), Findings::default());
+        Arc::new(Rules::new(config.controllers["prod"].clone(), shared))
+    };
+    let grant = Grant {
+        id: "fuzz".to_owned(),
+        model: MODEL.parse().unwrap(),
+        offer: "0ffe0ffe-0000-4000-8000-000000000001".parse().unwrap(),
+        user: "alice".to_owned(),
+        label: None,
+        endpoints: Vec::new(),
+        admitted: false,
+    };
+    let token = keys.sign(&grant).unwrap();
+    let caveat = format!("declared {} {token}", keys.caveat_key());
+    World { enforcing: rules("enforce"), observing: rules("observe"), caveat, token }
+});
+
+/// Stands for the log.
+struct Log;
+
+impl Witness for Log {
+    fn saw(&mut self, event: Event<'_>) {
+        if let Event::Refused(refusal) = event {
+            assert!(!refusal.detail.contains(&WORLD.token) && !refusal.detail.contains(char::is_control));
+        }
+    }
+
+    fn may_try_login(&mut self) -> bool {
+        true
+    }
+}
+
+pub fn envelope(input: &[u8]) {
+    let mut lines = input.split(|&byte| byte == b'\n');
+    let mode = String::from_utf8_lossy(lines.next().unwrap_or_default());
+    let enforces = !mode.contains("observe");
+    let rules = if enforces { &WORLD.enforcing } else { &WORLD.observing };
+    let path = if mode.contains("model") { Path::Model(MODEL.parse().unwrap()) } else { Path::Controller };
+    let mut session = Session::new(rules.clone(), path, [127, 0, 0, 1].into());
+    let mut in_flight = BTreeMap::new();
+
+    for line in lines {
+        let (is_request, line) = line.strip_prefix(b">").map_or((false, line), |request| (true, request));
+        let message = str::from_utf8(line)
+            .map_or_else(|_| line.to_vec(), |text| text.replace("$GRANT", &WORLD.caveat).into_bytes());
+        let inspect = if is_request { Session::request } else { Session::reply };
+        let passed = match inspect(&mut session, &message, SystemTime::UNIX_EPOCH, &mut Log) {
+            Verdict::Close(_) => return,
+            Verdict::Discard => continue,
+            Verdict::Answer(answer) => {
+                let answer: Value = serde_json::from_str(&answer).unwrap();
+                let harmless = ["unauthorized access", "try again", "not implemented"];
+                assert!(harmless.contains(&answer["error-code"].as_str().unwrap()), "{answer}");
+                continue;
+            }
+            Verdict::Forward => String::from_utf8(message).unwrap(),
+            Verdict::Rewrite(text) => {
+                serde_json::from_str::<serde::de::IgnoredAny>(&text).unwrap();
+                text
+            }
+        };
+        // serde_json's tree refuses a few things that Go takes, such as lone surrogates.
+        let tree = serde_json::from_str::<Value>(&passed);
+        if is_request {
+            let Ok(request) = tree else { return };
+            let method = check_request(&request, enforces);
+            assert!(in_flight.insert(field(&request, "request-id").as_u64().unwrap(), method).is_none());
+        } else {
+            let method = in_flight.remove(&reply_id(&passed).unwrap());
+            if let (Some(method), Ok(reply)) = (method, tree) {
+                check_reply(&reply, &method);
+            }
+        }
+    }
+}
+
+/// The member that Go would read as `name`. Two of them would be an ambiguity that was let through.
+fn field<'a>(object: &'a Value, name: &str) -> &'a Value {
+    let fold = |key: &str| key.replace('\u{17f}', "s").replace('\u{212a}', "k").to_ascii_lowercase();
+    let mut members = object.as_object().into_iter().flatten().filter(|(key, _)| fold(key) == name);
+    let first = members.next();
+    assert!(members.next().is_none(), "two spellings of {name}");
+    first.map_or(&Value::Null, |(_, value)| value)
+}
+
+fn list<'a>(object: &'a Value, name: &str) -> &'a [Value] {
+    field(object, name).as_array().map_or(&[], Vec::as_slice)
+}
+
+/// Returns the method.
+fn check_request(request: &Value, enforces: bool) -> String {
+    let [facade, method] = ["type", "request"].map(|name| field(request, name).as_str().unwrap());
+    let params = field(request, "params");
+    let granted = match (facade, method) {
+        (RELATIONS, "PublishRelationChanges" | "PublishIngressNetworkChanges") => list(params, "changes"),
+        (RELATIONS, "RegisterRemoteRelations" | "WatchConsumedSecretsChanges")
+        | ("CrossModelSecrets", "GetSecretContentInfo") => list(params, "relations"),
+        (RELATIONS, _) => list(params, "args"),
+        ("Admin", "Login") => {
+            let tag = field(params, "auth-tag").as_str().unwrap_or_default();
+            assert!(tag.is_empty() || tag.starts_with("user-"));
+            &[]
+        }
+        ("ApplicationOffers", _) if method.ends_with("Offers") && !method.starts_with("Destroy") => &[],
+        (_, "GetConsumeDetails" | "GetSecretAccessScope" | "Next" | "Stop")
+        | ("Pinger" | "CrossController", _) => &[],
+        _ => panic!("{facade}.{method} was let through"),
+    };
+    for item in granted.iter().filter(|_| enforces) {
+        assert!(field(item, "macaroons").to_string().contains(&WORLD.token), "no grant in {item}");
+    }
+    method.to_owned()
+}
+
+/// Wherever a client looks for addresses or a CA, it finds the gateway's or none.
+fn check_reply(reply: &Value, method: &str) {
+    let ca = json!(WORLD.enforcing.front.ca_pem);
+    let assert_ours = |holder: &Value, addresses: &str, ca_cert: &str| {
+        assert!(list(holder, addresses).iter().all(|address| *address == format!("{ADVERTISED}:443")));
+        assert!([&ca, &Value::Null].contains(&field(holder, ca_cert)));
+    };
+    let response = field(reply, "response");
+    match method {
+        "Login" => {
+            for holder in [response, field(reply, "error-info")] {
+                let servers = list(holder, "servers").iter().flat_map(|node| node.as_array().unwrap());
+                servers.for_each(|server| assert_eq!(server["value"], ADVERTISED));
+            }
+            assert!([&ca, &Value::Null].contains(&field(field(reply, "error-info"), "ca-cert")));
+        }
+        "ControllerInfo" => {
+            list(response, "results").iter().for_each(|result| assert_ours(result, "addresses", "cacert"));
+        }
+        "GetConsumeDetails" => list(response, "results")
+            .iter()
+            .for_each(|result| assert_ours(field(result, "external-controller"), "addrs", "ca-cert")),
+        _ => {}
+    }
+}
