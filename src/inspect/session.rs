@@ -44,6 +44,7 @@ pub struct Session {
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
     /// `advertise` changed while the consumer was not waiting to hear of it.
     pub(super) owes_address_change: bool,
+    findings: workload::Findings,
 }
 
 /// A request that the controller has yet to answer. Its reply will not name the method.
@@ -59,6 +60,7 @@ pub(super) struct Call {
 impl Session {
     pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr) -> Self {
         Self {
+            findings: rules.shared.findings.for_connection(),
             rules,
             path,
             source,
@@ -147,7 +149,7 @@ impl Session {
             offer,
             source: self.source,
             rules: self.rules.shared.rewrites_of(offer),
-            findings: &self.rules.shared.findings,
+            findings: &self.findings,
             now,
         }
     }
