@@ -11,6 +11,7 @@ mod offer_file;
 mod offers;
 mod revoke;
 mod rotate_key;
+mod run;
 mod status;
 mod token;
 
@@ -36,6 +37,7 @@ enum Command {
     Offers(offers::Args),
     Grant(grant::Args),
     Consume(consume::Args),
+    Run(run::Args),
     Invite(invite::Args),
     Check(check::Args),
     Status(status::Args),
@@ -54,6 +56,7 @@ impl Command {
             Self::Offers(args) => offers::run(args).await,
             Self::Grant(args) => grant::run(args).await,
             Self::Consume(args) => consume::run(args).await,
+            Self::Run(args) => run::run(args).await,
             Self::Invite(args) => invite::run(args),
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args).await,

@@ -37,6 +37,8 @@ pub struct Session {
     pub(super) path: Path,
     pub(super) source: IpAddr,
     pub(super) login: Login,
+    /// Keeps what was found on this connection listed while it lasts.
+    findings: workload::Findings,
     pub(super) in_flight: BTreeMap<u64, Call>,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) passes: Vec<Arc<Pass>>,

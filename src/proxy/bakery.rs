@@ -36,7 +36,6 @@ pub async fn forward(
     body_deadline: Instant,
     is_discharge: bool,
 ) -> Result<Answer, Refusal> {
-    let _unfinished = backend.commons.requests.token();
     let (head, body) = request.into_parts();
     let body = timeout_at(body_deadline, Limited::new(body, MAX_REQUEST_BODY).collect()).await;
     let body = body.map_err(|_| Refusal::limit("handshake_timeout"))?;

@@ -58,6 +58,10 @@ impl Rate {
 }
 
 impl Commons {
+    pub fn count_handshake(&self, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
+        self.spend(Rate::Handshakes, source, limits)
+    }
+
     fn spend(&self, rate: Rate, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
         let (per_minute, key) = rate.limit(limits);
         let is_allowed =

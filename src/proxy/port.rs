@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use super::leg::Leg;
 use super::relay::Relay;
 use super::routes::Visit;
-use super::{Backend, Caller, Commons, Rate};
+use super::{Backend, Caller, Commons};
 use crate::config::{Limits, Name};
 use crate::inspect::Refusal;
 use crate::net::{HostPort, Stream};
@@ -58,7 +58,7 @@ impl Port {
         if !self.backends.iter().any(|backend| backend.rules().controller.allows_source(source)) {
             return Err(Refusal::source_not_allowed());
         }
-        self.commons.spend(Rate::Handshakes, source, &self.limits)
+        self.commons.count_handshake(source, &self.limits)
     }
 
     /// Juju sends the same SNI to every controller, so only `Host` can tell them apart.
@@ -99,8 +99,14 @@ impl Port {
             Err(_) => return Err(Refusal::limit("handshake_timeout")),
         };
 
-        let visit =
-            Visit { port: self, source, deadline, caller: Mutex::new(caller), prepared: Mutex::new(None) };
+        let visit = Visit {
+            port: self,
+            source,
+            deadline,
+            caller: Mutex::new(caller),
+            prepared: Mutex::new(None),
+            unfinished: Mutex::new(None),
+        };
         let service =
             service_fn(|request| Box::pin(async { Ok::<_, Infallible>(visit.answer(request).await) }));
         let mut connection = http1::Builder::new()
