@@ -46,7 +46,6 @@ pub struct Session {
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
     /// `advertise` changed while the consumer was not waiting to hear of it.
     pub(super) owes_address_change: bool,
-    findings: workload::Findings,
 }
 
 /// A request that the controller has yet to answer. Its reply will not name the method.
