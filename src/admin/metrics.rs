@@ -29,7 +29,9 @@ struct Snapshot(Status);
 impl Collector for Snapshot {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut out = Output(encoder);
-        [gateway, controllers, services, links, sites].iter().try_for_each(|part| part(&mut out, &self.0))
+        [gateway, traffic, controllers, services, links, sites]
+            .iter()
+            .try_for_each(|part| part(&mut out, &self.0))
     }
 }
 
@@ -57,6 +59,20 @@ fn gateway(out: &mut Output, status: &Status) -> fmt::Result {
             .or_default() += 1;
     }
     out.gauge("findings", "Current findings in relation data", &Vec::from_iter(findings), |count| count)
+}
+
+fn traffic(out: &mut Output, status: &Status) -> fmt::Result {
+    let all = status.controllers.iter().map(|c| (vec![("controller", &*c.name)], &c.traffic));
+    let all = Vec::from_iter(all);
+    out.gauge("open_connections", "Consumers' connections now", &all, |traffic| traffic.connections)?;
+    out.counter("connections", "Consumers' connections", &all, |traffic| traffic.connections_total)?;
+    out.counter("calls", "Calls from consumers", &all, |traffic| traffic.calls_total)?;
+    out.counter("discharges", "Discharge requests", &all, |traffic| traffic.discharges_total)?;
+    out.counter("discharge_failures", "Those that failed", &all, |traffic| traffic.discharge_failures_total)?;
+    out.counter("grants_issued", "Grants issued to logged-in users", &all, |traffic| {
+        traffic.grants_issued_total
+    })?;
+    out.gauge("unadmitted_macaroons", "Seen with no grant", &all, |traffic| traffic.unadmitted.len())
 }
 
 fn controllers(out: &mut Output, status: &Status) -> fmt::Result {

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::report::counted;
 use super::{CertificateStatus, certificates};
 use crate::config::{self, Auth, Config};
 use crate::inspect::workload::Finding;
@@ -134,7 +135,11 @@ impl Status {
     /// What needs attention but stops nothing yet.
     pub fn cautions(&self) -> Vec<String> {
         let mut cautions = self.warnings.clone();
-        for ControllerStatus { name, upstream, .. } in &self.controllers {
+        for ControllerStatus { name, upstream, traffic, .. } in &self.controllers {
+            if !traffic.unadmitted.is_empty() {
+                let macaroons = counted(traffic.unadmitted.len() as u64, "macaroon");
+                cautions.push(format!("controller {name} has {macaroons} still to be admitted"));
+            }
             cautions
                 .extend(upstream.cache_warning.iter().map(|warning| format!("controller {name}: {warning}")));
         }

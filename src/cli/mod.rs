@@ -1,5 +1,6 @@
 //! The command line: one file per command.
 
+mod admit;
 mod check;
 mod completions;
 mod consume;
@@ -41,6 +42,7 @@ enum Command {
     Invite(invite::Args),
     Check(check::Args),
     Status(status::Args),
+    Admit(admit::Args),
     Revoke(revoke::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
@@ -60,6 +62,7 @@ impl Command {
             Self::Invite(args) => invite::run(args),
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args).await,
+            Self::Admit(args) => admit::run(args).await,
             Self::Revoke(args) => revoke::run(args),
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),

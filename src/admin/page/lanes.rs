@@ -1,8 +1,13 @@
 //! Who reaches whom: one lane, from callers to targets, for each thing that the gateway carries.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
 use crate::admin::report::{State, Tone, address_state, counted, link_state, milliseconds, target_state};
 use crate::admin::{ControllerStatus, Status};
 use crate::link::{PortStatus, SiteStatus};
+use crate::proxy::{ConsumerStatus, TrafficStatus};
 use crate::service::ServiceStatus;
 
 pub struct Lane {
@@ -58,12 +63,35 @@ fn of_controller(status: &Status, controller: &ControllerStatus) -> Lane {
     let targets = upstream.candidates.iter().map(|address| {
         Node::live(address.label(), address_state(address), address.round_trip_ms, address.connections as u64)
     });
-    let connections = upstream.candidates.iter().map(|address| address.connections as u64).sum();
     Lane {
-        callers: vec![Node::caller("consumers", connections)],
-        entrances: entrances(status, &controller.name, connections),
+        callers: consumers(&controller.traffic),
+        entrances: entrances(status, &controller.name, controller.traffic.connections),
         route: Node::new(&controller.name, "controller", State::of_health(upstream.healthy).1),
         targets: targets.collect(),
+    }
+}
+
+/// One node for each address that consumers come from, the busiest first.
+fn consumers(traffic: &TrafficStatus) -> Vec<Node> {
+    let mut by_source = BTreeMap::<IpAddr, (u64, BTreeSet<&str>)>::new();
+    for ConsumerStatus { consumer, connections, .. } in &traffic.consumers {
+        let (total, names) = by_source.entry(consumer.source).or_default();
+        *total += *connections as u64;
+        names.extend(consumer.label.as_deref().or(consumer.user.as_deref()));
+    }
+    let mut sources = Vec::from_iter(by_source);
+    sources.sort_by_key(|(_, (connections, _))| Reverse(*connections));
+    let node = |(source, (connections, names)): (IpAddr, (u64, BTreeSet<&str>))| {
+        let mut node = Node::caller(source, connections);
+        if !names.is_empty() {
+            node.note = format!("{connections} open · {}", Vec::from_iter(names).join(", "));
+        }
+        node
+    };
+    if sources.is_empty() {
+        vec![Node::caller("consumers", traffic.connections)]
+    } else {
+        sources.into_iter().map(node).collect()
     }
 }
 

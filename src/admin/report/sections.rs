@@ -13,7 +13,18 @@ const REFUSALS_SHOWN: usize = 20;
 
 /// Those that have something to show.
 pub fn sections(status: &Status) -> Vec<Section> {
-    let all = [controllers, addresses, services, links, sites, findings, refusals, listeners];
+    let all = [
+        controllers,
+        addresses,
+        consumers,
+        unadmitted,
+        services,
+        links,
+        sites,
+        findings,
+        refusals,
+        listeners,
+    ];
     all.into_iter().map(|section| section(status)).filter(|section| !section.rows.is_empty()).collect()
 }
 
@@ -37,9 +48,15 @@ fn controllers(status: &Status) -> Section {
             }),
             Cell::code(joined(&controller.advertise)),
             Cell::code(joined(&controller.upstream.best)),
+            Cell::text(controller.traffic.connections),
+            Cell::text(controller.traffic.calls_total),
         ]
     });
-    section("Controllers", &["Controller", "State", "Auth", "Advertised", "Best address"], rows)
+    section(
+        "Controllers",
+        &["Controller", "State", "Auth", "Advertised", "Best address", "Connections", "Calls"],
+        rows,
+    )
 }
 
 fn addresses(status: &Status) -> Section {
@@ -78,6 +95,46 @@ pub fn address_state(address: &CandidateStatus) -> State {
         (Verdict::Skipped, _) => State("skipped", Tone::Doubtful),
         (_, None | Some(HealthState::Unknown)) => State("unchecked", Tone::Doubtful),
         _ => State::of_health(address.is_healthy()),
+    }
+}
+
+fn consumers(status: &Status) -> Section {
+    let rows = status.controllers.iter().flat_map(|controller| {
+        controller.traffic.consumers.iter().map(|live| {
+            vec![
+                Cell::text(&controller.name),
+                Cell::code(joined(live.consumer.offer)),
+                Cell::code(joined(&live.consumer.grant)),
+                Cell::text(joined(&live.consumer.user)),
+                Cell::code(live.consumer.source),
+                Cell::text(live.connections),
+                Cell::text(ago(status, live.last_activity)),
+                Cell::text(joined(&live.consumer.label)),
+            ]
+        })
+    });
+    section("Consumers", &["Controller", "Offer", "Grant", "User", "From", "Open", "Active", "Label"], rows)
+}
+
+fn unadmitted(status: &Status) -> Section {
+    let rows = status.controllers.iter().flat_map(|controller| {
+        controller.traffic.unadmitted.iter().map(|macaroon| {
+            vec![
+                Cell::text(&controller.name),
+                Cell::code(&macaroon.fingerprint),
+                Cell::code(macaroon.offer),
+                Cell::code(macaroon.source),
+                Cell::text(ago(status, macaroon.last_seen)),
+                Cell::text(&macaroon.user),
+            ]
+        })
+    });
+    let text =
+        "Nothing vouches for these claims. Run `cmr-gateway admit FINGERPRINT` for each that you recognise.";
+    let columns = &["Controller", "Fingerprint", "Offer", "From", "Last seen", "User"];
+    Section {
+        advice: vec![Advice { text: text.into(), snippet: None }],
+        ..section("Still to be admitted", columns, rows)
     }
 }
 
