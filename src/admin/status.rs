@@ -13,6 +13,7 @@ use crate::inspect::workload::Finding;
 use crate::juju::ControllerUuid;
 use crate::link::{HubStatus, LinkStatus};
 use crate::net::HostPort;
+use crate::proxy::TrafficStatus;
 use crate::reach::UpstreamStatus;
 use crate::service::ServiceStatus;
 use crate::telemetry::{RecentRefusal, RefusalCount, Refusals, unix_seconds};
@@ -74,6 +75,7 @@ pub struct ControllerStatus {
     pub auth: Auth,
     pub advertise: Vec<HostPort>,
     pub upstream: UpstreamStatus,
+    pub traffic: TrafficStatus,
 }
 
 /// Where the configuration lets callers reach a controller or service.
@@ -150,13 +152,14 @@ impl Status {
 }
 
 impl ControllerStatus {
-    pub fn new(controller: &config::Controller, upstream: UpstreamStatus) -> Self {
+    pub fn new(controller: &config::Controller, upstream: UpstreamStatus, traffic: TrafficStatus) -> Self {
         Self {
             name: controller.name.to_string(),
             uuid: controller.uuid,
             auth: controller.auth,
             advertise: controller.advertise.clone(),
             upstream,
+            traffic,
         }
     }
 }

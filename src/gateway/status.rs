@@ -29,10 +29,9 @@ impl Source for Running {
             let role = door.target.role().0.to_owned();
             Some(ListenerStatus { role, configured, address: self.sockets.bound(configured)? })
         });
-        let controllers = generation
-            .backends
-            .values()
-            .map(|backend| ControllerStatus::new(&backend.rules().controller, backend.upstream.status()));
+        let controllers = generation.backends.values().map(|backend| {
+            ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
+        });
         Status {
             draining: self.is_draining.load(Relaxed),
             listeners: listeners.collect(),
