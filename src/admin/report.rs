@@ -122,7 +122,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-pub(super) fn milliseconds(value: Option<f64>) -> String {
+pub fn milliseconds(value: Option<f64>) -> String {
     value.map(|ms| if ms < 10.0 { format!("{ms:.1} ms") } else { format!("{ms:.0} ms") }).unwrap_or_default()
 }
 

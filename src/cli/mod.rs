@@ -4,6 +4,7 @@ mod admit;
 mod check;
 mod completions;
 mod consume;
+mod doctor;
 mod grant;
 mod init;
 mod invite;
@@ -43,6 +44,7 @@ enum Command {
     Check(check::Args),
     Status(status::Args),
     Admit(admit::Args),
+    Doctor(doctor::Args),
     Revoke(revoke::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
@@ -63,6 +65,7 @@ impl Command {
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args).await,
             Self::Admit(args) => admit::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
             Self::Revoke(args) => revoke::run(args),
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),

@@ -86,10 +86,10 @@ impl CandidateStatus {
         let is_on_probation = health == Some(HealthState::Unhealthy) && failure.is_none();
         let remedy = failure.map(Failure::remedy).or(match candidate.rule {
             _ if is_on_probation => Some("It works again, and is used once it has stayed up for a while."),
-            _ if vitals.is_some_and(|vitals| vitals.is_unsteady) => {
- Some("Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.")
- }
- Rule::LearnedPrivate => Some(
+            _ if vitals.is_some_and(|vitals| vitals.is_unsteady) => Some(
+                "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
+            ),
+            Rule::LearnedPrivate => Some(
                 "If the gateway should use it, add it to `addresses` or to a space with use = \"allow\".",
             ),
             Rule::ClusterInternal => {

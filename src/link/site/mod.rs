@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::diagnosis::diagnose;
+pub use self::diagnosis::{Diagnosis, diagnose};
 use self::dial::{DialError, Dialer};
 use super::meter::Books;
 use super::session::Session;

@@ -1,0 +1,184 @@
+//! Whether the addresses that others are told to dial lead here, as far as this machine can tell.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+
+use super::AT_ONCE;
+use crate::config::{CaCert, Config, Controller, Hub, Invitation, Link};
+use crate::juju::address::{Scope, scope_of};
+use crate::juju::client::{Client, ClientError, Credentials};
+use crate::link;
+use crate::net::{Host, HostPort, connect};
+use crate::reach::Resolver;
+use crate::telemetry::Secret;
+use crate::trust::{self, Keys, SiteToken, tls};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Advertised {
+    /// `controller`, `service` or `hub`.
+    pub kind: &'static str,
+    /// Empty for the hub.
+    pub name: String,
+    pub address: HostPort,
+    pub ip: Option<IpAddr>,
+    pub outcome: Outcome,
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// This gateway answers there, or a replica with the same keys.
+    Reached,
+    /// It has an IP, and nothing more could be checked.
+    Resolved,
+    Unresolved,
+    NoAnswer,
+    /// Something answers that consumers would refuse, or that is another controller.
+    Elsewhere,
+}
+
+impl Outcome {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Reached => "reaches this gateway",
+            Self::Resolved => "resolves",
+            Self::Unresolved => "does not resolve",
+            Self::NoAnswer => "does not answer",
+            Self::Elsewhere => "leads somewhere else",
+        }
+    }
+}
+
+pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Advertised> {
+    let controllers = config.controllers.values().flat_map(|controller| {
+        controller
+            .advertise
+            .iter()
+            .map(move |address| ("controller", &controller.name, address, Some(controller)))
+    });
+    // A service is not dialled: any answer would be the workload's, and prove nothing about the gateway.
+    let services =
+        config.services.values().map(|service| ("service", &service.name, &service.advertise, None));
+    let checks = stream::iter(controllers.chain(services)).map(async |(kind, name, address, controller)| {
+        let mut rows = resolve(kind, name, address, resolver).await;
+        let visits = rows.iter_mut().map(async |row| {
+            let ca_pem =
+                controller.and_then(|c| c.tls.as_ref().map(|tls| &*tls.ca).or(keys.map(Keys::ca_pem)));
+            if let (Some(controller), Some(ip), Some(Ok(ca))) = (controller, row.ip, ca_pem.map(tls::pinned))
+            {
+                (row.outcome, row.detail) = visit(controller, address, ip, &ca, config.health.timeout).await;
+            }
+        });
+        join_all(visits).await;
+        rows
+    });
+    let mut rows: Vec<Advertised> = checks.buffered(AT_ONCE).concat().await;
+    if let Some(hub) = &config.hub {
+        rows.extend(check_hub(hub, keys, resolver).await);
+    }
+    rows
+}
+
+async fn resolve(kind: &'static str, name: &str, address: &HostPort, resolver: &Resolver) -> Vec<Advertised> {
+    let row = |ip, outcome, detail| Advertised {
+        kind,
+        name: name.into(),
+        address: address.clone(),
+        ip,
+        outcome,
+        detail,
+    };
+    let ips = match &address.host {
+        Host::Ip(ip) => Ok(vec![*ip]),
+        Host::Name(host) => resolver.lookup(host).await,
+    };
+    match ips {
+        Ok(ips) => ips.into_iter().map(|ip| row(Some(ip), Outcome::Resolved, None)).collect(),
+        Err(error) => vec![row(None, Outcome::Unresolved, Some(error.to_string()))],
+    }
+}
+
+/// Connects as a consumer would.
+async fn visit(
+    controller: &Controller,
+    address: &HostPort,
+    ip: IpAddr,
+    ca: &CaCert,
+    limit: Duration,
+) -> (Outcome, Option<String>) {
+    let says = |outcome, detail: &dyn std::fmt::Display| (outcome, Some(detail.to_string()));
+    if matches!(scope_of(&Host::Ip(ip)), Scope::LinkLocal | Scope::Unknown) {
+        return says(Outcome::Elsewhere, &"the IP is unspecified, link-local or multicast");
+    }
+    let handshake = async {
+        let connector = TlsConnector::from(tls::client_config(ca).map_err(std::io::Error::other)?);
+        let socket = connect::tcp(SocketAddr::new(ip, address.port)).await?;
+        connector.connect(tls::server_name(ca, &address.host), socket).await
+    };
+    let stream = match timeout(2 * limit, handshake).await {
+        Ok(Ok(stream)) => stream,
+        // How rustls reports a wrong certificate, or a server that does not speak TLS.
+        Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+            return says(
+                Outcome::Elsewhere,
+                &format_args!("it has no certificate from this gateway's CA: {error}"),
+            );
+        }
+        Ok(Err(error)) => return says(Outcome::NoAnswer, &error),
+        Err(_) => return says(Outcome::NoAnswer, &"timed out"),
+    };
+    let login = async {
+        Client::open(stream, &address.to_string(), "/api").await?.login(&Credentials::Anonymous).await
+    };
+    match timeout(2 * limit, login).await {
+        Ok(Ok(login)) if login.controller == controller.uuid => (Outcome::Reached, None),
+        Ok(Ok(login)) => {
+            says(Outcome::Elsewhere, &format_args!("that port serves controller {}", login.controller))
+        }
+        Ok(Err(ClientError::UpgradeRefused { status: 421, .. })) => {
+            says(Outcome::Elsewhere, &"that port does not serve this address")
+        }
+        // The certificate has settled who it is. `allow_from` may well leave this machine out.
+        Ok(Err(error)) => says(Outcome::Reached, &error),
+        Err(_) => says(Outcome::Reached, &"a login through it timed out"),
+    }
+}
+
+/// Asks as one of the hub's sites would, with a token that is used for this alone.
+async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Advertised> {
+    let as_site = async {
+        let (keys, site) = (keys?, hub.sites.keys().next()?.clone());
+        let token = Secret::new(keys.sign(&SiteToken { id: trust::new_id(), site: site.to_string() }).ok()?);
+        let invitation =
+            Invitation { site, hubs: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
+        link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone())
+            .await
+            .ok()
+    };
+    let Some(found) = as_site.await else {
+        return join_all(hub.advertise.iter().map(|address| resolve("hub", "", address, resolver)))
+            .await
+            .concat();
+    };
+    let row = |found: link::Diagnosis| {
+        let failure = found.outcome.err();
+        let outcome = match failure.as_ref().map(|failure| failure.stage) {
+            None | Some("hello") => Outcome::Reached,
+            Some("dns") => Outcome::Unresolved,
+            Some("tcp") => Outcome::NoAnswer,
+            Some(_) => Outcome::Elsewhere,
+        };
+        let ip = if let Host::Ip(ip) = found.address.host { Some(ip) } else { None };
+        let detail = failure.map(|failure| failure.error);
+        Advertised { kind: "hub", name: String::new(), address: found.hub, ip, outcome, detail }
+    };
+    found.into_iter().map(row).collect()
+}
