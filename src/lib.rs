@@ -43,4 +43,8 @@ pub mod internal {
     pub mod fuzz {
         pub use crate::fuzz::*;
     }
+
+    pub mod sim {
+        pub use crate::sim::*;
+    }
 }

@@ -14,6 +14,7 @@ mod offers;
 mod revoke;
 mod rotate_key;
 mod run;
+mod sim;
 mod status;
 mod token;
 
@@ -51,6 +52,8 @@ enum Command {
     Completions(completions::Args),
     #[command(hide = true)]
     ManPages(completions::ManPages),
+    #[command(hide = true)]
+    Sim(sim::Args),
 }
 
 impl Command {
@@ -71,6 +74,7 @@ impl Command {
             Self::RotateKey(args) => rotate_key::run(args),
             Self::Completions(args) => completions::run(args),
             Self::ManPages(args) => completions::write_man_pages(args),
+            Self::Sim(args) => sim::run(args).await,
         }
     }
 }

@@ -1,0 +1,240 @@
+//! How a consumer reaches a controller: its routes, Juju's dialling rules, and plain HTTPS.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::select_ok;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use parking_lot::RwLock;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_tungstenite::tungstenite;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Connection;
+use crate::sim::{ANONYMOUS, Fault, SERVER_NAME, crypto, websocket_config};
+
+/// For TCP, TLS, the upgrade and Login together.
+pub const DIAL_BUDGET: Duration = Duration::from_secs(2);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+/// Go's defaults.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+const HTTP_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_BODY: usize = 1 << 20;
+
+pub(super) type Tls = tokio_rustls::client::TlsStream<TcpStream>;
+
+/// The consumer's whole network, standing in for DNS and routing: an address that is not listed is
+/// unreachable, and no packet is sent. Clones share one table.
+#[derive(Clone, Debug, Default)]
+pub struct Routes(Arc<RwLock<BTreeMap<String, Vec<SocketAddr>>>>);
+
+impl Routes {
+    /// Makes `address`, a `host:port`, lead to `socket` too.
+    pub fn add(&self, address: &str, socket: SocketAddr) {
+        self.0.write().entry(address.to_owned()).or_default().push(socket);
+    }
+
+    /// Makes a socket reachable under its own address.
+    pub fn allow(&self, socket: SocketAddr) {
+        self.add(&socket.to_string(), socket);
+    }
+
+    pub fn remove(&self, address: &str) {
+        self.0.write().remove(address);
+    }
+
+    /// Connects as an application would, and returns the first line that it is sent.
+    pub async fn greeting(&self, address: &str) -> Result<String, Fault> {
+        let exchange = async {
+            let mut line = String::new();
+            let mut reader = BufReader::new(self.connect(address).await?.take(1024));
+            match reader.read_line(&mut line).await.map_err(Fault::uncoded)? {
+                0 => Err(Fault::uncoded(format!("{address} closed the connection"))),
+                _ => Ok(line.trim_end().to_owned()),
+            }
+        };
+        timeout(DIAL_BUDGET, exchange)
+            .await
+            .map_err(|_| Fault::uncoded(format!("{address} did not answer")))?
+    }
+
+    fn sockets(&self, address: &str) -> Vec<SocketAddr> {
+        self.0.read().get(address).cloned().unwrap_or_default()
+    }
+
+    async fn connect(&self, address: &str) -> Result<TcpStream, Fault> {
+        first_success(self.sockets(address).into_iter().map(connect), || no_route(address)).await
+    }
+}
+
+/// A controller as a consumer stores it.
+#[derive(Clone)]
+pub struct Remote {
+    pub addresses: Vec<String>,
+    ca_pem: Arc<str>,
+    routes: Routes,
+    connector: TlsConnector,
+}
+
+impl Remote {
+    /// Like Juju, this trusts only the first certificate of `ca_pem`.
+    pub fn new(routes: &Routes, addresses: Vec<String>, ca_pem: &str) -> Result<Self, Fault> {
+        if addresses.is_empty() {
+            return Err(Fault::uncoded("the controller has no addresses"));
+        }
+        let unusable =
+            |error: &dyn std::fmt::Display| Fault::uncoded(format!("unusable CA certificate: {error}"));
+        let mut roots = rustls::RootCertStore::empty();
+        let ca = CertificateDer::from_pem_slice(ca_pem.as_bytes()).map_err(|error| unusable(&error))?;
+        roots.add(ca).map_err(|error| unusable(&error))?;
+        let mut config = rustls::ClientConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()
+            .map_err(Fault::uncoded)?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        config.resumption = rustls::client::Resumption::disabled();
+        Ok(Self {
+            addresses,
+            ca_pem: ca_pem.into(),
+            routes: routes.clone(),
+            connector: Arc::new(config).into(),
+        })
+    }
+
+    /// A controller or gateway at one socket, reached under that address.
+    pub fn at(socket: SocketAddr, ca_pem: &str) -> Result<Self, Fault> {
+        let routes = Routes::default();
+        routes.allow(socket);
+        Self::new(&routes, vec![socket.to_string()], ca_pem)
+    }
+
+    pub fn ca_pem(&self) -> &str {
+        &self.ca_pem
+    }
+
+    /// Logs in to a model, or else the controller, as a consumer's workers do: within [`DIAL_BUDGET`].
+    pub async fn anonymous(&self, model_uuid: Option<&str>) -> Result<Connection, Fault> {
+        let path = model_uuid.map_or_else(|| "/api".to_owned(), |uuid| format!("/model/{uuid}/api"));
+        let last_retry = Instant::now() + DIAL_BUDGET - RETRY_DELAY;
+        let attempt = async {
+            let connection = self.race(&path, last_retry).await?;
+            let result = connection.login(ANONYMOUS, "", json!(null)).await?;
+            match model_uuid {
+                Some(uuid) if result["model-tag"] != format!("model-{uuid}") => {
+                    Err(Fault::uncoded("wrong model"))
+                }
+                _ => Ok(connection),
+            }
+        };
+        timeout(DIAL_BUDGET, attempt).await.map_err(|_| Fault::uncoded("no login within 2 s"))?
+    }
+
+    /// Logs in to the controller with a password.
+    pub async fn user(&self, name: &str, password: &str) -> Result<Connection, Fault> {
+        let connection = self.open("/api").await?;
+        connection.login(&format!("user-{name}"), password, json!(null)).await?;
+        Ok(connection)
+    }
+
+    /// Upgrades and no more, with one attempt at each address.
+    pub async fn open(&self, path: &str) -> Result<Connection, Fault> {
+        self.race(path, Instant::now()).await
+    }
+
+    /// Dials every address at once. The first finished upgrade wins, whether or not its Login would work.
+    async fn race(&self, path: &str, last_retry: Instant) -> Result<Connection, Fault> {
+        let mut candidates = Vec::new();
+        for address in &self.addresses {
+            candidates.extend(self.routes.sockets(address).into_iter().map(|socket| (address, socket)));
+        }
+        fastrand::shuffle(&mut candidates);
+        let attempts = candidates.into_iter().map(|(address, socket)| async move {
+            loop {
+                match self.upgrade(address, socket, path).await {
+                    Err(_) if Instant::now() + RETRY_DELAY < last_retry => {
+                        tokio::time::sleep(RETRY_DELAY).await
+                    }
+                    outcome => return outcome,
+                }
+            }
+        });
+        first_success(attempts.collect::<Vec<_>>(), || no_route(&self.addresses.join(", "))).await
+    }
+
+    async fn upgrade(&self, address: &str, socket: SocketAddr, path: &str) -> Result<Connection, Fault> {
+        let tls = self.secure(connect(socket).await?).await?;
+        let url = format!("wss://{address}{path}");
+        match tokio_tungstenite::client_async_with_config(url, tls, Some(websocket_config())).await {
+            Ok((socket, _)) => {
+                Ok(Connection::start(socket, Self { addresses: vec![address.into()], ..self.clone() }))
+            }
+            Err(tungstenite::Error::Http(response)) => {
+                let body = String::from_utf8_lossy(response.body().as_deref().unwrap_or_default());
+                Err(Fault::uncoded(format!("HTTP {}: {}", response.status().as_u16(), body.trim())))
+            }
+            Err(error) => Err(Fault::uncoded(error)),
+        }
+    }
+
+    /// Makes one request of the first address, on a connection of its own. Returns the status and the body.
+    pub async fn http(&self, method: &str, target: &str, body: &str) -> Result<(u16, String), Fault> {
+        let address = self.addresses.first().map_or("", String::as_str);
+        let tcp =
+            timeout(HTTP_CONNECT_TIMEOUT, self.routes.connect(address)).await.map_err(Fault::uncoded)??;
+        let tls = TokioIo::new(self.secure(tcp).await?);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(tls).await.map_err(Fault::uncoded)?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+
+        let mut request = http::Request::builder().method(method).uri(target);
+        request = request.header("Host", address).header("Bakery-Protocol-Version", "3");
+        if !body.is_empty() {
+            request = request.header("Content-Type", "application/json");
+        }
+        let request = request.body(Full::new(Bytes::from(body.to_owned()))).map_err(Fault::uncoded)?;
+        let (head, body) = sender.send_request(request).await.map_err(Fault::uncoded)?.into_parts();
+        let body = Limited::new(body, MAX_BODY).collect().await.map_err(Fault::uncoded)?.to_bytes();
+        Ok((head.status.as_u16(), String::from_utf8_lossy(&body).into_owned()))
+    }
+
+    async fn secure(&self, tcp: TcpStream) -> Result<Tls, Fault> {
+        let name = ServerName::try_from(SERVER_NAME).map_err(Fault::uncoded)?;
+        self.connector.connect(name, tcp).await.map_err(Fault::uncoded)
+    }
+}
+
+async fn connect(socket: SocketAddr) -> Result<TcpStream, Fault> {
+    let attempt = async {
+        let stream = TcpStream::connect(socket).await?;
+        stream.set_nodelay(true)?;
+        let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+        Ok(stream)
+    };
+    attempt.await.map_err(|error: std::io::Error| Fault::uncoded(format!("{socket}: {error}")))
+}
+
+async fn first_success<T>(
+    attempts: impl IntoIterator<Item = impl Future<Output = Result<T, Fault>>>,
+    if_none: impl FnOnce() -> Fault,
+) -> Result<T, Fault> {
+    let attempts: Vec<_> = attempts.into_iter().map(Box::pin).collect();
+    if attempts.is_empty() {
+        return Err(if_none());
+    }
+    select_ok(attempts).await.map(|(winner, _)| winner)
+}
+
+fn no_route(address: &str) -> Fault {
+    Fault::uncoded(format!("no route to {address}"))
+}

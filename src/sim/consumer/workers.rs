@@ -1,0 +1,146 @@
+//! The long-lived workers: one for each consumed offer, and an address updater for each controller.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{Connection, Consumed, Remote, Saas, SaasStatus, Shared};
+use crate::sim::{Fault, items, strings, text};
+
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) async fn keep_relating(saas: Saas) {
+    let (offer, consumer) = (&saas.offer, &saas.offer.consumer);
+    while let Err(fault) = relate_until_terminated(&saas).await {
+        *offer.status.lock() = SaasStatus::Error(fault);
+        consumer.counts.lock().restarts += 1;
+        sleep(consumer.restart_delay).await;
+    }
+    *offer.status.lock() = SaasStatus::Terminated;
+    consumer.counts.lock().terminations += 1;
+}
+
+async fn relate_until_terminated(saas: &Saas) -> Result<(), Fault> {
+    let offer = &saas.offer;
+    let connection = &offer.connect().await?;
+    offer.consumer.counts.lock().logins += 1;
+    let item = json!({"offer-uuid": offer.uuid, "macaroons": [offer.macaroon], "bakery-version": 3});
+    let first = match offer.call(connection, "WatchOfferStatus", item).await {
+        Err(fault) if fault.code == Fault::NOT_FOUND => return Ok(()),
+        first => first?,
+    };
+    *offer.status.lock() = SaasStatus::Active;
+
+    let until_terminated = async {
+        let mut event = first.clone();
+        while !items(&event["changes"]).iter().any(|change| change["status"]["status"] == "terminated") {
+            event = connection.next("OfferStatusWatcher", &first["watcher-id"]).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        outcome = until_terminated => outcome,
+        Err(fault) = run_relations(saas, connection) => Err(fault),
+        never = ping(connection) => match never {},
+    }
+}
+
+async fn run_relations(saas: &Saas, connection: &Connection) -> Result<Infallible, Fault> {
+    let (mut relations, mut started) = (saas.relations.subscribe(), 0);
+    let mut running = FuturesUnordered::new();
+    loop {
+        for relation in relations.borrow_and_update().iter().skip(started) {
+            running.push(relation.clone().run(connection));
+            started += 1;
+        }
+        tokio::select! {
+            Some(outcome) = running.next() => outcome?,
+            added = relations.changed() => added.map_err(Fault::uncoded)?,
+        }
+    }
+}
+
+/// Juju 2.9 and 3.x do nothing about a failed ping but stop sending them.
+async fn ping(connection: &Connection) -> Infallible {
+    loop {
+        sleep(PING_INTERVAL).await;
+        if connection.call("Pinger", "Ping", json!({})).await.is_err() {
+            return std::future::pending().await;
+        }
+    }
+}
+
+impl Consumed {
+    /// Follows one redirect, and stores its target if that works.
+    async fn connect(&self) -> Result<Connection, Fault> {
+        let target = match self.controller()?.anonymous(Some(&self.model_uuid)).await {
+            Err(fault) if fault.code == Fault::REDIRECT => fault.info,
+            outcome => return outcome,
+        };
+        let addresses =
+            items(&target["servers"]).iter().flat_map(items).map(|server| match text(&server["value"]) {
+                ipv6 if ipv6.contains(':') => format!("[{ipv6}]:{}", server["port"]),
+                host => format!("{host}:{}", server["port"]),
+            });
+        let remote = Remote::new(&self.consumer.routes, addresses.collect(), text(&target["ca-cert"]))?;
+        let connection = remote.anonymous(Some(&self.model_uuid)).await?;
+        let tag = text(&target["controller-tag"]).to_owned();
+        self.consumer.controllers.lock().insert(tag.clone(), remote);
+        *self.controller_tag.lock() = tag;
+        Ok(connection)
+    }
+
+    pub(super) async fn call(
+        &self,
+        connection: &Connection,
+        method: &str,
+        item: Value,
+    ) -> Result<Value, Fault> {
+        let outcome = connection.call_renewing(method, item).await;
+        self.consumer.counts.lock().discharges += connection.take_discharge_count();
+        outcome
+    }
+}
+
+pub(super) async fn keep_addresses(consumer: Arc<Shared>, tag: String) {
+    while update_addresses(&consumer, &tag).await.is_err() {
+        sleep(consumer.restart_delay).await;
+    }
+    consumer.counts.lock().updaters_ended += 1;
+}
+
+/// Saves whatever addresses the controller reports, untested, along with the CA that was stored at the start.
+async fn update_addresses(consumer: &Shared, tag: &str) -> Result<(), Fault> {
+    let mut remote = consumer.controller(tag)?;
+    loop {
+        let connection = remote.anonymous(None).await?;
+        let reported = tokio::select! {
+            reported = other_addresses(&connection, &remote.addresses) => reported,
+            never = ping(&connection) => match never {},
+        };
+        remote.addresses = match reported {
+            Err(fault) if fault.code.is_empty() && connection.ended_cleanly() => return Ok(()),
+            reported => reported?,
+        };
+        consumer.controllers.lock().insert(tag.to_owned(), remote.clone());
+    }
+}
+
+async fn other_addresses(connection: &Connection, known: &[String]) -> Result<Vec<String>, Fault> {
+    let watcher = connection.call_one("CrossController", "WatchControllerInfo", json!({})).await?;
+    loop {
+        let info = connection.call_one("CrossController", "ControllerInfo", json!({})).await?;
+        match strings(&info["addresses"]) {
+            addresses if addresses.is_empty() => {
+                return Err(Fault::new("not valid", "no controller addresses"));
+            }
+            addresses if addresses != known => return Ok(addresses),
+            _ => connection.next("NotifyWatcher", &watcher["NotifyWatcherId"]).await?,
+        };
+    }
+}
