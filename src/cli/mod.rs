@@ -4,6 +4,7 @@ mod admit;
 mod check;
 mod completions;
 mod consume;
+mod demo;
 mod doctor;
 mod grant;
 mod init;
@@ -36,6 +37,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Demo(demo::Args),
     Init(init::Args),
     Offers(offers::Args),
     Grant(grant::Args),
@@ -59,6 +61,7 @@ enum Command {
 impl Command {
     async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Demo(args) => demo::run(args).await,
             Self::Init(args) => init::run(args).await,
             Self::Offers(args) => offers::run(args).await,
             Self::Grant(args) => grant::run(args).await,
