@@ -4,7 +4,9 @@
 
 mod harness;
 
+mod addresses;
 mod demo;
+mod doctor;
 mod refusals;
 mod relations;
 mod routing;

@@ -1,11 +1,15 @@
 //! What the tests share: a folder to run commands in, a gateway process, and a whole scene around one.
 
+mod connect_proxy;
+mod dns;
 mod folder;
 mod gateway;
 
 use std::time::Duration;
 
 pub use cmr_gateway::internal::sim::*;
+pub use connect_proxy::ConnectProxy;
+pub use dns::{Dns, Outage};
 pub use folder::Folder;
 pub use gateway::Gateway;
 use serde_json::{Value, json};
@@ -70,6 +74,11 @@ pub fn offerer(nodes: usize) -> Offerer {
 /// share, unless `extra` starts with its own `listen` or `links`.
 pub fn controller(name: &str, offerer: &Offerer, extra: &str) -> String {
     let addresses: Vec<_> = offerer.addresses().iter().map(ToString::to_string).collect();
+    controller_at(name, offerer, &addresses, extra)
+}
+
+/// [`controller`], with other `addresses` than those of its nodes.
+pub fn controller_at(name: &str, offerer: &Offerer, addresses: &[String], extra: &str) -> String {
     let has_entrance = extra.starts_with("listen") || extra.starts_with("links");
     let listen = if has_entrance { "" } else { "listen = \"127.0.0.1:0\"\n" };
     format!(
