@@ -1,0 +1,123 @@
+# promtool test rules alerts.test.yml
+# Each alert is quiet at the first time given, and fires at the second.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="cmr-gateway", instance="gw:17080"}'
+        values: 1 0 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewayDown, eval_time: 2m}
+      - alertname: CmrGatewayDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: cmr-gateway, instance: "gw:17080"}
+            exp_annotations: {summary: "gw:17080 does not answer."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_controller_healthy{controller="prod"}'
+        values: 1 0 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewayControllerUnreachable, eval_time: 1m}
+      - alertname: CmrGatewayControllerUnreachable
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, controller: prod}
+            exp_annotations: {summary: "prod has no healthy address. Run cmr-gateway doctor."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_discharge_failures_total{controller="prod"}'
+        values: 3x5 4x5
+    alert_rule_test:
+      - {alertname: CmrGatewayDischargesFailing, eval_time: 4m}
+      - alertname: CmrGatewayDischargesFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, controller: prod}
+            exp_annotations: {summary: "A discharge for prod failed. Look for suspended relations in juju status."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_controller_addresses{controller="prod", state="unhealthy"}'
+        values: 1x40
+    alert_rule_test:
+      - {alertname: CmrGatewayAddressUnhealthy, eval_time: 20m}
+      - alertname: CmrGatewayAddressUnhealthy
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, controller: prod, state: unhealthy}
+            exp_annotations: {summary: "An address of prod is failing. Run cmr-gateway doctor."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_service_healthy{service="postgres"}'
+        values: 1 0 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewayServiceDown, eval_time: 1m}
+      - alertname: CmrGatewayServiceDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, service: postgres}
+            exp_annotations: {summary: "postgres has no healthy target. Run cmr-gateway doctor."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_link_open_sessions{link="public"}'
+        values: 2 1 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewayLinkDown, eval_time: 2m}
+      - alertname: CmrGatewayLinkDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, link: public}
+            exp_annotations: {summary: "Link public reaches no hub. Run cmr-gateway doctor."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_site_open_sessions{site="dc1"}'
+        values: 1 0 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewaySiteUnlinked, eval_time: 2m}
+      - alertname: CmrGatewaySiteUnlinked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: dc1}
+            exp_annotations: {summary: "Site dc1 has no link to this hub."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_last_reload_successful{instance="gw:17080"}'
+        values: 1 0 1 0x5
+    alert_rule_test:
+      - {alertname: CmrGatewayReloadFailed, eval_time: 2m}
+      - alertname: CmrGatewayReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "gw:17080"}
+            exp_annotations: {summary: "The files on disk are not in force, and a restart may fail. Run cmr-gateway status."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_certificate_expiry_time_seconds{role="tls_cert", name="prod"}'
+        values: 2592180x9
+    alert_rule_test:
+      - {alertname: CmrGatewayCertificateExpiring, eval_time: 2m}
+      - alertname: CmrGatewayCertificateExpiring
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, role: tls_cert, name: prod}
+            exp_annotations: {summary: "A tls_cert certificate has under 30 days left. Run cmr-gateway check."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_refusals_total{at="prod", reason="max_connections"}'
+        values: 0+5x20
+    alert_rule_test:
+      - {alertname: CmrGatewayLimitReached, eval_time: 5m}
+      - alertname: CmrGatewayLimitReached
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, at: prod, reason: max_connections}
+            exp_annotations: {summary: "prod keeps refusing callers over limits.max_connections."}

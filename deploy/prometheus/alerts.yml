@@ -1,0 +1,71 @@
+# Example alert rules. They assume a scrape job named cmr-gateway.
+groups:
+  - name: cmr-gateway
+    rules:
+      - alert: CmrGatewayDown
+        expr: up{job="cmr-gateway"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+
+      - alert: CmrGatewayControllerUnreachable
+        expr: cmr_gateway_controller_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.controller }} has no healthy address. Run cmr-gateway doctor."
+
+      - alert: CmrGatewayDischargesFailing
+        expr: increase(cmr_gateway_discharge_failures_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A discharge for {{ $labels.controller }} failed. Look for suspended relations in juju status."
+
+      - alert: CmrGatewayAddressUnhealthy
+        expr: cmr_gateway_controller_addresses{state="unhealthy"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "An address of {{ $labels.controller }} is failing. Run cmr-gateway doctor."
+
+      - alert: CmrGatewayServiceDown
+        expr: cmr_gateway_service_healthy == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.service }} has no healthy target. Run cmr-gateway doctor."
+
+      - alert: CmrGatewayLinkDown
+        expr: cmr_gateway_link_open_sessions == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Link {{ $labels.link }} reaches no hub. Run cmr-gateway doctor."
+
+      - alert: CmrGatewaySiteUnlinked
+        expr: cmr_gateway_site_open_sessions == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Site {{ $labels.site }} has no link to this hub."
+
+      - alert: CmrGatewayReloadFailed
+        expr: cmr_gateway_last_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files on disk are not in force, and a restart may fail. Run cmr-gateway status."
+
+      - alert: CmrGatewayCertificateExpiring
+        expr: cmr_gateway_certificate_expiry_time_seconds - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.role }} certificate has under 30 days left. Run cmr-gateway check."
+
+      - alert: CmrGatewayLimitReached
+        expr: rate(cmr_gateway_refusals_total{reason=~"max_.*"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.at }} keeps refusing callers over limits.{{ $labels.reason }}."
