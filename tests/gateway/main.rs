@@ -5,9 +5,14 @@
 mod harness;
 
 mod addresses;
+mod admin;
+mod check;
 mod demo;
 mod doctor;
+mod edits;
 mod refusals;
 mod relations;
+mod reload;
+mod replicas;
 mod routing;
 mod users;

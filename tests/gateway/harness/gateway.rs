@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::Child;
 
-use super::{Consumer, Folder, Remote, Routes, consumer, eventually, until};
+use super::{Consumer, Folder, Remote, Routes, consumer, eventually, poll, until};
 
 /// Dropping it kills the process, and prints its log if the test is failing.
 pub struct Gateway {
@@ -127,6 +127,14 @@ impl Gateway {
 
     pub async fn status(&self) -> Value {
         serde_json::from_str(&self.admin("/v1/status").await.1).unwrap()
+    }
+
+    pub async fn await_route(&self, path: &str, code: u16) {
+        poll(path, async || (self.admin(path).await.0 == code).then_some(())).await;
+    }
+
+    pub async fn await_status(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        poll(what, async || Some(self.status().await).filter(&condition)).await
     }
 }
 

@@ -5,7 +5,7 @@ mod dns;
 mod folder;
 mod gateway;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use cmr_gateway::internal::sim::*;
 pub use connect_proxy::ConnectProxy;
@@ -115,6 +115,18 @@ pub async fn exchange(offerer: &Offerer, relation: &Relation, word: &str) {
 
 pub async fn until(what: &str, mut condition: impl FnMut() -> bool) {
     eventually(what, || condition().then_some(())).await.unwrap();
+}
+
+/// [`eventually`] for a probe that itself has to wait.
+pub async fn poll<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        if let Some(found) = probe().await {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 }
 
 #[track_caller]

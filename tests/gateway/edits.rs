@@ -1,0 +1,89 @@
+//! `revoke` and `admit` against a running gateway. No signal is sent: the changed file is enough.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// A connection on which this offer file's macaroon has been used.
+async fn watching(scene: &Scene, details: &Value) -> Connection {
+    let item =
+        json!({"offer-uuid": scene.offer().uuid, "macaroons": [details["macaroon"]], "bakery-version": 3});
+    let connection = scene.connect().await;
+    connection.call_renewing("WatchOfferStatus", item).await.unwrap();
+    connection
+}
+
+#[tokio::test]
+async fn revoking_a_grant_closes_its_connections_and_no_others() {
+    let scene = Scene::start("# A comment to keep.").await;
+    let (gateway, details) = (&scene.gateway, scene.grant().await);
+    let doomed = watching(&scene, &details).await;
+    let status = gateway.status().await;
+    let id = status["controllers"][0]["traffic"]["consumers"][0]["grant"].as_str().unwrap();
+    let (_saas, bystander) = scene.relate().await;
+
+    let before = gateway.folder.read("cmr-gateway.toml");
+    assert!(gateway.folder.succeed(&["revoke", "--id", id, "--print"]).await.contains(id));
+    assert_eq!(gateway.folder.read("cmr-gateway.toml"), before);
+    assert!(gateway.folder.succeed(&["revoke", "--id", &id.to_uppercase()]).await.contains("now revoked"));
+    until("the connection to close", || !doomed.is_open()).await;
+    assert_eq!(scene.watch_offer(&details["macaroon"]).await.unwrap_err().code, Fault::UNAUTHORIZED);
+    exchange(&scene.offerer, &bystander, "later").await;
+    assert_eq!(scene.consumer.counts(), Counts { logins: 1, ..Counts::default() });
+
+    assert!(gateway.folder.succeed(&["revoke", "--id", id]).await.contains("already revoked"));
+    assert!(gateway.folder.read("cmr-gateway.toml").ends_with(&before));
+}
+
+#[tokio::test]
+async fn revoking_a_user_closes_that_users_connections_and_no_others() {
+    let scene = Scene::start("user_logins = true").await;
+    let (folder, details) = (&scene.gateway.folder, scene.grant().await);
+    let admin = scene.gateway.remote("prod").user("admin", "admin-password").await.unwrap();
+    let bystander = watching(&scene, &admin.consume_details(OFFER_URL).await.unwrap()).await;
+    let doomed = watching(&scene, &details).await;
+
+    for wrong in
+        [&["revoke"][..], &["revoke", "--user=alice"], &["revoke", "--user=alice", "--controller=prd"]]
+    {
+        assert_eq!(folder.run(wrong).await.code, Some(2), "{wrong:?}");
+    }
+    folder.succeed(&["revoke", "--user", "Alice@local", "--controller", "prod"]).await;
+    until("the connection to close", || !doomed.is_open()).await;
+    assert_eq!(scene.watch_offer(&details["macaroon"]).await.unwrap_err().code, Fault::UNAUTHORIZED);
+    for connection in [admin, bystander] {
+        connection.call("Pinger", "Ping", json!({})).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn admit_records_what_the_gateway_saw() {
+    let scene = Scene::start("auth = \"observe\"\nallow_from = [\"127.0.0.1\"]").await;
+    let (gateway, folder, offer) = (&scene.gateway, &scene.gateway.folder, scene.offer());
+    let old = scene.offerer.consume_details(OFFER_URL, "alice").unwrap();
+    scene.watch_offer(&old["macaroon"]).await.unwrap();
+    let status = gateway.status().await;
+    let fingerprint = status["controllers"][0]["traffic"]["unadmitted"][0]["fingerprint"].as_str().unwrap();
+    let tables = folder.run(&["status"]).await.stdout;
+    assert!(tables.contains(fingerprint) && tables.contains("1 macaroon still to be admitted"), "{tables}");
+
+    let unknown = folder.run(&["admit", &"0".repeat(32)]).await;
+    assert!(unknown.code == Some(1) && unknown.stderr.contains("no gateway lists"), "{unknown:?}");
+
+    // With no gateway to ask, the same claims give the same edit.
+    let (offline, claims) =
+        (Folder::empty(), [("model", &*offer.model_uuid), ("offer", &offer.uuid), ("user", "alice")]);
+    offline.configure(&controller("prod", &scene.offerer, ""));
+    let flags = claims.map(|(flag, value)| format!("--{flag}={value}"));
+    let by_hand = offline
+        .succeed(&["admit", fingerprint, "--print", "--controller=prod", &flags[0], &flags[1], &flags[2]])
+        .await;
+    assert_eq!(folder.succeed(&["admit", fingerprint, "--print"]).await, by_hand);
+
+    assert!(folder.succeed(&["admit", fingerprint]).await.contains("now admitted"));
+    folder.edit(|config| config["controllers"]["prod"]["auth"] = "enforce".into());
+    gateway.reload().await.unwrap();
+    scene.watch_offer(&old["macaroon"]).await.unwrap();
+    assert_eq!(gateway.status().await["controllers"][0]["traffic"]["unadmitted"], json!([]));
+    assert!(folder.succeed(&["admit", fingerprint]).await.contains("already admitted"));
+}

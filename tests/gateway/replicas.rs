@@ -1,0 +1,141 @@
+//! Stopping a gateway, and running two.
+
+use std::net::SocketAddr;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+use crate::harness::*;
+
+/// Stands in front of `target`, and holds its answers back while the switch is false.
+async fn valve(target: SocketAddr) -> (SocketAddr, watch::Sender<bool>) {
+    let (listener, (switch, is_open)) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), watch::channel(true));
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            let (mut from_near, mut to_near) = near.into_split();
+            let (mut from_far, mut to_far) = TcpStream::connect(target).await.unwrap().into_split();
+            let (mut is_open, mut buffer) = (is_open.clone(), [0; 4096]);
+            tokio::spawn(async move { tokio::io::copy(&mut from_near, &mut to_far).await });
+            tokio::spawn(async move {
+                while let Ok(length @ 1..) = from_far.read(&mut buffer).await
+                    && is_open.wait_for(|&is_open| is_open).await.is_ok()
+                    && to_near.write_all(&buffer[..length]).await.is_ok()
+                {}
+            });
+        }
+    });
+    (address, switch)
+}
+
+fn watch_offer(offerer: &Offerer, macaroons: Value) -> Value {
+    json!({"args": [{"offer-uuid": offerer.world().offers[0].uuid, "macaroons": macaroons, "bakery-version": 3}]})
+}
+
+/// Offers an expired macaroon, and returns the controller's challenge.
+async fn challenge(offerer: &Offerer, connection: &Connection, details: &Value) -> Value {
+    offerer.expire_macaroons();
+    let params = watch_offer(offerer, json!([details["macaroon"]]));
+    let fault = connection.call_one("CrossModelRelations", "WatchOfferStatus", params).await.unwrap_err();
+    assert_eq!(fault.code, Fault::DISCHARGE_REQUIRED);
+    fault.info["bakery-macaroon"].clone()
+}
+
+async fn connect(offerer: &Offerer, gateway: &Gateway) -> Result<Connection, Fault> {
+    gateway.remote("prod").anonymous(Some(&offerer.world().offers[0].model_uuid)).await
+}
+
+#[tokio::test]
+async fn a_drain_stops_readiness_then_calls_then_discharges() {
+    let (offerer, workload) = (offerer(1), Server::workload(Port::ANY_ON_LOOPBACK, "hello").unwrap());
+    let ((address, answers), service) =
+        (valve(offerer.address(0)).await, Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+    let rest = format!(
+        "[services.db]\ntargets = '{}'\nadvertise = 'db.test:1'\nallow_from = '127.0.0.1'\nlisten = '{}'\n\
+         [health]\ntimeout = '60s'\n[limits]\ndrain_timeout = '60s'",
+        workload.address(),
+        service.address(),
+    );
+    let config =
+        controller("prod", &offerer, &rest).replace(&offerer.address(0).to_string(), &address.to_string());
+    let mut gateway = Gateway::start(&config).await;
+    let details = gateway.folder.grant("prod", OFFER_URL, &[]).await;
+    let (idle, busy) =
+        (connect(&offerer, &gateway).await.unwrap(), connect(&offerer, &gateway).await.unwrap());
+    let challenge = challenge(&offerer, &idle, &details).await;
+    // An open connection to a service keeps the gateway draining for as long as the test needs.
+    let mut holder = TcpStream::connect(service.address()).await.unwrap();
+    holder.read_u8().await.unwrap();
+
+    answers.send_replace(false);
+    let in_flight = busy.call(
+        "CrossModelRelations",
+        "WatchOfferStatus",
+        watch_offer(&offerer, json!([details["macaroon"]])),
+    );
+    let stop = async {
+        until("the call", || offerer.books().calls_named("CrossModelRelations.WatchOfferStatus").len() == 2)
+            .await;
+        gateway.signal(Signal::TERM);
+        gateway.await_route("/readyz", 503).await;
+        until("the idle connection to close", || !idle.is_open()).await;
+        assert!(busy.is_open() && connect(&offerer, &gateway).await.is_err());
+        answers.send_replace(true);
+    };
+    let (answer, ()) = tokio::join!(in_flight, stop);
+    assert_eq!(answer.unwrap()["results"][0]["error"]["code"], Fault::DISCHARGE_REQUIRED);
+    assert_eq!((idle.closed().await, busy.closed().await), (1011, 1011));
+
+    idle.discharge(&challenge, None).await.unwrap();
+    assert_eq!(gateway.admin("/healthz").await.0, 200);
+    assert!(gateway.folder.run(&["status"]).await.stdout.starts_with("cmr-gateway is draining"));
+    drop(holder);
+    assert!(eventually("the exit", || gateway.process.try_wait().unwrap()).await.unwrap().success());
+}
+
+/// Two gateways with the same configuration, but for the admin port, and the same keys.
+async fn pair(offerer: &Offerer) -> (Gateway, Gateway) {
+    let config = controller("prod", offerer, "user_logins = true");
+    let (first, folder) = (Gateway::start(&config).await, Folder::empty());
+    folder.configure(&format!("keys_dir = {:?}\n{config}", first.folder.path("keys")));
+    folder.write("keys/ca.pem", &first.folder.read("keys/ca.pem"));
+    (first, Gateway::start_in(folder, "info").await)
+}
+
+#[tokio::test]
+async fn replicas_accept_each_others_grants_and_discharges() {
+    let offerer = offerer(1);
+    let (first, second) = pair(&offerer).await;
+    for (one, other) in [(&first, &second), (&second, &first)] {
+        let alice = one.remote("prod").user("alice", "alice-password").await.unwrap();
+        let details = alice.consume_details(OFFER_URL).await.unwrap();
+        let (at_one, at_other) =
+            (connect(&offerer, one).await.unwrap(), connect(&offerer, other).await.unwrap());
+        let renewed = at_one.discharge(&challenge(&offerer, &at_other, &details).await, None).await.unwrap();
+        for connection in [at_one, at_other] {
+            let params = watch_offer(&offerer, renewed.clone());
+            connection.call_one("CrossModelRelations", "WatchOfferStatus", params).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_relation_moves_to_the_other_replica_when_its_own_stops() {
+    let offerer = offerer(1);
+    let (mut first, second) = pair(&offerer).await;
+    let (consumer, details) = (first.consumer(), first.folder.grant("prod", OFFER_URL, &[]).await);
+    let (_saas, relation) = relate(&offerer, &consumer, &details).await;
+    second.add_routes(&first.routes);
+
+    first.signal(Signal::TERM);
+    assert!(eventually("the exit", || first.process.try_wait().unwrap()).await.unwrap().success());
+    offerer.expire_macaroons();
+    exchange(&offerer, &relation, "moved").await;
+    assert_eq!(second.status().await["controllers"][0]["traffic"]["consumers"][0]["user"], "alice");
+    assert_eq!(consumer.counts().updaters_ended, 0);
+    assert_unharmed(&consumer);
+}
