@@ -52,8 +52,10 @@ pub struct Status {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListenerStatus {
-    /// What the socket is for, as in the log.
+    /// `admin`, `controller`, `service`, `hub` or `site`.
     pub role: String,
+    /// Of that controller, service or site. A socket that controllers share is named by its address.
+    pub name: String,
     pub configured: SocketAddr,
     /// What is bound, which differs from `configured` if that has port 0.
     pub address: SocketAddr,

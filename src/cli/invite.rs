@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.config.load()?;
+    let config = crate::config::load_for_setup(&args.config.path)?;
     let (file, output) = (args.config.path.display(), args.output.display());
     let Some(hub) = &config.hub else {
         bail!(Usage(format!("{file} has no [hub] table; run `invite` on the hub, or add one")));

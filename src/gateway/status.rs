@@ -26,8 +26,13 @@ impl Source for Running {
     fn status(&self) -> Status {
         let generation = self.current();
         let listeners = generation.doors.iter().filter_map(|(&configured, door)| {
-            let role = door.target.role().0.to_owned();
-            Some(ListenerStatus { role, configured, address: self.sockets.bound(configured)? })
+            let (role, name) = door.target.role();
+            Some(ListenerStatus {
+                role: role.into(),
+                name: name.into(),
+                configured,
+                address: self.sockets.bound(configured)?,
+            })
         });
         let controllers = generation.backends.values().map(|backend| {
             ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())

@@ -55,8 +55,14 @@ impl Books {
     }
 
     fn first_use(&mut self, pass: &Pass) {
-        self.presences.reserve_exact(1);
-        self.presences.push(self.backend.traffic.join(pass, self.source, self.last_activity));
+        let presence = self.backend.traffic.join(pass, self.source, self.last_activity);
+        // Macaroons with no grant are told apart, yet several of them are one consumer.
+        if self.presences.iter().any(|known| Arc::ptr_eq(known, &presence)) {
+            self.backend.traffic.leave(&presence);
+        } else {
+            self.presences.reserve_exact(1);
+            self.presences.push(presence);
+        }
         if let Some(grant) = pass.grant() {
             self.audit(grant, "grant used");
         }

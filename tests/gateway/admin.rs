@@ -1,7 +1,7 @@
 //! The admin routes, and `status`.
 
 use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use base64::prelude::*;
 use serde_json::{Value, json};
@@ -16,11 +16,6 @@ async fn ask(address: SocketAddr, request: &str, headers: &str) -> u16 {
     stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).await.unwrap();
     stream.read_to_string(&mut answer).await.unwrap();
     answer.split(' ').nth(1).unwrap().parse().unwrap()
-}
-
-fn admin_address(gateway: &Gateway) -> SocketAddr {
-    let bound = gateway.bound(gateway.folder.config()["admin"]["listen"].as_str().unwrap()).unwrap();
-    (Ipv4Addr::LOCALHOST, bound.port()).into()
 }
 
 #[tokio::test]
@@ -45,7 +40,7 @@ async fn readiness_is_the_gateways_own_and_each_controller_has_another() {
 #[tokio::test]
 async fn on_loopback_a_foreign_host_is_refused_and_nothing_can_be_written() {
     let gateway = Gateway::start("").await;
-    let address = admin_address(&gateway);
+    let address = gateway.admin_address();
     for route in ["GET /", "GET /v1/status", "GET /metrics"] {
         assert_eq!(ask(address, route, "Host: localhost:17080").await, 200, "{route}");
         assert_eq!(ask(address, route, "Host: rebound.test:17080").await, 403, "{route}");
@@ -56,7 +51,7 @@ async fn on_loopback_a_foreign_host_is_refused_and_nothing_can_be_written() {
 #[tokio::test]
 async fn a_request_that_never_ends_is_dropped() {
     let gateway = Gateway::start("").await;
-    let mut stream = TcpStream::connect(admin_address(&gateway)).await.unwrap();
+    let mut stream = TcpStream::connect(gateway.admin_address()).await.unwrap();
     stream.write_all(b"GET / HTTP/1.1\r\nHost: loc").await.unwrap();
     let mut answer = Vec::new();
     tokio::time::timeout(std::time::Duration::from_secs(25), stream.read_to_end(&mut answer))
@@ -69,7 +64,7 @@ async fn a_request_that_never_ends_is_dropped() {
 #[tokio::test]
 async fn off_loopback_the_status_needs_a_live_admin_token() {
     let gateway = Gateway::start("[admin]\nlisten = \"0.0.0.0:0\"").await;
-    let (address, folder) = (admin_address(&gateway), &gateway.folder);
+    let (address, folder) = (gateway.admin_address(), &gateway.folder);
     let made = folder.run(&["token"]).await;
     let (token, id) = (made.stdout.trim(), made.stderr.split(' ').nth(1).unwrap());
     let bearer = format!("Host: gw.test\r\nAuthorization: Bearer {token}");
@@ -133,7 +128,7 @@ async fn status_shows_addresses_consumers_and_refusals() {
 #[tokio::test]
 async fn status_asks_every_replica_and_fails_if_one_is_gone() {
     let (alive, gone) = (Gateway::start("").await, Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
-    let [first, second] = [admin_address(&alive), gone.address()].map(|address| format!("--admin={address}"));
+    let [first, second] = [alive.admin_address(), gone.address()].map(|address| format!("--admin={address}"));
     let output = Folder::empty().run(&["status", "--json", &first, &second]).await;
     let report: Value = serde_json::from_str(&output.stdout).unwrap();
     assert_eq!((output.code, &report["healthy"]), (Some(1), &json!(false)));

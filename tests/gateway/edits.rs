@@ -13,6 +13,14 @@ async fn watching(scene: &Scene, details: &Value) -> Connection {
     connection
 }
 
+/// A controller's own consume details, as stored by a consumer that was then pointed at the gateway.
+fn repointed(scene: &Scene, details: &Value) -> Value {
+    let mut details = details.clone();
+    details["external-controller"]["addrs"] = json!(["prod.test:17070"]);
+    details["external-controller"]["ca-cert"] = scene.gateway.folder.read("keys/ca.pem").into();
+    details
+}
+
 #[tokio::test]
 async fn revoking_a_grant_closes_its_connections_and_no_others() {
     let scene = Scene::start("# A comment to keep.").await;
@@ -64,6 +72,10 @@ async fn admit_records_what_the_gateway_saw() {
     scene.watch_offer(&old["macaroon"]).await.unwrap();
     let status = gateway.status().await;
     let fingerprint = status["controllers"][0]["traffic"]["unadmitted"][0]["fingerprint"].as_str().unwrap();
+    let _related = relate(&scene.offerer, &scene.consumer, &repointed(&scene, &old)).await;
+    let one_connection =
+        |status: &Value| status["controllers"][0]["traffic"]["consumers"][0]["connections"] == 1;
+    gateway.await_status("one connection, whose two macaroons make one consumer", one_connection).await;
     let tables = folder.run(&["status"]).await.stdout;
     assert!(tables.contains(fingerprint) && tables.contains("1 macaroon still to be admitted"), "{tables}");
 

@@ -67,6 +67,7 @@ fn addresses(status: &Status) -> Section {
         let why = match (address.failed_stage, &address.error, &address.space) {
             (Some(stage), Some(error), _) => format!("{}: {error}", stage.as_str()),
             (.., Some(space)) => format!("{} ({space})", address.reason),
+            _ if address.reason == address.source.as_str() => String::new(),
             _ => address.reason.clone(),
         };
         vec![
@@ -76,7 +77,7 @@ fn addresses(status: &Status) -> Section {
             Cell::text(joined(address.rank)),
             Cell::State(address_state(address)),
             Cell::History(address.history.clone()),
-            Cell::text(milliseconds(address.round_trip_ms)),
+            Cell::text(milliseconds(address.round_trip_ms.filter(|_| address.is_healthy()))),
             Cell::text(why),
         ]
     });
@@ -247,11 +248,10 @@ fn refusals(status: &Status) -> Section {
 }
 
 fn listeners(status: &Status) -> Section {
-    let rows = status
-        .listeners
-        .iter()
-        .map(|listener| vec![Cell::code(listener.address), Cell::text(&listener.role)]);
-    section("Listeners", &["Address", "For"], rows)
+    let rows = status.listeners.iter().map(|listener| {
+        vec![Cell::code(listener.address), Cell::text(&listener.role), Cell::text(&listener.name)]
+    });
+    section("Listeners", &["Address", "Role", "Name"], rows)
 }
 
 /// Also turns an `Option` into its text or nothing.

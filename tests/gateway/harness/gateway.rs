@@ -115,9 +115,15 @@ impl Gateway {
         eventually(reason, find).await.unwrap()
     }
 
+    /// On loopback, even if it listens on every interface.
+    pub fn admin_address(&self) -> SocketAddr {
+        let line = self.logged("listening").into_iter().rfind(|line| line["role"] == "admin").unwrap();
+        line["address"].as_str().unwrap().replace("0.0.0.0", "127.0.0.1").parse().unwrap()
+    }
+
     /// Gets an admin route, and returns the status code and the body.
     pub async fn admin(&self, path: &str) -> (u16, String) {
-        let address = self.bound(self.folder.config()["admin"]["listen"].as_str().unwrap()).unwrap();
+        let address = self.admin_address();
         let (mut stream, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await.unwrap();
         stream.read_to_string(&mut answer).await.unwrap();
