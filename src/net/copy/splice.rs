@@ -13,10 +13,10 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{Fault, unless_blocked};
 
-const PIPE_SIZE: usize = 512 << 10;
+const PIPE_SIZE: usize = 1 << 20;
 /// Together half of what Linux lets an ordinary user keep in pipes.
-const MAX_PIPES: usize = 64;
-const MAX_IDLE_PIPES: usize = 16;
+const MAX_PIPES: usize = 32;
+const MAX_IDLE_PIPES: usize = 8;
 const FLAGS: SpliceFlags = SpliceFlags::MOVE.union(SpliceFlags::NONBLOCK);
 
 static IDLE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());

@@ -85,7 +85,7 @@ async fn a_reader_that_stops_holds_the_sender_back() {
 #[tokio::test]
 async fn stalled_readers_neither_starve_others_nor_leak_their_bytes_to_them() {
     let mut stalled = Vec::new();
-    for _ in 0..70 {
+    for _ in 0..40 {
         let ((mut client, a), (b, server)) = (socket_pair().await, socket_pair().await);
         SockRef::from(&b).set_send_buffer_size(4096).unwrap();
         let copying = tokio::spawn(both_ways(Stream::Tcp(a), Stream::Tcp(b)));
