@@ -14,5 +14,7 @@ mod refusals;
 mod relations;
 mod reload;
 mod replicas;
+mod rewrites;
 mod routing;
+mod services;
 mod users;
