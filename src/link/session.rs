@@ -113,7 +113,7 @@ impl Session {
         }
     }
 
-    fn silence(&self) -> Duration {
+    pub fn silence(&self) -> Duration {
         self.heard.get().map_or(Duration::MAX, |heard| heard.elapsed())
     }
 

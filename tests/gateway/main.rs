@@ -10,6 +10,7 @@ mod check;
 mod demo;
 mod doctor;
 mod edits;
+mod links;
 mod refusals;
 mod relations;
 mod reload;

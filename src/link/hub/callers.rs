@@ -103,7 +103,9 @@ impl Hub {
         let best = links.filter(is_new).filter(|link| !link.session.is_closed()).min_by_key(|link| {
             let (session, streams) = (&link.session, link.session.open_streams());
             let is_draining = session.peer().is_some_and(|site| site.draining);
-            (streams >= MAX_STREAMS.into(), !session.is_responsive(), is_draining, streams)
+            // Under load a live link may be in doubt too, but it was heard from more lately.
+            let overdue = (!session.is_responsive()).then(|| session.silence());
+            (streams >= MAX_STREAMS.into(), overdue, is_draining, streams)
         });
         let best = best.ok_or(Unserved::NoLink)?;
         if self.draining.load(Relaxed) && best.session.peer().is_some_and(|site| site.other_hubs) {
