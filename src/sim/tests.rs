@@ -90,7 +90,7 @@ async fn a_forged_macaroon_earns_a_challenge_but_one_for_another_offer_does_not(
         macaroon.to_json()
     };
     assert!(watch(forged("alice")).await.is_ok());
-    assert_eq!(watch(forged("bob")).await.unwrap_err().code, Fault::DISCHARGE_REQUIRED);
+    assert!(watch(forged("bob")).await.unwrap_err().message.ends_with("permission denied"));
     let other = offerer.consume_details("admin/db.other", "alice").unwrap();
     assert_eq!(watch(other["macaroon"].clone()).await.unwrap_err().code, Fault::UNAUTHORIZED);
 }
@@ -127,10 +127,11 @@ async fn the_updater_strands_the_consumer_on_addresses_that_it_cannot_reach() {
 async fn a_refused_discharge_suspends_and_a_removed_offer_terminates() {
     let offerer = Offerer::start(1).unwrap();
     let consumer = consumer_of(&[&offerer]);
-    let (saas, relation) = relate(&offerer, &consumer).await;
+    let details = offerer.consume_details(URL, "alice").unwrap();
     offerer.edit_offer("pg", |offer| offer.consumers.clear());
-    offerer.expire_macaroons();
-    relation.edit(|data| data.set("word", "refused"));
+    offerer.edit(|world| world.macaroon_lifetime = Duration::ZERO);
+    let saas = consumer.consume(&details).unwrap();
+    saas.relate(Data::default());
     until("the suspension", || consumer.counts().suspensions == 1).await;
     offerer.edit(|world| world.offers.clear());
     until("the termination", || saas.status() == SaasStatus::Terminated).await;

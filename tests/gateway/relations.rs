@@ -156,5 +156,5 @@ async fn no_secret_reaches_the_most_verbose_log_or_the_admin_routes() {
     for secret in [&signatures[..], &tokens, &values].concat() {
         assert!(!seen.contains(secret), "{secret} leaked");
     }
-    assert!(seen.contains("\"DEBUG\"") || seen.contains("\"TRACE\""), "the log was not verbose");
+    assert!(seen.contains(&scene.offer().uuid), "the log and the status say nothing of the relation");
 }

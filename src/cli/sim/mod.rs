@@ -3,6 +3,7 @@
 mod consumer;
 mod logins;
 mod offerer;
+mod stage;
 
 use std::io;
 use std::net::SocketAddr;
@@ -30,7 +31,8 @@ enum Role {
     Offerer(offerer::Args),
     Consumer(consumer::Args),
     Logins(logins::Args),
-    /// One more node of an offerer that runs in another process
+    Stage(stage::Args),
+    /// One more node of an offerer in another process. It passes connections on unread, so it can relay anything
     Node {
         #[arg(long, value_name = "IP:PORT")]
         listen: SocketAddr,
@@ -52,6 +54,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Role::Offerer(args) => return offerer::run(args).await,
         Role::Consumer(args) => return consumer::run(args).await,
         Role::Logins(args) => return logins::run(args).await,
+        Role::Stage(args) => return stage::run(&args),
         Role::Node { listen, of } => Server::relay(listen, of),
         Role::Workload { listen, greeting } => Server::workload(listen, &greeting),
     };

@@ -15,8 +15,11 @@ fn every_example_loads_without_a_warning() {
         fs::write(dir.path().join(name), certificate().0).unwrap();
     }
     fs::write(dir.path().join("public.invite"), invitation().render()).unwrap();
-    let examples: Vec<_> =
-        fs::read_dir(format!("{ROOT}/config")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let examples: Vec<_> = fs::read_dir(format!("{ROOT}/config"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file())
+        .collect();
     assert!(!examples.is_empty());
     for example in examples {
         let name = example.file_name().unwrap();

@@ -161,10 +161,12 @@ impl Connection {
             Err(fault) if fault.code == Fault::DISCHARGE_REQUIRED => fault,
             outcome => return outcome,
         };
-        // Juju keeps the code when the discharge fails, which is why a short outage can suspend a relation.
-        let macaroons = self.discharge(&challenge.info["bakery-macaroon"], None).await.map_err(|fault| {
-            Fault::new(Fault::DISCHARGE_REQUIRED, format!("cannot get a discharge: {fault}"))
-        })?;
+        // On these two Juju keeps the code of a failed discharge, so a short outage can suspend a relation.
+        let keeps_code = matches!(method, "WatchRelationChanges" | "WatchRelationsSuspendedStatus");
+        let code = if keeps_code { Fault::DISCHARGE_REQUIRED } else { "" };
+        let macaroons = self.discharge(&challenge.info["bakery-macaroon"], None).await;
+        let macaroons =
+            macaroons.map_err(|fault| Fault::new(code, format!("cannot get a discharge: {fault}")))?;
         self.discharges.fetch_add(1, Ordering::Relaxed);
         self.cache.lock().insert(cache_key, macaroons.clone());
         item["macaroons"] = macaroons;
