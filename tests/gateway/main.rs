@@ -7,6 +7,7 @@ mod harness;
 mod addresses;
 mod admin;
 mod check;
+mod commands;
 mod demo;
 mod doctor;
 mod edits;

@@ -1,0 +1,143 @@
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::*;
+
+const CONFIG: &str = "cmr-gateway.toml";
+const INIT_PROD: &str = "init --from-juju prod --advertise prod.test:17070";
+
+fn strings(item: &toml_edit::Item) -> Vec<&str> {
+    item.as_array().unwrap().iter().map(|value| value.as_str().unwrap()).collect()
+}
+
+fn reserve_spaces(offerer: &Offerer, ha: &str, management: &str) {
+    let space = |name: &str, cidr: &str| Space { name: name.into(), cidrs: vec![cidr.into()] };
+    offerer.edit(|world| {
+        world.spaces = vec![space("ha", ha), space("mgmt", management), space("public", "203.0.113.0/24")];
+        (world.ha_space, world.management_space) = (Some("ha".into()), Some("mgmt".into()));
+    });
+}
+
+#[tokio::test]
+async fn four_commands_lead_from_nothing_to_a_relation_on_each_release() {
+    for release in RELEASES {
+        let (prod, west, folder) = (offerer(1), consuming_controller(), Folder::empty());
+        reserve_spaces(&prod, "10.10.0.0/24", "10.20.0.0/24");
+        for controller in [&prod, &west] {
+            controller.edit(|world| world.release = release);
+        }
+        write_store(&folder, &[("prod", &prod), ("west", &west)]);
+
+        succeed(&folder, &format!("{INIT_PROD} --listen 127.0.0.1:0")).await;
+        let config = folder.config();
+        let spaces = config["controllers"]["prod"]["spaces"].as_table().unwrap();
+        let spaces: Vec<_> =
+            spaces.iter().map(|(name, s)| (name, strings(&s["cidrs"]), s["use"].as_str())).collect();
+        assert_eq!(
+            spaces,
+            [("ha", vec!["10.10.0.0/24"], Some("never")), ("mgmt", vec!["10.20.0.0/24"], Some("never"))]
+        );
+        folder.edit(|config| drop(config.remove("admin")));
+        folder.configure(&folder.read(CONFIG));
+
+        let gateway = Gateway::start_in(folder.clone(), "info").await;
+        succeed(&folder, "grant prod:admin/db.pg --output pg.offer").await;
+        succeed(&folder, "consume pg.offer --model west:shop --yes").await;
+
+        let item = west.books().saas["pg"].clone();
+        let stored = json!({"offer": item, "macaroon": item["macaroon"], "external-controller": item["external-controller"]});
+        relate(&prod, &gateway.consumer(), &stored).await;
+        let versions = [
+            version_of(&prod, "Controller.ControllerConfig"),
+            version_of(&prod, "ApplicationOffers.GetConsumeDetails"),
+            version_of(&west, "Application.Consume"),
+        ];
+        let expected = match release {
+            Release::V2_9 => [11, 4, 15],
+            Release::V3_6 => [12, 5, 20],
+            Release::V4_0 => [13, 6, 20],
+        };
+        assert_eq!(versions, expected);
+    }
+}
+
+#[tokio::test]
+async fn repeating_changes_nothing_and_a_second_controller_is_only_appended() {
+    let (prod, staging, folder) = (offerer(1), offerer(1), Folder::empty());
+    write_store(&folder, &[("prod", &prod), ("staging.eu", &staging)]);
+    succeed(&folder, INIT_PROD).await;
+    let edited = format!("\u{feff}{}# no final line end", folder.read(CONFIG)).replace('\n', "\r\n");
+    folder.write(CONFIG, &edited);
+    let ca = folder.read("keys/ca.pem");
+
+    prod.stop_node(0).await;
+    for line in [INIT_PROD, "init", "init --from-juju prod --advertise other.test"] {
+        succeed(&folder, line).await;
+    }
+    fail(&folder, "init --from-juju staging.eu", 2, "--advertise").await;
+    fail(&folder, "init --from-juju staging.eu --advertise prod.test", 2, "nothing was written").await;
+    assert_eq!(folder.read(CONFIG), edited);
+
+    succeed(&folder, "init --from-juju staging.eu --advertise staging.test").await;
+    let added = folder.read(CONFIG).strip_prefix(&edited).unwrap().to_owned();
+    assert!(added.contains(staging.uuid()) && !added.replace("\r\n", "").contains('\n'), "{added}");
+    assert!(succeed(&folder, "offers staging.eu").await.contains("staging.eu:admin/db.pg"));
+    assert_eq!(folder.read("keys/ca.pem"), ca);
+}
+
+#[tokio::test]
+async fn a_cookie_logs_in_until_it_expires() {
+    let (prod, folder) = (offerer(1), Folder::empty());
+    write_store(&folder, &[("prod", &prod)]);
+    edit_store(&folder, "accounts.yaml", |accounts| accounts["prod"] = json!({"user": "admin"}));
+    fail(&folder, INIT_PROD, 1, "juju login -c prod").await;
+
+    let value = STANDARD.encode(prod.login_cookie("admin").to_string());
+    let jar = json!([{"Name": "macaroon-1", "Value": value, "Domain": prod.uuid()}]);
+    folder.write("juju/cookies/prod.json", &jar.to_string());
+    succeed(&folder, INIT_PROD).await;
+
+    prod.edit(|world| world.clock_ahead += std::time::Duration::from_secs(48 * 3600));
+    fail(&folder, "offers prod", 1, "has expired; run `juju login -c prod`").await;
+}
+
+#[tokio::test]
+async fn spaces_that_leave_no_address_stop_it_and_name_the_way_on() {
+    let (prod, folder) = (offerer(1), Folder::empty());
+    reserve_spaces(&prod, "10.10.0.0/24", "127.0.0.0/8");
+    write_store(&folder, &[("prod", &prod)]);
+    fail(&folder, INIT_PROD, 1, "is in space mgmt (juju-mgmt-space)").await;
+    fail(&folder, &format!("{INIT_PROD} --allow-space public"), 2, "public").await;
+    assert!(!folder.path(CONFIG).exists() && !folder.path("keys").exists());
+
+    succeed(&folder, &format!("{INIT_PROD} --allow-space mgmt")).await;
+    let spaces = &folder.config()["controllers"]["prod"]["spaces"];
+    assert_eq!(
+        [spaces["ha"]["use"].as_str(), spaces["mgmt"]["use"].as_str()],
+        [Some("never"), Some("allow")]
+    );
+}
+
+#[tokio::test]
+async fn spaces_that_cannot_be_read_are_not_left_out() {
+    let (prod, folder) = (offerer(1), Folder::empty());
+    reserve_spaces(&prod, "10.10.0.0/24", "10.20.0.0/24");
+    write_store(&folder, &[("prod", &prod)]);
+    let alice = json!({"user": "alice", "password": "alice-password"});
+    edit_store(&folder, "accounts.yaml", |accounts| accounts["prod"] = alice);
+    fail(&folder, INIT_PROD, 1, "log in as a superuser").await;
+    assert!(!folder.path(CONFIG).exists());
+}
+
+#[tokio::test]
+async fn a_port_forward_needs_an_address() {
+    let (prod, folder) = (offerer(1), Folder::empty());
+    write_store(&folder, &[("prod", &prod)]);
+    let forward = json!({"type": "kubernetes-port-forward"});
+    edit_store(&folder, "controllers.yaml", |controllers| controllers["prod"]["proxy-config"] = forward);
+    fail(&folder, INIT_PROD, 1, "only through a Kubernetes port-forward").await;
+
+    let address = prod.address(0).to_string();
+    succeed(&folder, &format!("{INIT_PROD} --address {address}")).await;
+    assert_eq!(strings(&folder.config()["controllers"]["prod"]["addresses"]), [address]);
+}
