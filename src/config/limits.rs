@@ -36,6 +36,7 @@ pub fn read(table: &Table) -> Limits {
             .unwrap_or(default.handshake_timeout),
         stranger_max_message: stranger.unwrap_or(default.stranger_max_message.min(max_message)),
         stranger_timeout: duration(table, "stranger_timeout", SHORTEST).unwrap_or(default.stranger_timeout),
+        max_strangers: count(table, "max_strangers").unwrap_or(default.max_strangers),
         max_strangers_per_source: strangers.unwrap_or(default.max_strangers_per_source),
         drain_timeout: duration(table, "drain_timeout", Duration::ZERO).unwrap_or(default.drain_timeout),
         max_handshakes_per_minute: count(table, "max_handshakes_per_minute")

@@ -60,6 +60,7 @@ pub struct Limits {
     pub handshake_timeout: Duration,
     pub stranger_max_message: usize,
     pub stranger_timeout: Duration,
+    pub max_strangers: usize,
     pub max_strangers_per_source: usize,
     pub drain_timeout: Duration,
     /// The three rates count by source. A whole minute's allowance may come at once.
@@ -79,7 +80,9 @@ impl Default for Limits {
             handshake_timeout: Duration::from_secs(10),
             stranger_max_message: 256 << 10,
             stranger_timeout: Duration::from_secs(60),
-            max_strangers_per_source: 2_000,
+            max_strangers: 8_000,
+            // Room for 2,000 SAAS at once, beside the address updaters.
+            max_strangers_per_source: 2_500,
             drain_timeout: Duration::from_secs(20),
             max_handshakes_per_minute: 60_000,
             max_discharges_per_minute: 30_000,

@@ -119,7 +119,7 @@ fn every_limit_can_be_set() {
     let config = read(
         "[limits]\nmax_message = '2 MB'\nmax_buffered = '1GiB'\nmax_connections = 9\nmax_connections_per_source = 8\n\
          max_calls_in_flight = 7\nhandshake_timeout = '1m 30s'\nstranger_max_message = 4096\n\
-         stranger_timeout = '500ms'\nmax_strangers_per_source = 6\ndrain_timeout = '0s'\n\
+         stranger_timeout = '500ms'\nmax_strangers = 7\nmax_strangers_per_source = 6\ndrain_timeout = '0s'\n\
          max_handshakes_per_minute = 5\nmax_discharges_per_minute = 4\nmax_failed_logins_per_minute = 3",
     );
     let expected = Limits {
@@ -131,6 +131,7 @@ fn every_limit_can_be_set() {
         handshake_timeout: Duration::from_secs(90),
         stranger_max_message: 4096,
         stranger_timeout: Duration::from_millis(500),
+        max_strangers: 7,
         max_strangers_per_source: 6,
         drain_timeout: Duration::ZERO,
         max_handshakes_per_minute: 5,

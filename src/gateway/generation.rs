@@ -76,6 +76,7 @@ impl Generation {
             capacity: Capacity {
                 total: connections_that_fit(&config, raise_open_file_limit()),
                 per_source: config.limits.max_connections_per_source,
+                unproven: config.limits.max_strangers,
             },
             config: Arc::new(config),
             keys,

@@ -6,18 +6,24 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::SetOnce;
 
 use super::Source;
+
+/// So many unproven connections are no sign of greed. Without this, a flood of one connection from each of
+/// many sources would outrank every consumer, whose address updater never proves anything.
+const MODEST: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub total: usize,
     pub per_source: usize,
+    /// Of the total, those that have proved nothing yet.
+    pub unproven: usize,
 }
 
 /// The key of the limit that was reached.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full(pub &'static str);
 
 #[derive(Clone, Default)]
@@ -26,16 +32,22 @@ pub struct Admission(Arc<Mutex<Table>>);
 #[derive(Default)]
 struct Table {
     open: usize,
+    unproven: usize,
     last_id: u64,
     sources: HashMap<Source, Counts>,
+    /// The sources that have something to lose. The last loses first.
+    ranking: BTreeMap<Rank, Source>,
 }
+
+/// A source's excess, then the age of its oldest unproven connection.
+type Rank = (usize, Reverse<u64>);
 
 #[derive(Default)]
 struct Counts {
     open: usize,
     strangers: usize,
-    /// Connections that have proved nothing yet, oldest first.
-    evictable: BTreeMap<u64, Arc<Notify>>,
+    /// Oldest first.
+    unproven: BTreeMap<u64, Arc<SetOnce<Full>>>,
 }
 
 /// One connection's place. Dropping it frees the place.
@@ -43,7 +55,7 @@ pub struct Ticket {
     admission: Admission,
     source: Source,
     id: u64,
-    eviction: Arc<Notify>,
+    eviction: Arc<SetOnce<Full>>,
     is_stranger: bool,
 }
 
@@ -51,26 +63,27 @@ impl Admission {
     pub fn admit(&self, ip: IpAddr, capacity: Capacity) -> Result<Ticket, Full> {
         let source = Source::from(ip);
         let mut table = self.0.lock();
-        let (open, evictable) =
-            table.sources.get(&source).map_or((0, 0), |own| (own.open, own.evictable.len()));
+        let (open, excess) = table.sources.get(&source).map_or((0, 0), |own| (own.open, own.excess()));
         if open >= capacity.per_source {
             return Err(Full("max_connections_per_source"));
         }
-        if table.open >= capacity.total && !table.evict_from_more_than(evictable) {
-            return Err(Full("max_connections"));
+        if table.open >= capacity.total {
+            table.make_room(excess, Full("max_connections"))?;
+        } else if table.unproven >= capacity.unproven {
+            table.make_room(excess, Full("max_strangers"))?;
         }
-        table.open += 1;
         table.last_id += 1;
-        let (id, eviction) = (table.last_id, Arc::new(Notify::new()));
-        let own = table.sources.entry(source).or_default();
-        own.open += 1;
-        own.evictable.insert(id, eviction.clone());
+        let (id, eviction) = (table.last_id, Arc::new(SetOnce::new()));
+        table.update(source, |own| {
+            own.open += 1;
+            own.unproven.insert(id, eviction.clone());
+        });
         Ok(Ticket { admission: self.clone(), source, id, eviction, is_stranger: false })
     }
 
     /// For when the system runs out of descriptors before the limit is reached.
     pub fn evict_one(&self) {
-        self.0.lock().evict_from_more_than(0);
+        let _ = self.0.lock().make_room(0, Full("max_connections"));
     }
 
     pub fn open(&self) -> usize {
@@ -79,14 +92,45 @@ impl Admission {
 }
 
 impl Table {
-    /// Takes from the source that holds most, so that a flood pushes out its own connections first.
-    fn evict_from_more_than(&mut self, count: usize) -> bool {
-        let greediest =
-            self.sources.values_mut().filter(|counts| counts.evictable.len() > count).max_by_key(|counts| {
-                (counts.evictable.len(), Reverse(counts.evictable.first_key_value().map(|(id, _)| *id)))
-            });
-        let victim = greediest.and_then(|counts| counts.evictable.pop_first());
-        victim.map(|(_, eviction)| eviction.notify_one()).is_some()
+    /// Evicts from the greediest source, unless the newcomer's own is as greedy.
+    fn make_room(&mut self, own_excess: usize, full: Full) -> Result<(), Full> {
+        let (&(excess, _), &source) = self.ranking.last_key_value().ok_or(full)?;
+        if own_excess > 0 && own_excess >= excess {
+            return Err(full);
+        }
+        let (_, eviction) = self.update(source, |counts| counts.unproven.pop_first()).ok_or(full)?;
+        let _ = eviction.set(full);
+        Ok(())
+    }
+
+    /// Changes one source's counts, and all that follows from them.
+    fn update<T>(&mut self, source: Source, change: impl FnOnce(&mut Counts) -> T) -> T {
+        let counts = self.sources.entry(source).or_default();
+        self.open -= counts.open;
+        self.unproven -= counts.unproven.len();
+        if let Some(rank) = counts.rank() {
+            self.ranking.remove(&rank);
+        }
+        let outcome = change(counts);
+        self.open += counts.open;
+        self.unproven += counts.unproven.len();
+        self.ranking.extend(counts.rank().map(|rank| (rank, source)));
+        if counts.open == 0 {
+            self.sources.remove(&source);
+        }
+        outcome
+    }
+}
+
+impl Counts {
+    /// Each proven connection excuses one more, since it may be asking for a discharge.
+    fn excess(&self) -> usize {
+        let proven = self.open - self.unproven.len();
+        self.unproven.len().saturating_sub(MODEST + proven)
+    }
+
+    fn rank(&self) -> Option<Rank> {
+        self.unproven.first_key_value().map(|(&oldest, _)| (self.excess(), Reverse(oldest)))
     }
 }
 
@@ -108,29 +152,23 @@ impl Ticket {
 
     /// From now on the connection keeps its place.
     pub fn trust(&mut self) {
-        if let Some(own) = self.admission.0.lock().sources.get_mut(&self.source) {
-            own.evictable.remove(&self.id);
+        self.admission.0.lock().update(self.source, |own| {
+            own.unproven.remove(&self.id);
             own.strangers -= usize::from(std::mem::take(&mut self.is_stranger));
-        }
+        });
     }
 
     /// Ends when the place has been given to another, and the connection must close at once.
-    pub fn evicted(&self) -> impl Future<Output = ()> + use<> {
-        self.eviction.clone().notified_owned()
+    pub fn evicted(&self) -> impl Future<Output = Full> + use<> {
+        let eviction = self.eviction.clone();
+        async move { *eviction.wait().await }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.trust();
-        let mut table = self.admission.0.lock();
-        table.open -= 1;
-        if let Some(own) = table.sources.get_mut(&self.source) {
-            own.open -= 1;
-            if own.open == 0 {
-                table.sources.remove(&self.source);
-            }
-        }
+        self.admission.0.lock().update(self.source, |own| own.open -= 1);
     }
 }
 
@@ -140,32 +178,56 @@ mod tests {
 
     use super::*;
 
-    const CAPACITY: Capacity = Capacity { total: 4, per_source: 3 };
+    const CAPACITY: Capacity = Capacity { total: 100, per_source: 100, unproven: 100 };
 
     fn admit(admission: &Admission, host: u8) -> Result<Ticket, Full> {
         admission.admit([192, 0, 2, host].into(), CAPACITY)
     }
 
+    fn fill(admission: &Admission, hosts: impl IntoIterator<Item = u8>) -> Vec<Ticket> {
+        hosts.into_iter().map(|host| admit(admission, host).unwrap()).collect()
+    }
+
+    fn evicted(tickets: &[Ticket]) -> Vec<usize> {
+        (0..tickets.len()).filter(|&index| tickets[index].evicted().now_or_never().is_some()).collect()
+    }
+
     #[test]
     fn a_full_gateway_evicts_the_oldest_stranger_of_the_greediest_source() {
         let admission = Admission::default();
-        let mut tickets = [1, 2, 2, 2].map(|host| admit(&admission, host).unwrap());
-        tickets[1].trust();
-        assert_eq!(admit(&admission, 2).err(), Some(Full("max_connections_per_source")));
-        let _newcomer = admit(&admission, 3).unwrap();
-        let evicted = tickets.each_ref().map(|ticket| ticket.evicted().now_or_never().is_some());
-        assert_eq!(evicted, [false, false, true, false]);
-        assert_eq!(admit(&admission, 3).err(), Some(Full("max_connections")));
+        let mut tickets = fill(&admission, [1; 40].into_iter().chain([2; 60]));
+        tickets[40].trust();
+        assert_eq!(admit(&admission, 2).err(), Some(Full("max_connections")));
+        let _newcomer = admit(&admission, 1).unwrap();
+        assert_eq!(evicted(&tickets), [41]);
+    }
+
+    #[test]
+    fn one_connection_from_each_of_many_sources_does_not_lock_a_consumer_out() {
+        let admission = Admission::default();
+        let flood = fill(&admission, 1..=100);
+        let consumer = fill(&admission, [200; MODEST]);
+        assert_eq!((evicted(&flood), evicted(&consumer)), ((0..MODEST).collect(), vec![]));
+    }
+
+    #[test]
+    fn proven_connections_excuse_their_source() {
+        let admission = Admission::default();
+        let mut tickets = fill(&admission, [1; 66].into_iter().chain([2; 34]));
+        tickets[..20].iter_mut().for_each(Ticket::trust);
+        let _newcomer = admit(&admission, 1).unwrap();
+        assert_eq!(evicted(&tickets), [66]);
     }
 
     #[test]
     fn trusted_connections_keep_their_places_until_they_end() {
         let admission = Admission::default();
-        let mut tickets = Vec::from([1, 2, 3, 4].map(|host| admit(&admission, host).unwrap()));
+        let mut tickets = fill(&admission, 1..=100);
         tickets.iter_mut().for_each(Ticket::trust);
-        assert_eq!(admit(&admission, 5).err(), Some(Full("max_connections")));
+        assert_eq!(admit(&admission, 200).err(), Some(Full("max_connections")));
         tickets.clear();
-        assert_eq!((admission.open(), admission.0.lock().sources.len()), (0, 0));
+        let table = admission.0.lock();
+        assert_eq!((table.open, table.unproven, table.sources.len(), table.ranking.len()), (0, 0, 0, 0));
     }
 
     #[test]

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+/// An ordinary call that arrives in pieces. It is never refused, or whoever filled the budget would stop everyone.
+const ALWAYS_ALLOWED: usize = 16 << 10;
+
 #[derive(Default)]
 pub struct Budget(Arc<AtomicUsize>);
 
@@ -21,6 +24,7 @@ impl Budget {
 impl Share {
     /// Records what the connection now holds. Returns false if it grew and took the total past `ceiling`.
     pub fn hold(&mut self, bytes: usize, ceiling: usize) -> bool {
+        let bytes = if bytes > ALWAYS_ALLOWED { bytes } else { 0 };
         let before = std::mem::replace(&mut self.held, bytes);
         if bytes > before {
             return self.total.fetch_add(bytes - before, Ordering::Relaxed) + (bytes - before) <= ceiling;
@@ -46,10 +50,18 @@ mod tests {
     fn only_growth_past_the_ceiling_fails() {
         let budget = Budget::default();
         let (mut first, mut second) = (budget.share(), budget.share());
-        assert!(first.hold(60, 100) && second.hold(40, 100));
-        assert!(!second.hold(41, 100));
-        assert!(first.hold(60, 100));
+        assert!(first.hold(60_000, 100_000) && second.hold(40_000, 100_000));
+        assert!(!second.hold(40_001, 100_000));
+        assert!(first.hold(60_000, 100_000));
         drop(second);
-        assert!(first.hold(100, 100));
+        assert!(first.hold(100_000, 100_000));
+    }
+
+    #[test]
+    fn a_full_budget_still_allows_small_messages() {
+        let budget = Budget::default();
+        let (mut first, mut second) = (budget.share(), budget.share());
+        assert!(first.hold(100_000, 100_000) && second.hold(ALWAYS_ALLOWED, 100_000));
+        assert!(!second.hold(ALWAYS_ALLOWED + 1, 100_000));
     }
 }

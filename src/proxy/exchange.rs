@@ -11,8 +11,8 @@ pub enum End {
     ConsumerLeft,
     ControllerLost,
     Refused(Refusal),
-    /// Its place went to another connection, so there is no time for a slow goodbye.
-    Evicted,
+    /// Its place went to another connection, so there is no time for a slow goodbye. Holds the limit's key.
+    Evicted(&'static str),
     Stopping,
 }
 

@@ -76,7 +76,7 @@ impl Port {
     pub async fn serve(self: Arc<Self>, stream: Stream, caller: Caller) {
         let source = caller.peer.ip();
         let outcome = tokio::select! {
-            () = caller.ticket.evicted() => Err(Refusal::limit("max_connections")),
+            full = caller.ticket.evicted() => Err(Refusal::limit(full.0)),
             outcome = self.converse(stream, caller) => outcome,
         };
         match outcome {

@@ -79,7 +79,7 @@ impl Relay {
                 biased;
                 _ = self.standing.changed() => self.pump.adopt(self.standing.borrow_and_update().clone()),
                 () = self.lease.lost() => Err(End::ControllerLost),
-                () = self.pump.caller.ticket.evicted() => Err(End::Evicted),
+                full = self.pump.caller.ticket.evicted() => Err(End::Evicted(full.0)),
                 () = until(deadline.map(|(at, _)| at)) => match deadline {
                     Some((_, key)) if self.pump.deadline() == deadline => Err(End::Refused(Refusal::limit(key))),
                     _ => Ok(()),
@@ -177,12 +177,14 @@ impl Pump {
         let Self { mut consumer, mut controller, mut exchange, caller, share, .. } = self;
         let refusal = match &end {
             End::Refused(refusal) => Some(refusal.clone()),
-            End::Evicted => Some(Refusal::limit("max_connections")),
+            End::Evicted(key) => Some(Refusal::limit(key)),
             End::ControllerLost => {
                 Some(Refusal::trouble("upstream_lost", "the connection to the controller was lost"))
             }
             End::ConsumerLeft | End::Stopping => None,
         };
+        let is_backlog_over_budget = consumer.unsent() > 0
+            && refusal.as_ref().is_some_and(|refusal| refusal.reason.0 == "max_buffered");
         refusal.iter().for_each(|refusal| exchange.books.refuse(refusal));
         if matches!(end, End::ConsumerLeft) {
             exchange.to_consumer.close(CLOSE_NORMALLY, "");
@@ -197,10 +199,11 @@ impl Pump {
         let (to_consumer, to_controller) = (exchange.to_consumer.take(), exchange.to_controller.take());
         drop((exchange, share));
 
-        // The controller needs no more than one attempt, and nor does a consumer that has left.
+        // The controller needs no more than one attempt, and nor does a consumer that has left. Waiting for
+        // one that is not reading would keep its backlog in memory, outside the budget.
         let _ = poll_fn(|cx| Poll::Ready(controller.poll_send(cx, &to_controller))).await;
         drop(controller);
-        if matches!(end, End::ConsumerLeft | End::Evicted) {
+        if matches!(end, End::ConsumerLeft | End::Evicted(_)) || is_backlog_over_budget {
             let _ = poll_fn(|cx| Poll::Ready(consumer.poll_send(cx, &to_consumer))).await;
         } else {
             let _ = timeout(GOODBYE_TIMEOUT, consumer.finish(to_consumer)).await;

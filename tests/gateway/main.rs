@@ -12,6 +12,8 @@ mod demo;
 mod doctor;
 mod edits;
 mod links;
+mod limits;
+mod overload;
 mod refusals;
 mod relations;
 mod reload;

@@ -1,7 +1,7 @@
 //! How a consumer reaches a controller: its routes, Juju's dialling rules, and plain HTTPS.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::tungstenite;
@@ -57,7 +57,7 @@ impl Routes {
     pub async fn greeting(&self, address: &str) -> Result<String, Fault> {
         let exchange = async {
             let mut line = String::new();
-            let mut reader = BufReader::new(self.connect(address).await?.take(1024));
+            let mut reader = BufReader::new(self.connect(address, None).await?.take(1024));
             match reader.read_line(&mut line).await.map_err(Fault::uncoded)? {
                 0 => Err(Fault::uncoded(format!("{address} closed the connection"))),
                 _ => Ok(line.trim_end().to_owned()),
@@ -72,8 +72,9 @@ impl Routes {
         self.0.read().get(address).cloned().unwrap_or_default()
     }
 
-    async fn connect(&self, address: &str) -> Result<TcpStream, Fault> {
-        first_success(self.sockets(address).into_iter().map(connect), || no_route(address)).await
+    async fn connect(&self, address: &str, source: Option<IpAddr>) -> Result<TcpStream, Fault> {
+        let attempts = self.sockets(address).into_iter().map(move |socket| connect(socket, source));
+        first_success(attempts.collect::<Vec<_>>(), || no_route(address)).await
     }
 }
 
@@ -83,6 +84,7 @@ pub struct Remote {
     pub addresses: Vec<String>,
     ca_pem: Arc<str>,
     routes: Routes,
+    source: Option<IpAddr>,
     connector: TlsConnector,
 }
 
@@ -107,6 +109,7 @@ impl Remote {
             addresses,
             ca_pem: ca_pem.into(),
             routes: routes.clone(),
+            source: None,
             connector: Arc::new(config).into(),
         })
     }
@@ -116,6 +119,11 @@ impl Remote {
         let routes = Routes::default();
         routes.allow(socket);
         Self::new(&routes, vec![socket.to_string()], ca_pem)
+    }
+
+    /// The same controller, dialled from this address of the machine.
+    pub fn calling_from(&self, source: IpAddr) -> Self {
+        Self { source: Some(source), ..self.clone() }
     }
 
     pub fn ca_pem(&self) -> &str {
@@ -172,7 +180,7 @@ impl Remote {
     }
 
     async fn upgrade(&self, address: &str, socket: SocketAddr, path: &str) -> Result<Connection, Fault> {
-        let tls = self.secure(connect(socket).await?).await?;
+        let tls = self.secure(connect(socket, self.source).await?).await?;
         let url = format!("wss://{address}{path}");
         match tokio_tungstenite::client_async_with_config(url, tls, Some(websocket_config())).await {
             Ok((socket, _)) => {
@@ -189,9 +197,7 @@ impl Remote {
     /// Makes one request of the first address, on a connection of its own. Returns the status and the body.
     pub async fn http(&self, method: &str, target: &str, body: &str) -> Result<(u16, String), Fault> {
         let address = self.addresses.first().map_or("", String::as_str);
-        let tcp =
-            timeout(HTTP_CONNECT_TIMEOUT, self.routes.connect(address)).await.map_err(Fault::uncoded)??;
-        let tls = TokioIo::new(self.secure(tcp).await?);
+        let tls = TokioIo::new(self.tls().await?);
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(tls).await.map_err(Fault::uncoded)?;
         let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
@@ -207,15 +213,28 @@ impl Remote {
         Ok((head.status.as_u16(), String::from_utf8_lossy(&body).into_owned()))
     }
 
+    /// Connects to the first address, and says nothing.
+    pub async fn tcp(&self) -> Result<TcpStream, Fault> {
+        let connecting = self.routes.connect(self.addresses.first().map_or("", String::as_str), self.source);
+        timeout(HTTP_CONNECT_TIMEOUT, connecting).await.map_err(Fault::uncoded)?
+    }
+
+    /// Shakes hands with the first address, and says nothing more.
+    pub async fn tls(&self) -> Result<Tls, Fault> {
+        self.secure(self.tcp().await?).await
+    }
+
     async fn secure(&self, tcp: TcpStream) -> Result<Tls, Fault> {
         let name = ServerName::try_from(SERVER_NAME).map_err(Fault::uncoded)?;
         self.connector.connect(name, tcp).await.map_err(Fault::uncoded)
     }
 }
 
-async fn connect(socket: SocketAddr) -> Result<TcpStream, Fault> {
+async fn connect(socket: SocketAddr, source: Option<IpAddr>) -> Result<TcpStream, Fault> {
     let attempt = async {
-        let stream = TcpStream::connect(socket).await?;
+        let unconnected = if socket.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        source.map(|source| unconnected.bind((source, 0).into())).transpose()?;
+        let stream = unconnected.connect(socket).await?;
         stream.set_nodelay(true)?;
         let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
         socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;

@@ -83,7 +83,8 @@ impl Folder {
 
     /// The binary, to run here with nothing of the developer's environment. The Juju client store is `juju/`.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_cmr-gateway"));
+        let binary = std::env::var_os("GATEWAY_UNDER_TEST");
+        let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_cmr-gateway").into()));
         command.args(args).current_dir(self.dir.path()).env_clear().env("JUJU_DATA", self.path("juju"));
         command.stdin(Stdio::null()).kill_on_drop(true);
         command

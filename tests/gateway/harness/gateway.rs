@@ -1,5 +1,6 @@
 //! `cmr-gateway run` as a child process.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::process::Child;
+use tokio::process::{Child, Command};
 
 use super::{Consumer, Folder, Remote, Routes, consumer, eventually, poll, until};
 
@@ -30,7 +31,13 @@ impl Gateway {
     /// Returns once it is listening.
     pub async fn start_in(folder: Folder, log_level: &str) -> Self {
         let mut command = folder.command(&["run", "--log-format", "json"]);
-        let mut process = command.env("RUST_LOG", log_level).stderr(Stdio::piped()).spawn().unwrap();
+        command.env("RUST_LOG", log_level);
+        Self::start_by(command, folder).await
+    }
+
+    /// `command` runs a gateway that logs in JSON.
+    pub async fn start_by(mut command: Command, folder: Folder) -> Self {
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let log = Arc::new(Mutex::new(Vec::new()));
         let written = log.clone();
@@ -119,6 +126,16 @@ impl Gateway {
     pub fn admin_address(&self) -> SocketAddr {
         let line = self.logged("listening").into_iter().rfind(|line| line["role"] == "admin").unwrap();
         line["address"].as_str().unwrap().replace("0.0.0.0", "127.0.0.1").parse().unwrap()
+    }
+
+    /// The counters of refusals, by reason.
+    pub async fn refusal_counts(&self) -> BTreeMap<String, u64> {
+        let mut counts = BTreeMap::new();
+        for entry in self.status().await["refusal_counts"].as_array().unwrap() {
+            *counts.entry(entry["reason"].as_str().unwrap().to_owned()).or_default() +=
+                entry["count"].as_u64().unwrap();
+        }
+        counts
     }
 
     /// Gets an admin route, and returns the status code and the body.

@@ -4,6 +4,8 @@ mod connect_proxy;
 mod dns;
 mod folder;
 mod gateway;
+pub mod raw;
+pub mod usage;
 
 use std::time::{Duration, Instant};
 
