@@ -1,0 +1,172 @@
+//! The loads, each bounded in time or count.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+
+use crate::client::Connection;
+use crate::contenders::Contender;
+use crate::messages::{Calls, LARGE};
+
+const WARM_UP: Duration = Duration::from_millis(300);
+const MEASURED: Duration = Duration::from_millis(1500);
+const BULK_MIB: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Workload {
+    /// So many tasks take turns on so many connections.
+    Calls {
+        connections: usize,
+        tasks: usize,
+        exchange: Exchange,
+    },
+    Connect,
+    /// Memory, idle and after each connection has carried a large message each way.
+    Idle {
+        connections: usize,
+    },
+    Bulk,
+}
+
+#[derive(Clone, Copy)]
+pub enum Exchange {
+    Pipelined(usize),
+    Large,
+}
+
+/// Named figures. Ratios make sense only for those that are costs.
+pub type Figures = Vec<(&'static str, f64)>;
+
+impl Workload {
+    pub async fn run(self, contender: &Contender, calls: &Arc<Calls>) -> Result<Figures> {
+        match self {
+            Self::Calls { connections, tasks, exchange } => {
+                let (mut open, memory) = relate(contender, calls, connections).await?;
+                let mut shares: Vec<_> =
+                    (0..tasks).map(|_| open.split_off(open.len() - connections / tasks)).collect();
+                shares = exchange_for(WARM_UP, shares, exchange, calls).await?.0;
+                let (cpu, started) = (contender.cpu()?, Instant::now());
+                let (_open, latencies) = exchange_for(MEASURED, shares, exchange, calls).await?;
+                let mut figures = timing(contender.cpu()? - cpu, started.elapsed(), latencies);
+                figures.extend((connections > 500).then_some(("KiB per connection", memory)));
+                Ok(figures)
+            }
+            Self::Connect => {
+                connect(contender, calls, 50).await?;
+                let (cpu, started) = (contender.cpu()?, Instant::now());
+                let latencies = connect(contender, calls, 500).await?;
+                Ok(timing(contender.cpu()? - cpu, started.elapsed(), latencies))
+            }
+            Self::Idle { connections } => {
+                let before = contender.memory_kib()?;
+                let (mut open, idle) = relate(contender, calls, connections).await?;
+                let exchanges = stream::iter(&mut open).map(|connection| exchange_large(connection, calls));
+                exchanges.buffer_unordered(8).try_collect::<()>().await?;
+                let after = (contender.memory_kib()? - before) / connections as f64;
+                Ok(vec![("KiB per idle connection", idle), ("KiB after 256 KiB each way", after)])
+            }
+            Self::Bulk => {
+                let (mut socket, block) = (TcpStream::connect(contender.service).await?, vec![7; 1 << 20]);
+                let (cpu, started) = (contender.cpu()?, Instant::now());
+                for _ in 0..BULK_MIB {
+                    socket.write_all(&block).await?;
+                }
+                socket.shutdown().await?;
+                ensure!(socket.read_u64().await? == (BULK_MIB as u64) << 20, "the sink lost bytes");
+                let per_mib = (contender.cpu()? - cpu).as_secs_f64() * 1e6 / BULK_MIB as f64;
+                Ok(vec![
+                    ("CPU µs per MiB", per_mib),
+                    ("MiB per second", BULK_MIB as f64 / started.elapsed().as_secs_f64()),
+                ])
+            }
+        }
+    }
+}
+
+/// Returns the connections, and the memory that each added.
+async fn relate(contender: &Contender, calls: &Calls, count: usize) -> Result<(Vec<Connection>, f64)> {
+    let before = contender.memory_kib()?;
+    let opening = stream::iter(0..count).map(|number| contender.front.relate(number, calls));
+    let open = opening.buffer_unordered(8).try_collect().await?;
+    Ok((open, (contender.memory_kib()? - before) / count as f64))
+}
+
+async fn connect(contender: &Contender, calls: &Calls, count: usize) -> Result<Vec<Duration>> {
+    let once = |number| async move {
+        let started = Instant::now();
+        let connection = contender.front.log_in(number, calls).await?;
+        let latency = started.elapsed();
+        connection.close().await.map(|()| latency)
+    };
+    stream::iter(0..count).map(once).buffer_unordered(8).try_collect().await
+}
+
+/// Returns the connections, and the latency of every call.
+async fn exchange_for(
+    duration: Duration,
+    shares: Vec<Vec<Connection>>,
+    exchange: Exchange,
+    calls: &Arc<Calls>,
+) -> Result<(Vec<Vec<Connection>>, Vec<Duration>)> {
+    let (deadline, mut tasks) = (Instant::now() + duration, JoinSet::new());
+    for mut share in shares {
+        let calls = calls.clone();
+        tasks.spawn(async move {
+            let mut latencies = Vec::new();
+            for turn in (0..share.len()).cycle().take_while(|_| Instant::now() < deadline) {
+                exchange_once(&mut share[turn], exchange, &calls, &mut latencies).await?;
+            }
+            anyhow::Ok((share, latencies))
+        });
+    }
+    let (shares, latencies): (Vec<_>, Vec<_>) = tasks.join_all().await.into_iter().collect::<Result<_>>()?;
+    Ok((shares, latencies.concat()))
+}
+
+async fn exchange_once(
+    connection: &mut Connection,
+    exchange: Exchange,
+    calls: &Calls,
+    latencies: &mut Vec<Duration>,
+) -> Result<()> {
+    let started = Instant::now();
+    match exchange {
+        Exchange::Pipelined(depth) => {
+            for _ in 0..depth {
+                connection.queue(&calls.publish).await?;
+            }
+            for _ in 0..depth {
+                connection.reply().await?;
+                latencies.push(started.elapsed());
+            }
+        }
+        Exchange::Large => {
+            exchange_large(connection, calls).await?;
+            latencies.push(started.elapsed());
+        }
+    }
+    Ok(())
+}
+
+async fn exchange_large(connection: &mut Connection, calls: &Calls) -> Result<()> {
+    connection.call(&calls.publish_large).await?;
+    ensure!(connection.call(&calls.next).await?.len() > LARGE, "the event was cut short");
+    Ok(())
+}
+
+fn timing(cpu: Duration, elapsed: Duration, mut latencies: Vec<Duration>) -> Figures {
+    latencies.sort();
+    let count = latencies.len();
+    let percentile = |percent: usize| latencies[count * percent / 100].as_secs_f64() * 1e3;
+    vec![
+        ("CPU µs each", cpu.as_secs_f64() * 1e6 / count as f64),
+        ("p50 ms", percentile(50)),
+        ("p99 ms", percentile(99)),
+        ("done per second", count as f64 / elapsed.as_secs_f64()),
+    ]
+}
