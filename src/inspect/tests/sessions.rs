@@ -1,0 +1,134 @@
+//! What a session refuses, and what a reload does to it.
+
+use super::*;
+
+const DENIED: &str = "unauthorized access";
+
+fn registration(grant: &Grant) -> String {
+    stamped(&line(RELATION, 2), &KEYS.sign(grant).unwrap())
+}
+
+fn related() -> Conversation {
+    let mut conversation = Conversation::logged_in(rules(&configuration("")), model_path());
+    assert_eq!(conversation.request(&registration(&grant())), Verdict::Forward);
+    conversation
+}
+
+#[test]
+fn a_grant_is_good_only_for_what_it_names() {
+    let mut conversation = Conversation::logged_in(rules(&configuration("")), model_path());
+    for (other, reason) in [
+        (Grant { model: STRANGE_UUID.parse().unwrap(), ..grant() }, "grant_mismatch"),
+        (Grant { offer: STRANGE_UUID.parse().unwrap(), ..grant() }, "grant_mismatch"),
+        (Grant { user: "bob".into(), ..grant() }, "grant_mismatch"),
+        (Grant { endpoints: vec!["metrics".into()], ..grant() }, "endpoint_not_granted"),
+    ] {
+        assert_eq!(conversation.refused(&registration(&other)), (reason, DENIED.into()));
+    }
+    let foreign = stamped(&line(RELATION, 2), &Keys::generate().unwrap().sign(&grant()).unwrap());
+    assert_eq!(conversation.refused(&foreign), ("invalid_grant", DENIED.into()));
+    assert!(conversation.session.is_stranger());
+}
+
+#[test]
+fn a_grant_that_has_passed_is_still_compared_with_each_later_call() {
+    let mut conversation = related();
+    let watch = stamped(&line(RELATION, 4), &TOKEN);
+    assert_eq!(conversation.request(&watch), Verdict::Forward);
+    let as_another = watch.replace(r#""request-id":3"#, r#""request-id":4"#).replace("alice", "bob");
+    assert_eq!(conversation.refused(&as_another), ("grant_mismatch", DENIED.into()));
+}
+
+#[test]
+fn one_bad_item_refuses_the_whole_call() {
+    let mut request = parsed(&stamped(&line(RELATION, 4), &TOKEN));
+    let bare = parsed(&line(RELATION, 4))["params"]["args"][0].take();
+    request["params"]["args"].as_array_mut().unwrap().push(bare);
+    assert_eq!(related().refused(&request.to_string()), ("no_grant", DENIED.into()));
+}
+
+#[test]
+fn macaroons_in_an_item_are_bounded() {
+    let with = |count| {
+        let mut request = parsed(&stamped(&line(RELATION, 4), &TOKEN));
+        let macaroons = &mut request["params"]["args"][0]["macaroons"];
+        *macaroons = json!(vec![macaroons[0].clone(); count]);
+        request.to_string()
+    };
+    assert_eq!(related().request(&with(16)), Verdict::Forward);
+    assert_eq!(related().refused(&with(17)), ("malformed", DENIED.into()));
+}
+
+#[test]
+fn a_method_passes_only_on_its_own_path_and_after_the_login() {
+    let rules = rules(&configuration(""));
+    let mut newcomer = Conversation::new(rules.clone(), model_path());
+    assert_eq!(newcomer.refused(&registration(&grant())).0, "forbidden_method");
+    let mut updater = Conversation::logged_in(rules, Path::Controller);
+    for request in [registration(&grant()), line(CONSUME_DETAILS, 2), line(RELATION, 0)] {
+        assert_eq!(updater.refused(&request), ("forbidden_method", DENIED.into()));
+    }
+    assert_eq!(related().refused(&line(CONTROLLER_INFO, 5)).0, "forbidden_method");
+}
+
+#[test]
+fn an_id_in_flight_cannot_be_used_to_take_another_calls_reply() {
+    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    assert_eq!(updater.request(&line(CONTROLLER_INFO, 5)), Verdict::Forward);
+    assert!(matches!(updater.call(4, "Pinger", "Ping"), Verdict::Answer(_)));
+    let reply = line(CONTROLLER_INFO, 6);
+    assert_eq!(updater.rewritten(&reply)["response"]["results"][0]["addresses"], json!([ADVERTISED]));
+    assert_eq!(updater.reply(&reply), Verdict::Discard);
+}
+
+#[test]
+fn addresses_in_a_shape_that_cannot_be_rewritten_become_an_error() {
+    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    updater.request(&line(CONTROLLER_INFO, 5));
+    let reply = updater.rewritten(r#"{"request-id":4,"response":{"addresses":["10.0.0.1:17070"]}}"#);
+    assert_eq!((&reply["error-code"], &reply["response"]), (&json!("try again"), &json!({})));
+}
+
+#[test]
+fn a_message_with_no_usable_id_ends_the_connection() {
+    let ping = r#""type":"Pinger","request":"Ping""#;
+    for text in ["", "[]", &format!("{{{ping}}}"), &format!(r#"{{"request-id":0,"RequestId":2,{ping}}}"#)] {
+        assert!(matches!(related().request(text), Verdict::Close(_)), "{text}");
+    }
+}
+
+#[test]
+fn a_reload_ends_only_the_sessions_that_it_concerns() {
+    let reason = |text: &str| related().session.adopt(rules(text)).err().map(|refusal| refusal.reason.0);
+    let revoking = |id: &str| format!("revoked_ids = ['{id}']\n{}", configuration(""));
+    let rewriting =
+        |offer: &str| configuration(&format!("[[rewrites]]\noffer = '{offer}'\negress = ['source']"));
+    for harmless in [configuration(""), revoking("second"), rewriting(STRANGE_UUID)] {
+        assert_eq!(reason(&harmless), None, "{harmless}");
+    }
+    for (text, expected) in [
+        (revoking("first"), "revoked_grant"),
+        (configuration("revoked_users = ['alice']"), "revoked_user"),
+        (configuration(&format!("allow_offers = ['{STRANGE_UUID}']")), "offer_not_allowed"),
+        (configuration("").replace("['127.0.0.1']", "['127.0.0.2']"), "source_not_allowed"),
+        (rewriting(OFFER), "reconfigured"),
+    ] {
+        assert_eq!(reason(&text), Some(expected));
+    }
+}
+
+#[test]
+fn a_changed_advertise_wakes_the_updater_once_whether_or_not_it_is_waiting() {
+    let moved = || rules(&configuration("").replace(ADVERTISED, "new.example.com:443"));
+    let woken = "{\"request-id\":3,\"response\":{}}\n";
+
+    let mut waiting = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    waiting.call(3, "NotifyWatcher", "Next");
+    assert_eq!(waiting.session.adopt(moved()).unwrap(), [woken]);
+    assert_eq!(waiting.reply(woken), Verdict::Discard);
+
+    let mut busy = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    assert!(busy.session.adopt(moved()).unwrap().is_empty());
+    assert_eq!(busy.call(3, "NotifyWatcher", "Next"), Verdict::Answer(woken.into()));
+    assert_eq!(busy.call(4, "NotifyWatcher", "Next"), Verdict::Forward);
+}
