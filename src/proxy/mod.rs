@@ -21,7 +21,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 pub use port::Port;
-pub use traffic::{Consumer, ConsumerStatus, TrafficStatus, UnadmittedStatus};
+pub use traffic::{ConsumerStatus, TrafficStatus, UnadmittedStatus};
 
 use crate::config::{self, Limits, Name};
 use crate::inspect::{Refusal, Rules};

@@ -11,7 +11,6 @@ use tokio::time::Instant;
 use super::dial::Route;
 use super::vitals::Vitals;
 use super::warm::Warm;
-use crate::net::HostPort;
 
 pub struct Endpoint {
     pub route: Route,
@@ -73,8 +72,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// For the operator, never for a consumer.
-    pub fn address(&self) -> &HostPort {
+    #[cfg(test)]
+    pub fn address(&self) -> &crate::net::HostPort {
         &self.endpoint.route.target
     }
 

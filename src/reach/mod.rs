@@ -29,7 +29,7 @@ pub use policy::{Source, Verdict};
 pub use status::{CandidateStatus, ProbeResult, UpstreamStatus};
 pub use streak::{HealthState, Streak, jittered};
 pub use survey::{Diagnosis, diagnose, dial};
-pub use upstream::{Unreachable, Upstream};
+pub use upstream::Upstream;
 
 #[cfg(test)]
 mod tests;

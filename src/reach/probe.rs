@@ -114,7 +114,8 @@ impl Probe {
                 self.ask(Asked::Addresses).await?;
             }
             Some(Asked::Next) => {
-                if reply.into_result::<IgnoredAny>().is_ok() {
+                let has_changed = reply.into_result::<IgnoredAny>().is_ok();
+                if has_changed {
                     self.ask(Asked::Addresses).await?;
                 }
             }

@@ -33,6 +33,7 @@ pub struct Authority {
 }
 
 impl Authority {
+    #[cfg(any(test, fuzzing))]
     pub fn generate(now: SystemTime) -> Result<Self, rcgen::Error> {
         let key = Self::generate_key()?;
         Self::new(Self::self_signed(&key, now)?, key).map_err(|_| rcgen::Error::CouldNotParseCertificate)

@@ -49,6 +49,7 @@ impl Keys {
     }
 
     /// Keys that exist only in memory, for tests.
+    #[cfg(any(test, fuzzing))]
     pub fn generate() -> Result<Self, KeysError> {
         let authority = Authority::generate(SystemTime::now())?;
         let active = SigningKey::from_pem(&SigningKey::generate_pem()?)?;

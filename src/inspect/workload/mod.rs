@@ -15,7 +15,7 @@ mod tests;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-pub use finding::{Finding, FindingKind};
+pub use finding::Finding;
 pub use ledger::Findings;
 
 use self::ledger::{Relation, Subject};

@@ -7,21 +7,22 @@ use super::session::{Request, Session, changes, each};
 use super::{Joined, Offer, World};
 use crate::sim::{Data, Fault, strings, text};
 
+type Method = fn(&mut Item) -> Result<Value, Fault>;
+
 pub(super) fn answer(session: &mut Session, world: &World, request: &Request) -> Result<Value, Fault> {
-    let (array, method): (_, fn(&mut Item) -> Result<Value, Fault>) =
-        match (request.facade.as_str(), request.method.as_str()) {
-            ("CrossModelRelations", "WatchOfferStatus") => ("args", watch_offer),
-            ("CrossModelRelations", "RegisterRemoteRelations") => ("relations", register),
-            ("CrossModelRelations", "WatchRelationsSuspendedStatus") => ("args", watch_suspension),
-            ("CrossModelRelations", "WatchRelationChanges") => ("args", watch_data),
-            ("CrossModelRelations", "PublishRelationChanges") => ("changes", publish_data),
-            ("CrossModelRelations", "WatchConsumedSecretsChanges") => ("relations", watch_secrets),
-            ("CrossModelRelations", "PublishIngressNetworkChanges") => ("changes", publish_ingress),
-            ("CrossModelRelations", "WatchEgressAddressesForRelations") => ("args", watch_egress),
-            ("CrossModelSecrets", "GetSecretAccessScope") => ("relations", secret_scope),
-            ("CrossModelSecrets", "GetSecretContentInfo") => ("relations", secret_content),
-            _ => return Err(request.unknown()),
-        };
+    let (array, method): (_, Method) = match (request.facade.as_str(), request.method.as_str()) {
+        ("CrossModelRelations", "WatchOfferStatus") => ("args", watch_offer),
+        ("CrossModelRelations", "RegisterRemoteRelations") => ("relations", register),
+        ("CrossModelRelations", "WatchRelationsSuspendedStatus") => ("args", watch_suspension),
+        ("CrossModelRelations", "WatchRelationChanges") => ("args", watch_data),
+        ("CrossModelRelations", "PublishRelationChanges") => ("changes", publish_data),
+        ("CrossModelRelations", "WatchConsumedSecretsChanges") => ("relations", watch_secrets),
+        ("CrossModelRelations", "PublishIngressNetworkChanges") => ("changes", publish_ingress),
+        ("CrossModelRelations", "WatchEgressAddressesForRelations") => ("args", watch_egress),
+        ("CrossModelSecrets", "GetSecretAccessScope") => ("relations", secret_scope),
+        ("CrossModelSecrets", "GetSecretContentInfo") => ("relations", secret_content),
+        _ => return Err(request.unknown()),
+    };
     each(&request.params[array], |json| method(&mut Item { session, world, json }))
 }
 

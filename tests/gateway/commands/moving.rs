@@ -87,7 +87,9 @@ pub async fn set_auth(gateway: &Gateway, auth: &str) {
 /// Waits for `status` to list it, and returns its fingerprint.
 pub async fn admit_the_only_macaroon(gateway: &Gateway) -> String {
     for _ in 0..1000 {
-        if let [listed] = &gateway.status().await["controllers"][0]["traffic"]["unadmitted"].as_array().unwrap()[..] {
+        if let [listed] =
+            &gateway.status().await["controllers"][0]["traffic"]["unadmitted"].as_array().unwrap()[..]
+        {
             let fingerprint = listed["fingerprint"].as_str().unwrap();
             succeed(&gateway.folder, &format!("admit {fingerprint}")).await;
             return fingerprint.to_owned();

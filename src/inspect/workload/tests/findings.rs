@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::inspect::workload::finding::FindingKind;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
