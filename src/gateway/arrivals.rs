@@ -126,7 +126,7 @@ impl Running {
             }
             Target::Controllers(port) => {
                 port.screen(peer.ip())?;
-                tokio::spawn(
+                self.lasting.commons.requests.spawn(
                     port.serve(stream, Caller { peer, link, accepted: Instant::now(), ticket: admit()? }),
                 );
             }

@@ -36,7 +36,7 @@ impl Gateway {
             tracker.close();
         }
         let finished = async { tokio::join!(commons.relays.wait(), running.forwards.wait()) };
-        let _ = timeout_at(deadline - LAST_WORDS.min(limit / 2), finished).await;
+        let has_finished = timeout_at(deadline - LAST_WORDS.min(limit / 2), finished).await.is_ok();
 
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
         generation.services.values().for_each(|service| service.close());
@@ -50,7 +50,9 @@ impl Gateway {
             commons.requests.wait().await;
             join_all(generation.sites.values().map(|site| site.flush())).await;
         };
-        let _ = timeout_at(deadline, rest).await;
+        if timeout_at(deadline, rest).await.is_err() || !has_finished {
+            tracing::warn!("limits.drain_timeout ran out, so unfinished connections were closed");
+        }
         running.sockets.close_where(|_| true).await;
         tracing::info!("stopped");
     }

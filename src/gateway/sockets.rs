@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::generation::Door;
@@ -24,6 +25,7 @@ pub struct Sockets(Mutex<BTreeMap<SocketAddr, Socket>>);
 
 struct Socket {
     bound: SocketAddr,
+    closing: CancellationToken,
     accepting: AbortOnDropHandle<()>,
 }
 
@@ -61,8 +63,11 @@ impl Sockets {
             if let Some((role, name)) = generation.doors.get(&configured).map(|door| door.target.role()) {
                 tracing::info!(role, name, %configured, address = %bound, "listening");
             }
-            let accepting = tokio::spawn(accept(listener, configured, Arc::downgrade(running)));
-            sockets.insert(configured, Socket { bound, accepting: AbortOnDropHandle::new(accepting) });
+            let closing = CancellationToken::new();
+            let accepting =
+                tokio::spawn(accept(listener, configured, Arc::downgrade(running), closing.clone()));
+            sockets
+                .insert(configured, Socket { bound, closing, accepting: AbortOnDropHandle::new(accepting) });
         }
     }
 
@@ -81,15 +86,19 @@ impl Sockets {
     pub async fn close_where(&self, is_chosen: impl Fn(SocketAddr) -> bool) {
         let closed: Vec<_> = self.0.lock().extract_if(.., |address, _| is_chosen(*address)).collect();
         for (_, socket) in closed {
-            socket.accepting.abort();
+            socket.closing.cancel();
             let _ = socket.accepting.await;
         }
     }
 }
 
-async fn accept(listener: TcpListener, configured: SocketAddr, running: Weak<Running>) {
-    loop {
-        let accepted = listener.accept().await;
+async fn accept(
+    listener: TcpListener,
+    configured: SocketAddr,
+    running: Weak<Running>,
+    closing: CancellationToken,
+) {
+    while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
         let Some(running) = running.upgrade() else { return };
         match accepted {
             Ok((socket, peer)) => running.arrive_by_socket(configured, socket, peer),
@@ -106,6 +115,10 @@ async fn accept(listener: TcpListener, configured: SocketAddr, running: Weak<Run
                 tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
             }
         }
+    }
+    let Some(running) = running.upgrade() else { return };
+    for (socket, peer) in net::close(listener) {
+        running.clone().arrive_by_socket(configured, socket, peer);
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, TcpKeepalive, Type};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 /// Room for a consuming controller that reconnects everything at once. The kernel may allow less.
 const BACKLOG: i32 = 8192;
@@ -26,4 +26,30 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
+}
+
+/// Returns the connections that were waiting to be accepted, which just dropping the listener would reset.
+pub fn close(listener: TcpListener) -> Vec<(TcpStream, SocketAddr)> {
+    let Ok(listener) = listener.into_std() else { return Vec::new() };
+    let waiting: Vec<_> = (0..BACKLOG).map_while(|_| listener.accept().ok()).collect();
+    drop(listener);
+    let register = |(socket, peer): (std::net::TcpStream, _)| {
+        socket.set_nonblocking(true).ok()?;
+        Some((TcpStream::from_std(socket).ok()?, peer))
+    };
+    waiting.into_iter().filter_map(register).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn closing_keeps_those_who_had_connected() {
+        let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        let caller = TcpStream::connect(address).await.unwrap();
+        let peers: Vec<_> = close(listener).into_iter().map(|(_, peer)| peer).collect();
+        assert_eq!(peers, [caller.local_addr().unwrap()]);
+    }
 }

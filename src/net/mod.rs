@@ -12,6 +12,6 @@ mod stream;
 pub use address::{BadAddress, Host, HostPort, Networks};
 pub use admission::{Admission, Capacity, Ticket};
 pub use connect::Proxy;
-pub use listener::bind;
+pub use listener::{bind, close};
 pub use source::{Allowances, Source};
 pub use stream::{Io, Stream};

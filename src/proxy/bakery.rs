@@ -16,13 +16,17 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::routes::Answer;
 use super::{Backend, upgrade};
 use crate::inspect::Refusal;
-use crate::reach::{Tls, Upstream};
+use crate::reach::{Tls, Upstream, jittered};
 
 const MAX_REQUEST_BODY: usize = 16 << 10;
 const MAX_RESPONSE_BODY: usize = 256 << 10;
 const HEDGE: Duration = Duration::from_secs(1);
-const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(10);
+/// After this a connection is taken to be lost, and a new one stands a better chance.
+const LONGEST_ROUND: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Outlasts a controller's restart. A challenge lives three minutes, so a much later answer is of no use.
+const DISCHARGE_PATIENCE: Duration = Duration::from_secs(150);
 
 const REQUEST_HEADERS: &[&str] =
     &["content-type", "accept", "cookie", "user-agent", "bakery-protocol-version"];
@@ -48,7 +52,8 @@ pub async fn forward(
     *outgoing.headers_mut() = only(REQUEST_HEADERS, &head.headers);
     outgoing.headers_mut().insert(header::HOST, host.clone());
 
-    let answer = timeout(PATIENCE, persist(&backend.upstream, &outgoing)).await;
+    let patience = if is_discharge { DISCHARGE_PATIENCE } else { LONGEST_ROUND };
+    let answer = timeout(patience, persist(&backend.upstream, &outgoing)).await;
     if is_discharge {
         backend.traffic.discharges_total.fetch_add(1, Relaxed);
         let has_failed = !answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
@@ -58,6 +63,7 @@ pub async fn forward(
 }
 
 async fn persist(upstream: &Upstream, request: &Request<Full<Bytes>>) -> Answer {
+    let mut pause = FIRST_PAUSE;
     loop {
         // The bakery gives 500 for a refusal too, so if no node does better, that is the controller's answer.
         let refusal = Mutex::new(None);
@@ -71,11 +77,12 @@ async fn persist(upstream: &Upstream, request: &Request<Full<Bytes>>) -> Answer 
             }
             Err(io::Error::other(format!("a bakery request was answered with HTTP {}", status.as_u16())))
         };
-        let opened = upstream.open(HEDGE, attempt).await;
-        if let Some(answer) = opened.ok().map(|(answer, _lease)| answer).or(refusal.into_inner()) {
+        let opened = timeout(LONGEST_ROUND, upstream.open(HEDGE, attempt)).await.ok().and_then(Result::ok);
+        if let Some(answer) = opened.map(|(answer, _lease)| answer).or(refusal.into_inner()) {
             return answer;
         }
-        sleep(PAUSE_BETWEEN_ROUNDS).await;
+        sleep(jittered(pause)).await;
+        pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 

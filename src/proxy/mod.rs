@@ -34,7 +34,7 @@ use crate::telemetry::Refusals;
 pub struct Commons {
     pub refusals: Refusals,
     pub relays: TaskTracker,
-    /// Discharges that are being answered.
+    /// Connections that are not relays. Even one that has said nothing yet may be asking for a discharge.
     pub requests: TaskTracker,
     budget: budget::Budget,
     allowances: [Mutex<Allowances>; 3],

@@ -99,14 +99,8 @@ impl Port {
             Err(_) => return Err(Refusal::limit("handshake_timeout")),
         };
 
-        let visit = Visit {
-            port: self,
-            source,
-            deadline,
-            caller: Mutex::new(caller),
-            prepared: Mutex::new(None),
-            unfinished: Mutex::new(None),
-        };
+        let visit =
+            Visit { port: self, source, deadline, caller: Mutex::new(caller), prepared: Mutex::new(None) };
         let service =
             service_fn(|request| Box::pin(async { Ok::<_, Infallible>(visit.answer(request).await) }));
         let mut connection = http1::Builder::new()

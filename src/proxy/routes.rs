@@ -9,7 +9,6 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::relay::Prepared;
 use super::{Backend, Caller, Phase, Port, Rate, bakery, upgrade};
@@ -36,8 +35,6 @@ pub struct Visit<'p> {
     pub caller: Mutex<Caller>,
     /// Set when the answer is an upgrade.
     pub prepared: Mutex<Option<Prepared>>,
-    /// Set when a drain should wait until the answer has been written.
-    pub unfinished: Mutex<Option<TaskTrackerToken>>,
 }
 
 impl Visit<'_> {
@@ -75,7 +72,6 @@ impl Visit<'_> {
             Route::LoginForm => backend.spend(Rate::FailedLogins, self.source)?,
             Route::Discharge | Route::Lookup => backend.spend(Rate::Discharges, self.source)?,
         }
-        *self.unfinished.lock() = Some(backend.commons.requests.token());
         let answer =
             bakery::forward(request, host, backend, self.deadline, route == Route::Discharge).await?;
         if route == Route::LoginForm && answer.status().is_success() {

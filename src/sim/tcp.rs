@@ -67,10 +67,8 @@ impl Server {
         })
     }
 
-    pub(super) fn start<F>(
-        address: SocketAddr,
-        serve: impl Fn(TcpStream) -> F + Send + 'static,
-    ) -> io::Result<Self>
+    /// Runs `serve` on each connection.
+    pub fn start<F>(address: SocketAddr, serve: impl Fn(TcpStream) -> F + Send + 'static) -> io::Result<Self>
     where
         F: Future<Output = io::Result<()>> + Send + 'static,
     {

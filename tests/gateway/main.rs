@@ -21,4 +21,5 @@ mod replicas;
 mod rewrites;
 mod routing;
 mod services;
+mod soak;
 mod users;

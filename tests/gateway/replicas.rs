@@ -97,6 +97,21 @@ async fn a_drain_stops_readiness_then_calls_then_discharges() {
     assert!(eventually("the exit", || gateway.process.try_wait().unwrap()).await.unwrap().success());
 }
 
+#[tokio::test]
+async fn a_drain_answers_a_caller_that_had_only_connected() {
+    let mut scene = Scene::start("[limits]\nhandshake_timeout = '60s'\ndrain_timeout = '60s'").await;
+    let remote = scene.gateway.remote("prod");
+    let mut slow = remote.tls().await.unwrap();
+    scene.gateway.signal(Signal::TERM);
+    poll("the listener to close", async || remote.tcp().await.err()).await;
+
+    slow.write_all(b"GET /offeraccess/publickey HTTP/1.1\r\nHost: prod.test\r\n\r\n").await.unwrap();
+    let mut answer = String::new();
+    slow.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+    assert!(eventually("the exit", || scene.gateway.process.try_wait().unwrap()).await.unwrap().success());
+}
+
 /// Two gateways with the same configuration, but for the admin port, and the same keys.
 async fn pair(offerer: &Offerer) -> (Gateway, Gateway) {
     let config = controller("prod", offerer, "user_logins = true");

@@ -20,6 +20,8 @@ use crate::sim::{Fault, Macaroon, items, text};
 /// The close codes that stand for a close frame with no code, and for no close frame at all.
 const NO_CODE: u16 = 1005;
 const NO_FRAME: u16 = 1006;
+/// Begins the message of a call whose discharge request failed.
+pub(super) const NO_DISCHARGE: &str = "cannot get a discharge";
 
 type Socket = WebSocketStream<Tls>;
 /// `None` once the connection has ended.
@@ -36,6 +38,8 @@ pub struct Connection {
     /// Discharged macaroons, which take the place of stored ones.
     cache: Mutex<HashMap<String, Value>>,
     discharges: AtomicU64,
+    /// Shared by the discharge requests that are under way.
+    discharging: tokio::sync::RwLock<()>,
     _reader: AbortOnDropHandle<()>,
 }
 
@@ -54,6 +58,7 @@ impl Connection {
             login_result: Mutex::default(),
             cache: Mutex::default(),
             discharges: AtomicU64::new(0),
+            discharging: tokio::sync::RwLock::default(),
         }
     }
 
@@ -164,9 +169,10 @@ impl Connection {
         // On these two Juju keeps the code of a failed discharge, so a short outage can suspend a relation.
         let keeps_code = matches!(method, "WatchRelationChanges" | "WatchRelationsSuspendedStatus");
         let code = if keeps_code { Fault::DISCHARGE_REQUIRED } else { "" };
+        let under_way = self.discharging.read().await;
         let macaroons = self.discharge(&challenge.info["bakery-macaroon"], None).await;
-        let macaroons =
-            macaroons.map_err(|fault| Fault::new(code, format!("cannot get a discharge: {fault}")))?;
+        drop(under_way);
+        let macaroons = macaroons.map_err(|fault| Fault::new(code, format!("{NO_DISCHARGE}: {fault}")))?;
         self.discharges.fetch_add(1, Ordering::Relaxed);
         self.cache.lock().insert(cache_key, macaroons.clone());
         item["macaroons"] = macaroons;
@@ -205,6 +211,11 @@ impl Connection {
             array.push(discharge.to_json());
         }
         Ok(array.into())
+    }
+
+    /// Waits for the discharge requests that are under way, while no more begin.
+    pub(super) async fn finish_discharges(&self) {
+        drop(self.discharging.write().await);
     }
 
     /// How many challenges were discharged since this was last asked.

@@ -73,7 +73,9 @@ impl Routes {
     }
 
     async fn connect(&self, address: &str, source: Option<IpAddr>) -> Result<TcpStream, Fault> {
-        let attempts = self.sockets(address).into_iter().map(move |socket| connect(socket, source));
+        let mut sockets = self.sockets(address);
+        fastrand::shuffle(&mut sockets);
+        let attempts = sockets.into_iter().map(move |socket| connect(socket, source));
         first_success(attempts.collect::<Vec<_>>(), || no_route(address)).await
     }
 }

@@ -32,6 +32,7 @@ struct Shared {
     /// One record for each offering controller's tag, shared by all of its offers. The last writer wins.
     controllers: Mutex<BTreeMap<String, Remote>>,
     counts: Mutex<Counts>,
+    failed_discharges: Mutex<BTreeMap<String, u64>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,8 +81,9 @@ pub enum SaasStatus {
 impl Consumer {
     /// Juju's own `restart_delay` is 15 seconds.
     pub fn new(routes: Routes, restart_delay: Duration) -> Self {
-        let (controllers, counts) = Default::default();
-        let shared = Shared { routes, model_uuid: new_uuid(), restart_delay, controllers, counts };
+        let (controllers, counts, failed_discharges) = Default::default();
+        let shared =
+            Shared { routes, model_uuid: new_uuid(), restart_delay, controllers, counts, failed_discharges };
         Self { shared: Arc::new(shared), workers: Mutex::default() }
     }
 
@@ -116,6 +118,11 @@ impl Consumer {
 
     pub fn counts(&self) -> Counts {
         *self.shared.counts.lock()
+    }
+
+    /// How many discharge requests have failed since this was last asked, by cause.
+    pub fn take_failed_discharges(&self) -> BTreeMap<String, u64> {
+        std::mem::take(&mut self.shared.failed_discharges.lock())
     }
 }
 

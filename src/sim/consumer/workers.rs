@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use super::connection::NO_DISCHARGE;
 use super::{Connection, Consumed, Remote, Saas, SaasStatus, Shared};
 use crate::sim::{Fault, items, strings, text};
 
@@ -43,19 +45,29 @@ async fn relate_until_terminated(saas: &Saas) -> Result<(), Fault> {
         }
         Ok(())
     };
-    tokio::select! {
+    let mut running = FuturesUnordered::new();
+    let outcome = tokio::select! {
         outcome = until_terminated => outcome,
-        Err(fault) = run_relations(saas, connection) => Err(fault),
+        Err(fault) = run_relations(saas, connection, &mut running) => Err(fault),
         never = ping(connection) => match never {},
+    };
+    // Juju's worker waits for a discharge whatever becomes of its connection, and so acts on a failure.
+    tokio::select! {
+        () = connection.finish_discharges() => {}
+        _ = running.count() => {}
     }
+    outcome
 }
 
-async fn run_relations(saas: &Saas, connection: &Connection) -> Result<Infallible, Fault> {
+async fn run_relations<'c>(
+    saas: &Saas,
+    connection: &'c Connection,
+    running: &mut FuturesUnordered<BoxFuture<'c, Result<(), Fault>>>,
+) -> Result<Infallible, Fault> {
     let (mut relations, mut started) = (saas.relations.subscribe(), 0);
-    let mut running = FuturesUnordered::new();
     loop {
         for relation in relations.borrow_and_update().iter().skip(started) {
-            running.push(relation.clone().run(connection));
+            running.push(Box::pin(relation.clone().run(connection)));
             started += 1;
         }
         tokio::select! {
@@ -103,6 +115,9 @@ impl Consumed {
     ) -> Result<Value, Fault> {
         let outcome = connection.call_renewing(method, item).await;
         self.consumer.counts.lock().discharges += connection.take_discharge_count();
+        if let Some(fault) = outcome.as_ref().err().filter(|fault| fault.message.starts_with(NO_DISCHARGE)) {
+            *self.consumer.failed_discharges.lock().entry(fault.message.clone()).or_default() += 1;
+        }
         outcome
     }
 }

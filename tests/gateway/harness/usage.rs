@@ -4,6 +4,7 @@ use std::fs;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+#[derive(Debug)]
 pub struct Usage {
     pub resident_mib: f64,
     pub peak_mib: f64,

@@ -134,4 +134,6 @@ async fn drain_timeout_ends_a_wait_for_a_discharge_that_cannot_finish() {
     scene.gateway.signal(Signal::TERM);
     assert!(soon(scene.gateway.process.wait()).await.unwrap().success());
     assert!(start.elapsed() >= Duration::from_secs(2));
+    let names_it = |line: &serde_json::Value| line["message"].to_string().contains("limits.drain_timeout");
+    until("the warning", || scene.gateway.log().iter().any(names_it)).await;
 }
