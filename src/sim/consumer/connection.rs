@@ -151,7 +151,17 @@ impl Connection {
     ///
     /// The result is cached by relation token, or else by offer, and from then on replaces the item's own
     /// macaroons. That is how offer macaroons turn up on relation calls, and the reverse.
-    pub async fn call_renewing(&self, method: &str, mut item: Value) -> Result<Value, Fault> {
+    pub async fn call_renewing(&self, method: &str, item: Value) -> Result<Value, Fault> {
+        self.call_counting(method, item, || _ = self.discharges.fetch_add(1, Ordering::Relaxed)).await
+    }
+
+    /// `count_discharge` runs before the second try, so whoever sees that call's effect also sees the count.
+    pub(super) async fn call_counting(
+        &self,
+        method: &str,
+        mut item: Value,
+        count_discharge: impl FnOnce(),
+    ) -> Result<Value, Fault> {
         let (facade, array) = match method {
             "GetSecretContentInfo" => ("CrossModelSecrets", "relations"),
             "RegisterRemoteRelations" | "WatchConsumedSecretsChanges" => ("CrossModelRelations", "relations"),
@@ -173,7 +183,7 @@ impl Connection {
         let macaroons = self.discharge(&challenge.info["bakery-macaroon"], None).await;
         drop(under_way);
         let macaroons = macaroons.map_err(|fault| Fault::new(code, format!("{NO_DISCHARGE}: {fault}")))?;
-        self.discharges.fetch_add(1, Ordering::Relaxed);
+        count_discharge();
         self.cache.lock().insert(cache_key, macaroons.clone());
         item["macaroons"] = macaroons;
         self.call_one(facade, method, json!({array: [item]})).await
@@ -218,7 +228,7 @@ impl Connection {
         drop(self.discharging.write().await);
     }
 
-    /// How many challenges were discharged since this was last asked.
+    /// How many challenges `call_renewing` discharged since this was last asked.
     pub fn take_discharge_count(&self) -> u64 {
         self.discharges.swap(0, Ordering::Relaxed)
     }

@@ -113,8 +113,8 @@ impl Consumed {
         method: &str,
         item: Value,
     ) -> Result<Value, Fault> {
-        let outcome = connection.call_renewing(method, item).await;
-        self.consumer.counts.lock().discharges += connection.take_discharge_count();
+        let count_discharge = || self.consumer.counts.lock().discharges += 1;
+        let outcome = connection.call_counting(method, item, count_discharge).await;
         if let Some(fault) = outcome.as_ref().err().filter(|fault| fault.message.starts_with(NO_DISCHARGE)) {
             *self.consumer.failed_discharges.lock().entry(fault.message.clone()).or_default() += 1;
         }
