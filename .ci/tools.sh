@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Sourced by .ci/run. Installs what is missing, and puts .ci/tools on PATH.
+
+tools=$PWD/.ci/tools
+mkdir -p "$tools/bin"
+export PATH=$tools/bin:$tools/python/bin:$PATH:/usr/sbin:/sbin
+
+debian_packages=(
+    binutils bubblewrap ca-certificates chromium curl dpkg-dev fonts-dejavu-core iproute2 jq man-db nftables
+    openssl postgresql procps prometheus python3-yaml shellcheck systemd
+)
+conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
+python_linters=(ruff==0.17.8 mypy==2.5.0)
+cargo_deb_version=3.8.0
+
+install_debian_packages() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300) package missing=()
+    for package in "${debian_packages[@]}"; do
+        [ "$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>&1)" = installed ] || missing+=("$package")
+    done
+    command -v docker-compose >/dev/null || missing+=(docker-compose)
+    [ ${#missing[@]} -gt 0 ] || return 0
+    "${apt[@]}" update
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Only these programs are linked, so that conda's libraries and its Compose do not hide the system's.
+install_conda_packages() {
+    [ ! -e "$tools/bin/kube-apiserver" ] || return 0
+    command -v micromamba >/dev/null || { echo "install micromamba, which fetches from conda-forge" >&2; exit 1; }
+    micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge "${conda_packages[@]}"
+    ln -sf ../conda/bin/docker-compose "$tools/bin/current-compose"
+    ln -sf ../conda/bin/{cargo-deny,cargo-machete,etcd,kubectl,kube-apiserver} "$tools/bin"
+}
+
+install_python_packages() {
+    [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
+    "$tools/python/bin/pip" install --quiet --disable-pip-version-check \
+        --requirement tests/python/requirements.txt "${python_linters[@]}"
+}
+
+install_cargo_deb() {
+    [ -x "$tools/bin/cargo-deb" ] || cargo install --quiet --debug --locked --root "$tools" "cargo-deb@$cargo_deb_version"
+}
+
+start_docker() {
+    local attempt
+    docker info &>/dev/null && return
+    setsid dockerd &>"$tools/dockerd.log" &
+    for attempt in {1..60}; do
+        docker info &>/dev/null && return
+        sleep 1
+    done
+    echo "Docker did not start in $attempt s; see $tools/dockerd.log" >&2
+    return 1
+}
+
+install_debian_packages
+install_conda_packages
+install_python_packages
