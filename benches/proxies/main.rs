@@ -82,7 +82,8 @@ async fn main() -> Result<()> {
     for number in 0..MOST_CONTROLLERS {
         controllers.push(backend::start_controller(number, acceptor.clone()).await?);
     }
-    let binary = std::env::var_os("GATEWAY").unwrap_or_else(|| env!("CARGO_BIN_EXE_cmr-gateway").into());
+    let binary =
+        std::env::var_os("GATEWAY").context("GATEWAY names no binary; start this with benches/run")?;
     let binary = std::fs::canonicalize(binary)?;
     let stage = Stage { dir: dir.path().into(), binary, controllers, sink: backend::start_sink().await? };
     let calls = Arc::new(Calls::new(&granted_macaroon(&stage).await?));
