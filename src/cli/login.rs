@@ -14,7 +14,7 @@ use crate::juju::client::{Client, ClientError, Credentials, Facade};
 use crate::juju::offer_url::is_user_name;
 use crate::juju::store::{Store, StoredController};
 use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
-use crate::net::{Host, HostPort};
+use crate::net::{Host, HostPort, Tls};
 use crate::reach::{self, Resolver};
 use crate::telemetry::Secret;
 
@@ -162,7 +162,7 @@ impl Account {
 }
 
 pub struct Session {
-    client: Client<reach::Tls>,
+    client: Client<Tls>,
     pub server_version: String,
 }
 

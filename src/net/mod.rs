@@ -8,6 +8,7 @@ mod listener;
 pub mod proxy_header;
 mod source;
 mod stream;
+mod tls;
 
 pub use address::{BadAddress, Host, HostPort, Networks};
 pub use admission::{Admission, Capacity, Ticket};
@@ -15,3 +16,4 @@ pub use connect::Proxy;
 pub use listener::{bind, close};
 pub use source::{Allowances, Source};
 pub use stream::{Io, Stream};
+pub use tls::Tls;

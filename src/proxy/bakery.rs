@@ -16,7 +16,8 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::routes::Answer;
 use super::{Backend, upgrade};
 use crate::inspect::Refusal;
-use crate::reach::{Tls, Upstream, jittered};
+use crate::net::Tls;
+use crate::reach::{Upstream, jittered};
 
 const MAX_REQUEST_BODY: usize = 16 << 10;
 const MAX_RESPONSE_BODY: usize = 256 << 10;

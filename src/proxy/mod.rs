@@ -5,7 +5,6 @@ mod books;
 mod budget;
 mod exchange;
 pub mod frames;
-mod leg;
 mod port;
 mod relay;
 mod routes;

@@ -11,15 +11,13 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::time::{Instant, timeout_at};
-use tokio_rustls::TlsAcceptor;
 
-use super::leg::Leg;
 use super::relay::Relay;
 use super::routes::Visit;
 use super::{Backend, Caller, Commons};
 use crate::config::{Limits, Name};
 use crate::inspect::Refusal;
-use crate::net::{HostPort, Stream};
+use crate::net::{HostPort, Stream, Tls};
 
 /// A discharge carries its caveat in the query string, which takes a few kilobytes.
 const MAX_REQUEST_HEAD: usize = 16 << 10;
@@ -27,7 +25,7 @@ const MAX_REQUEST_HEAD: usize = 16 << 10;
 pub struct Port {
     /// For refusals that come before the controller is known.
     label: Name,
-    tls: TlsAcceptor,
+    tls: Arc<ServerConfig>,
     backends: Vec<Arc<Backend>>,
     by_host: HashMap<HostPort, Arc<Backend>>,
     pub(super) limits: Limits,
@@ -46,7 +44,7 @@ impl Port {
             backends.iter().flat_map(|(backend, hosts)| hosts.iter().map(|h| (h.clone(), backend.clone())));
         let by_host = by_host.collect();
         let backends = backends.into_iter().map(|(backend, _)| backend).collect();
-        Arc::new(Self { label, tls: tls.into(), backends, by_host, limits, commons })
+        Arc::new(Self { label, tls, backends, by_host, limits, commons })
     }
 
     pub fn label(&self) -> &str {
@@ -93,7 +91,7 @@ impl Port {
         caller: Caller,
     ) -> Result<Option<Box<Relay>>, Refusal> {
         let (source, deadline) = (caller.peer.ip(), caller.accepted + self.limits.handshake_timeout);
-        let tls = match timeout_at(deadline, self.tls.accept(stream)).await {
+        let tls = match timeout_at(deadline, Tls::accept(self.tls.clone(), stream)).await {
             Ok(Ok(tls)) => tls,
             Ok(Err(error)) => return explain_failed_handshake(&error).map_or(Ok(None), Err),
             Err(_) => return Err(Refusal::limit("handshake_timeout")),
@@ -119,8 +117,7 @@ impl Port {
                 Err(Refusal::denied("malformed", "frames were sent before the upgrade was answered"))
             }
             (Ok(()), Some(prepared)) => {
-                let consumer = Leg::new(io.into_inner().into_inner());
-                Ok(Some(Relay::new(consumer, visit.caller.into_inner(), prepared)))
+                Ok(Some(Relay::new(io.into_inner(), visit.caller.into_inner(), prepared)))
             }
             (Ok(()), None) => {
                 let goodbye = async { tokio::io::AsyncWriteExt::shutdown(&mut io.into_inner()).await };

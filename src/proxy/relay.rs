@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::books::Books;
 use super::budget::Share;
 use super::exchange::{End, Exchange};
-use super::leg::Leg;
 use super::{Backend, Caller, Phase, Standing};
 use crate::inspect::{Path, Refusal, Session};
+use crate::net::Tls;
 use crate::reach::Lease;
 
 /// Juju takes a normal close for "finished" and never restarts its address updater.
@@ -26,7 +26,7 @@ const MAX_UNREAD_ANSWERS: usize = 64;
 pub struct Prepared {
     pub backend: Arc<Backend>,
     pub path: Path,
-    pub controller: Leg,
+    pub controller: Tls,
     pub lease: Lease,
 }
 
@@ -38,8 +38,8 @@ pub struct Relay {
 
 /// What moves the bytes.
 struct Pump {
-    consumer: Leg,
-    controller: Leg,
+    consumer: Tls,
+    controller: Tls,
     exchange: Exchange,
     caller: Caller,
     share: Share,
@@ -47,7 +47,7 @@ struct Pump {
 }
 
 impl Relay {
-    pub fn new(consumer: Leg, caller: Caller, prepared: Prepared) -> Box<Self> {
+    pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
         let Prepared { backend, path, controller, lease } = prepared;
         let mut standing = backend.standing.subscribe();
         // A reload may have come since the upgrade was allowed.
@@ -141,7 +141,9 @@ impl Pump {
         }
         // Strangers can fill only a quarter, so the rest is always there for those who hold a grant.
         let ceiling = session.rules().shared.limits.max_buffered / if session.is_stranger() { 4 } else { 1 };
-        if !self.share.hold(self.exchange.held() + self.consumer.unsent() + self.controller.unsent(), ceiling)
+        if !self
+            .share
+            .hold(self.exchange.held() + self.consumer.backlog() + self.controller.backlog(), ceiling)
         {
             return Err(End::Refused(Refusal::limit("max_buffered")));
         }
@@ -183,7 +185,7 @@ impl Pump {
             }
             End::ConsumerLeft | End::Stopping => None,
         };
-        let is_backlog_over_budget = consumer.unsent() > 0
+        let is_backlog_over_budget = consumer.backlog() > 0
             && refusal.as_ref().is_some_and(|refusal| refusal.reason.0 == "max_buffered");
         refusal.iter().for_each(|refusal| exchange.books.refuse(refusal));
         if matches!(end, End::ConsumerLeft) {
@@ -206,7 +208,7 @@ impl Pump {
         if matches!(end, End::ConsumerLeft | End::Evicted(_)) || is_backlog_over_budget {
             let _ = poll_fn(|cx| Poll::Ready(consumer.poll_send(cx, &to_consumer))).await;
         } else {
-            let _ = timeout(GOODBYE_TIMEOUT, consumer.finish(to_consumer)).await;
+            let _ = timeout(GOODBYE_TIMEOUT, consumer.finish(&to_consumer)).await;
         }
         drop(caller);
     }
@@ -214,7 +216,7 @@ impl Pump {
 
 /// Returns whether anything was read. What came before a failure is still taken.
 fn receive(
-    leg: &mut Leg,
+    leg: &mut Tls,
     cx: &mut Context<'_>,
     if_broken: End,
     mut take: impl FnMut(&[u8]) -> Result<(), End>,

@@ -9,10 +9,10 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
-use super::leg::Leg;
 use super::routes::Answer;
 use crate::inspect::{Path, Refusal};
-use crate::reach::{Lease, Tls, Upstream};
+use crate::net::Tls;
+use crate::reach::{Lease, Upstream};
 
 /// How long one address may take before the next is raced against it.
 const HEDGE: Duration = Duration::from_millis(250);
@@ -28,7 +28,7 @@ pub fn acceptance<B>(request: &Request<B>) -> Result<Answer, Refusal> {
 }
 
 /// The consumer's `Host` goes upstream unchanged, so that the controller sends discharges back to it.
-pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result<(Leg, Lease), Refusal> {
+pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result<(Tls, Lease), Refusal> {
     let path = match path {
         Path::Controller => "/api".to_owned(),
         Path::Model(model) => format!("/model/{model}/api"),
@@ -36,7 +36,7 @@ pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result
     let host = host.to_str().unwrap_or_default();
     let patience = if upstream.is_healthy() { PATIENCE } else { PATIENCE_WHILE_DOWN };
     match tokio::time::timeout(patience, upstream.open(HEDGE, |tls| request(tls, host, &path))).await {
-        Ok(Ok((tls, lease))) => Ok((Leg::new(tls.into_inner()), lease)),
+        Ok(Ok(opened)) => Ok(opened),
         Ok(Err(why)) => Err(unreachable(why)),
         Err(_) => Err(unreachable(NO_ANSWER)),
     }

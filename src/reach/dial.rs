@@ -6,20 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_ok};
+use rustls::ClientConfig;
 use tokio::sync::watch;
-use tokio_rustls::TlsConnector;
 
 use super::failure::{Cause, Failure, Stage};
 use super::policy::Candidate;
 use super::{Resolution, Resolver};
 use crate::config::{CaCert, Controller};
-use crate::net::{Host, HostPort, Proxy, Stream, connect};
+use crate::net::{Host, HostPort, Proxy, Stream, Tls, connect};
 use crate::trust::tls::{self, TlsError};
 
 /// Between attempts on the IPs of one proxy.
 const PROXY_STAGGER: Duration = Duration::from_millis(150);
-
-pub type Tls = tokio_rustls::client::TlsStream<Stream>;
 
 /// Opens sockets. Tests that pause the clock put a network in memory here.
 pub type Network = Arc<dyn Fn(SocketAddr) -> BoxFuture<'static, io::Result<Stream>> + Send + Sync>;
@@ -48,7 +46,7 @@ impl Route {
 #[derive(Clone)]
 pub struct Dialer {
     network: Network,
-    connector: TlsConnector,
+    config: Arc<ClientConfig>,
     ca: CaCert,
     proxy: Option<(Proxy, watch::Receiver<Resolution>)>,
 }
@@ -62,8 +60,8 @@ impl Dialer {
             };
             (proxy, addresses)
         });
-        let connector = tls::client_config(&controller.ca_cert)?.into();
-        Ok(Self { network, connector, ca: controller.ca_cert.clone(), proxy })
+        let config = tls::client_config(&controller.ca_cert)?;
+        Ok(Self { network, config, ca: controller.ca_cert.clone(), proxy })
     }
 
     /// `limit` is for each stage.
@@ -85,7 +83,8 @@ impl Dialer {
                 return Err(Failure::new(Stage::Dns, Cause::Other, "the name has no address"));
             }
         };
-        let handshake = self.connector.connect(tls::server_name(&self.ca, &route.host.host), stream);
+        let handshake =
+            Tls::connect(self.config.clone(), tls::server_name(&self.ca, &route.host.host), stream);
         within(limit, Stage::Tls, async { handshake.await.map_err(|e| Failure::of_io(Stage::Tls, &e)) }).await
     }
 

@@ -21,7 +21,6 @@ mod upstream;
 mod vitals;
 mod warm;
 
-pub use dial::Tls;
 pub use dns::{LookupError, Resolution, Resolver};
 pub use endpoint::Lease;
 pub use failure::Stage;

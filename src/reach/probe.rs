@@ -8,10 +8,11 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::dial::{Dialer, Route, Tls, within};
+use super::dial::{Dialer, Route, within};
 use super::failure::{Cause, Failure, Stage};
 use crate::juju::ControllerUuid;
 use crate::juju::client::{Client, ClientError, Credentials, Facade, Login, PINGER, Reply};
+use crate::net::Tls;
 use crate::trust::tls;
 
 const CROSS_CONTROLLER: Facade = Facade { name: "CrossController", versions: &[1] };
@@ -35,8 +36,7 @@ pub async fn check(
     limit: Duration,
 ) -> Result<Passed, Failure> {
     let stream = dialer.dial(route, limit).await?;
-    let certificate_expiry =
-        stream.get_ref().1.peer_certificates().into_iter().flatten().filter_map(tls::expiry).min();
+    let certificate_expiry = stream.peer_certificates().iter().filter_map(tls::expiry).min();
     let mut client =
         stage(limit, Stage::Upgrade, Client::open(stream, &route.host.to_string(), "/api")).await?;
     let login = stage(limit, Stage::Login, client.login(&Credentials::Anonymous)).await?;

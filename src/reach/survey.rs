@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::dial::{Dialer, Route, Tls, real_network};
+use super::dial::{Dialer, Route, real_network};
 use super::failure::{Failure, Stage};
 use super::learned::{Cache, Learned};
 use super::policy::{self, Candidate};
@@ -18,6 +18,7 @@ use super::vitals::Vitals;
 use super::{Resolution, Resolver, probe};
 use crate::config::{self, Controller};
 use crate::juju::client::Client;
+use crate::net::Tls;
 use crate::trust::tls::TlsError;
 
 /// The configured and cached addresses, then those they name. A third round allows for a change meanwhile.

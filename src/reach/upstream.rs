@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::context::{Context, Settings};
-use super::dial::{Dialer, Network, Tls, real_network};
+use super::dial::{Dialer, Network, real_network};
 use super::endpoint::{Endpoint, Lease};
 use super::failure::{Failure, Stage};
 use super::learned::Cache;
@@ -20,6 +20,7 @@ use super::roster::Roster;
 use super::status::UpstreamStatus;
 use super::{HealthState, Resolver};
 use crate::config::{self, CaCert, Controller};
+use crate::net::Tls;
 use crate::trust::tls::TlsError;
 
 /// How long a connection waits for a name's first answer, when there is nothing else to dial.

@@ -12,9 +12,9 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::context::Context;
-use super::dial::Tls;
 use super::endpoint::Endpoint;
 use super::jittered;
+use crate::net::Tls;
 
 /// Below the minute after which load balancers commonly drop an idle connection.
 const LIFETIME: Duration = Duration::from_secs(40);

@@ -1,0 +1,179 @@
+//! A TLS stream that holds no buffer while idle. tokio-rustls keeps 4 to 32 KiB for each connection.
+
+mod records;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, ServerConfig};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use self::records::Records;
+use super::Stream;
+
+/// Large reads save system calls.
+const LARGE_READ: usize = 128 << 10;
+/// For plaintext that must be kept until somebody asks for it.
+const SMALL_READ: usize = 16 << 10;
+const LARGEST_WRITE: usize = 64 << 10;
+
+thread_local! {
+    /// One buffer for each thread costs connections nothing.
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; records::MAX_UNFINISHED + LARGE_READ]);
+}
+
+pub struct Tls {
+    stream: Stream,
+    records: Records,
+    /// How much of the records' output has been written.
+    sent: usize,
+    unread: Vec<u8>,
+}
+
+impl Tls {
+    pub async fn accept(config: Arc<ServerConfig>, stream: Stream) -> io::Result<Self> {
+        Self::shake_hands(stream, Records::server(config)?).await
+    }
+
+    pub async fn connect(
+        config: Arc<ClientConfig>,
+        name: ServerName<'static>,
+        stream: Stream,
+    ) -> io::Result<Self> {
+        Self::shake_hands(stream, Records::client(config, name)?).await
+    }
+
+    async fn shake_hands(stream: Stream, records: Records) -> io::Result<Self> {
+        let mut tls = Self { stream, records, sent: 0, unread: Vec::new() };
+        loop {
+            tls.flush().await?;
+            if !tls.records.state().is_handshaking() {
+                return Ok(tls);
+            }
+            poll_fn(|cx| tls.poll_fill(cx)).await?;
+        }
+    }
+
+    pub fn peer_certificates(&self) -> &[CertificateDer<'static>] {
+        self.records.state().peer_certificates().unwrap_or_default()
+    }
+
+    /// The memory taken by what waits for the peer to read.
+    pub fn backlog(&self) -> usize {
+        self.records.output.len()
+    }
+
+    /// Reads once, and hands over all the plaintext that this gives. The end of the stream is an error.
+    pub fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return self.poll_decrypt(cx, LARGE_READ, &mut take);
+        }
+        take(&std::mem::take(&mut self.unread));
+        Poll::Ready(Ok(()))
+    }
+
+    /// Takes all of `plaintext` whatever it returns, and is ready once everything so far has been sent.
+    pub fn poll_send(&mut self, cx: &mut Context<'_>, plaintext: &[u8]) -> Poll<io::Result<()>> {
+        if !plaintext.is_empty() {
+            self.records.encrypt(plaintext)?;
+        }
+        while self.sent < self.records.output.len() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.records.output[self.sent..]))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.sent += written,
+            }
+        }
+        (self.records.output, self.sent) = (Vec::new(), 0);
+        Poll::Ready(Ok(()))
+    }
+
+    /// Sends some last words, then waits for the peer to hang up: closing with unread input would reset
+    /// the connection, and the peer might never see them.
+    pub async fn finish(&mut self, last_words: &[u8]) -> io::Result<()> {
+        self.write_all(last_words).await?;
+        self.shutdown().await?;
+        tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await.map(drop)
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut unread = std::mem::take(&mut self.unread);
+        let polled = self.poll_decrypt(cx, SMALL_READ, &mut |plaintext| unread.extend_from_slice(plaintext));
+        self.unread = unread;
+        polled
+    }
+
+    fn poll_decrypt(
+        &mut self,
+        cx: &mut Context<'_>,
+        most: usize,
+        take: &mut dyn FnMut(&[u8]),
+    ) -> Poll<io::Result<()>> {
+        if self.records.has_peer_closed() {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            let room = self.records.unfinished_len();
+            let mut buffer = ReadBuf::new(&mut scratch[room..room + most]);
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
+            let arrived = buffer.filled().len();
+            if arrived == 0 {
+                let error = io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection");
+                return Poll::Ready(Err(error));
+            }
+            let outcome = self.records.decrypt(&mut scratch[..room + arrived], take);
+            if outcome.is_err() {
+                // The alert tells the peer why, but is not worth waiting for.
+                let _ = self.poll_send(cx, &[]);
+            }
+            Poll::Ready(outcome)
+        })
+    }
+}
+
+impl AsyncRead for Tls {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        while self.unread.is_empty() && !self.records.has_peer_closed() {
+            ready!(self.poll_fill(cx))?;
+        }
+        let (given, rest) = self.unread.split_at(buffer.remaining().min(self.unread.len()));
+        buffer.put_slice(given);
+        self.unread = rest.to_vec();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tls {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        ready!(self.poll_send(cx, &[]))?;
+        let taken = data.len().min(LARGEST_WRITE);
+        // What cannot go now goes with the next write or flush.
+        let _ = self.poll_send(cx, &data[..taken])?;
+        Poll::Ready(Ok(taken))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_send(cx, &[]))?;
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.records.close()?;
+        ready!(self.poll_send(cx, &[]))?;
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
