@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use super::{Event, Refusal, Rules, Witness};
 use crate::config::Auth;
-use crate::juju::json::{Malformed, Object};
-use crate::juju::macaroon::Macaroon;
+use crate::juju::json::{Json, Malformed, Object, Opening};
+use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ModelUuid, OfferUuid};
 use crate::telemetry::{Secret, excerpt};
 use crate::trust::{Grant, TokenError};
 
 const MAX_MACAROONS: usize = 16;
+/// Enough for a macaroon with its discharge.
+const MAX_REMEMBERED: usize = 4096;
 
 /// What an item was let through on.
 #[derive(PartialEq)]
@@ -83,21 +85,55 @@ impl Pass {
     }
 }
 
-/// `known` holds passes that are valid under `rules`; finding one saves verifying its signature again.
+/// The credential that last passed on a connection. A consumer repeats it until it expires, and the same
+/// text under the same rules has the same outcome.
+pub(super) struct Latest {
+    offer_argument: String,
+    macaroons: String,
+    pass: Arc<Pass>,
+}
+
+/// `known` and `latest` hold what is valid under `rules`; finding a pass there saves verifying it again.
 pub(super) fn check(
     item: &mut Object<'_>,
     model: ModelUuid,
     rules: &Rules,
     known: &[Arc<Pass>],
+    latest: &mut Option<Latest>,
     witness: &mut dyn Witness,
 ) -> Result<Arc<Pass>, Refusal> {
     let offer_argument = item.text("offer-uuid")?;
-    let macaroons = item.list("macaroons")?;
+    let macaroons = item.field("macaroons")?.map_or(Some("[]"), |list| list.unopened());
+    let macaroons = macaroons.ok_or(Malformed::Expected("an array"))?;
+    if let Some(latest) = latest
+        && latest.macaroons == macaroons
+        && latest.offer_argument == offer_argument
+    {
+        return Ok(latest.pass.clone());
+    }
+    let pass = examine(macaroons, &offer_argument, model, rules, known, witness)?;
+    if pass.grant().is_some() && macaroons.len() + offer_argument.len() <= MAX_REMEMBERED {
+        let (offer_argument, macaroons) = (offer_argument.into_owned(), macaroons.to_owned());
+        *latest = Some(Latest { offer_argument, macaroons, pass: pass.clone() });
+    }
+    Ok(pass)
+}
+
+fn examine(
+    macaroons: &str,
+    offer_argument: &str,
+    model: ModelUuid,
+    rules: &Rules,
+    known: &[Arc<Pass>],
+    witness: &mut dyn Witness,
+) -> Result<Arc<Pass>, Refusal> {
+    let mut macaroons = Json::parse_opening(macaroons, &Opening::Each(&macaroon::OPENING))?;
+    let macaroons = macaroons.array()?;
     if macaroons.len() > MAX_MACAROONS {
         return Err(Malformed::Expected("at most 16 macaroons in an item").into());
     }
     let macaroons = macaroons.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
-    let claims = Claims::gather(&macaroons, &offer_argument, rules)?;
+    let claims = Claims::gather(&macaroons, offer_argument, rules)?;
 
     let pass = match known.iter().find(|pass| claims.token.is_some() && pass.token() == claims.token) {
         Some(pass) => pass.clone(),

@@ -7,10 +7,10 @@ use super::login::Login;
 use super::methods::{self, Args, Item, Method, Reply};
 use super::session::Call;
 use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants, workload};
+use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, Header};
 use crate::juju::json::Opening::{self, Each, Members};
 use crate::juju::json::{Json, Malformed, Object};
-use crate::juju::{ModelUuid, macaroon};
 
 const STRANGER_CALLS_IN_FLIGHT: usize = 16;
 /// Juju's own workers send one.
@@ -21,7 +21,7 @@ const MAX_PASSES: usize = 4096;
 /// What the checks below will read, so that a request is parsed in one pass.
 const OPENING: Opening =
     Members(&[("params", Members(&[("args", ITEMS), ("relations", ITEMS), ("changes", ITEMS)]))]);
-const ITEMS: Opening = Each(&Members(&[("macaroons", Each(&macaroon::OPENING))]));
+const ITEMS: Opening = Each(&Opening::TOP);
 
 /// Fields that we do not read. A caller who spells them oddly is up to no good all the same.
 const ITEM_FIELDS: &[&str] =
@@ -100,7 +100,7 @@ impl Session {
     }
 
     fn authorise(
-        &self,
+        &mut self,
         items: &mut [Json<'_>],
         kind: Item,
         model: ModelUuid,
@@ -108,7 +108,7 @@ impl Session {
     ) -> Result<Vec<Arc<Pass>>, Refusal> {
         let passes = items.iter_mut().map(|item| {
             let item = item.fields()?;
-            let pass = grants::check(item, model, &self.rules, &self.passes, witness)?;
+            let pass = grants::check(item, model, &self.rules, &self.passes, &mut self.latest, witness)?;
             check_item(item, kind, model, Some(&pass))?;
             Ok(pass)
         });

@@ -42,6 +42,7 @@ pub struct Session {
     pub(super) in_flight: BTreeMap<u64, Call>,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) passes: Vec<Arc<Pass>>,
+    pub(super) latest: Option<grants::Latest>,
     /// A relation watcher's events do not name their offer.
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
     /// `advertise` changed while the consumer was not waiting to hear of it.
@@ -68,6 +69,7 @@ impl Session {
             login: Login::NotTried,
             in_flight: BTreeMap::new(),
             passes: Vec::new(),
+            latest: None,
             watched_offers: BTreeMap::new(),
             owes_address_change: false,
         }
@@ -119,6 +121,7 @@ impl Session {
     /// Moves to reloaded rules. Returns what to tell the consumer, or why the connection must close.
     pub fn adopt(&mut self, rules: Arc<Rules>) -> Result<Vec<String>, Refusal> {
         let old = std::mem::replace(&mut self.rules, rules);
+        self.latest = None;
         let new = &*self.rules;
         if old.controller.uuid != new.controller.uuid {
             return Err(changed("the controller's uuid"));

@@ -40,6 +40,18 @@ fn a_grant_that_has_passed_is_still_compared_with_each_later_call() {
 }
 
 #[test]
+fn macaroons_that_have_passed_do_not_open_another_offer() {
+    let (mut conversation, mut request) = (related(), parsed(&registration(&grant())));
+    request["request-id"] = json!(7);
+    assert_eq!(conversation.request(&request.to_string()), Verdict::Forward);
+    request["request-id"] = json!(8);
+    assert_eq!(conversation.request(&request.to_string()), Verdict::Forward);
+    request["request-id"] = json!(9);
+    request["params"]["relations"][0]["offer-uuid"] = json!(STRANGE_UUID);
+    assert_eq!(conversation.refused(&request.to_string()), ("grant_mismatch", DENIED.into()));
+}
+
+#[test]
 fn one_bad_item_refuses_the_whole_call() {
     let mut request = parsed(&stamped(&line(RELATION, 4), &TOKEN));
     let bare = parsed(&line(RELATION, 4))["params"]["args"][0].take();

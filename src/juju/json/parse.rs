@@ -129,7 +129,7 @@ impl<'a> Visitor<'a> for Value<'_> {
             Some(Opening::Members(wanted)) => *wanted,
             _ => &[],
         };
-        let mut object = Object::with_capacity(if wanted.is_empty() { 0 } else { 8 });
+        let mut object = Object::with_capacity(8);
         while let Some(Key(key)) = access.next_key()? {
             let opening = wanted.iter().find(|(name, _)| *name == key).map(|(_, opening)| opening);
             object.push(key, access.next_value_seed(Value(opening))?);
