@@ -35,8 +35,11 @@ fn stage(args: &Args, name: &str) -> io::Result<()> {
     let folder = args.into.join(name);
     fs::create_dir_all(&folder)?;
     chown(&folder, Some(args.owner), Some(args.owner))?;
-    match fs::read(args.from.join(format!("{name}.toml"))) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        config => files::replace(&folder.join("cmr-gateway.toml"), &config?, files::PUBLIC),
-    }
+    let config = match fs::read(args.from.join(format!("{name}.toml"))) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        config => config?,
+    };
+    let copy = folder.join("cmr-gateway.toml");
+    files::replace(&copy, &config, files::PUBLIC)?;
+    chown(&copy, Some(args.owner), Some(args.owner))
 }
