@@ -19,6 +19,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
+use super::stream::reset_on_close;
 use super::{Io, Stream};
 
 /// A buffer of this size exists only while it holds data.
@@ -32,8 +33,8 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Copies until both directions have ended, and returns the bytes that `a` and `b` sent.
 ///
-/// After an error, or if the future is dropped, both streams are reset, so that neither end takes
-/// a cut transfer for a whole one. A stream that is no socket is dropped without a shutdown.
+/// After an error, or if the future is dropped or the process killed, both streams are reset, so that neither
+/// end takes a cut transfer for a whole one. A stream that is no socket is dropped without a shutdown.
 pub async fn both_ways(a: Stream, b: Stream) -> io::Result<(u64, u64)> {
     let (from_a, from_b) = (AtomicU64::new(0), AtomicU64::new(0));
     metered(a, b, &from_a, &from_b).await?;
@@ -42,16 +43,17 @@ pub async fn both_ways(a: Stream, b: Stream) -> io::Result<(u64, u64)> {
 
 /// [`both_ways`], adding to the counters as the bytes pass.
 pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU64) -> io::Result<()> {
-    let mut guard = ResetOnDrop { ends: [End::from(a), End::from(b)], armed: true };
-    {
-        let [a, b] = &guard.ends;
-        let (mut forth, mut back) = (pin!(one_way(a, b, from_a)), pin!(one_way(b, a, from_b)));
-        tokio::select! {
-            outcome = &mut forth => conclude(outcome, a, b, back).await?,
-            outcome = &mut back => conclude(outcome, b, a, forth).await?,
+    let (a, b) = (&End::from(a), &End::from(b));
+    let (mut forth, mut back) = (pin!(one_way(a, b, from_a)), pin!(one_way(b, a, from_b)));
+    tokio::select! {
+        outcome = &mut forth => conclude(outcome, a, b, back).await?,
+        outcome = &mut back => conclude(outcome, b, a, forth).await?,
+    }
+    for end in [a, b] {
+        if let End::Socket(socket) = end {
+            reset_on_close(socket, false);
         }
     }
-    guard.armed = false;
     Ok(())
 }
 
@@ -122,6 +124,7 @@ impl From<Stream> for End {
     fn from(stream: Stream) -> Self {
         match stream {
             Stream::Tcp(socket) => {
+                reset_on_close(&socket, true);
                 // A socket that refuses its options is broken, which its first use reports.
                 let _ = tune(&socket);
                 Self::Socket(socket)
@@ -199,20 +202,5 @@ fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
         result => result.map(Some),
-    }
-}
-
-struct ResetOnDrop {
-    ends: [End; 2],
-    armed: bool,
-}
-
-impl Drop for ResetOnDrop {
-    fn drop(&mut self) {
-        for end in &self.ends {
-            if let (End::Socket(socket), true) = (end, self.armed) {
-                let _ = socket.set_zero_linger();
-            }
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -15,6 +16,12 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub enum Stream {
     Tcp(TcpStream),
     Other(Box<dyn Io>),
+}
+
+/// Chooses whether the peer sees an error or an orderly end when the socket closes, even by our death.
+pub(super) fn reset_on_close(socket: &TcpStream, is_wanted: bool) {
+    // It fails only on a socket that is broken already.
+    let _ = socket2::SockRef::from(socket).set_linger(is_wanted.then_some(Duration::ZERO));
 }
 
 impl Stream {

@@ -16,7 +16,7 @@ use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use self::records::Records;
-use super::Stream;
+use super::stream::{Stream, reset_on_close};
 
 /// Large reads save system calls.
 const LARGE_READ: usize = 128 << 10;
@@ -63,6 +63,13 @@ impl Tls {
 
     pub fn peer_certificates(&self) -> &[CertificateDer<'static>] {
         self.records.state().peer_certificates().unwrap_or_default()
+    }
+
+    /// A link needs no such choice: its hub resets the caller when the link breaks.
+    pub fn reset_on_close(&self, is_wanted: bool) {
+        if let Stream::Tcp(socket) = &self.stream {
+            reset_on_close(socket, is_wanted);
+        }
     }
 
     /// The memory taken by what waits for the peer to read.

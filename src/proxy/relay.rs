@@ -49,6 +49,8 @@ struct Pump {
 impl Relay {
     pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
         let Prepared { backend, path, controller, lease } = prepared;
+        // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
+        consumer.reset_on_close(true);
         let mut standing = backend.standing.subscribe();
         // A reload may have come since the upgrade was allowed.
         standing.mark_changed();
@@ -205,6 +207,7 @@ impl Pump {
         // one that is not reading would keep its backlog in memory, outside the budget.
         let _ = poll_fn(|cx| Poll::Ready(controller.poll_send(cx, &to_controller))).await;
         drop(controller);
+        consumer.reset_on_close(false);
         if matches!(end, End::ConsumerLeft | End::Evicted(_)) || is_backlog_over_budget {
             let _ = poll_fn(|cx| Poll::Ready(consumer.poll_send(cx, &to_consumer))).await;
         } else {

@@ -154,3 +154,13 @@ async fn a_relation_moves_to_the_other_replica_when_its_own_stops() {
     assert_eq!(consumer.counts().updaters_ended, 0);
     assert_unharmed(&consumer);
 }
+
+#[tokio::test]
+async fn a_killed_gateway_resets_its_callers_so_that_juju_sees_no_normal_close() {
+    let offerer = offerer(1);
+    let (gateway, _second) = pair(&offerer).await;
+    let mut raw = raw::Raw::login(&gateway.remote("prod"), "/api").await.unwrap();
+    gateway.signal(Signal::KILL);
+    let error = raw.0.get_mut().read_u8().await.unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+}

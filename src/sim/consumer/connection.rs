@@ -1,6 +1,7 @@
 //! One RPC connection, from raw messages up to a call that renews its macaroons.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{oneshot, watch};
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::{Remote, Tls};
@@ -20,6 +21,8 @@ use crate::sim::{Fault, Macaroon, items, text};
 /// The close codes that stand for a close frame with no code, and for no close frame at all.
 const NO_CODE: u16 = 1005;
 const NO_FRAME: u16 = 1006;
+/// No close code. Go reports a reset as an error of its own, not as a missing frame.
+const RESET: u16 = 0;
 /// Begins the message of a call whose discharge request failed.
 pub(super) const NO_DISCHARGE: &str = "cannot get a discharge";
 
@@ -74,7 +77,8 @@ impl Connection {
     /// Waits for the end of the connection, and returns its close code: 1005 for none, 1006 for no frame.
     pub async fn closed(&self) -> u16 {
         let mut code = self.close_code.clone();
-        code.wait_for(Option::is_some).await.ok().and_then(|code| *code).unwrap_or(NO_FRAME)
+        let code = code.wait_for(Option::is_some).await.ok().and_then(|code| *code);
+        code.filter(|&code| code != RESET).unwrap_or(NO_FRAME)
     }
 
     pub fn is_open(&self) -> bool {
@@ -246,6 +250,7 @@ async fn read(mut stream: SplitStream<Socket>, pending: Pending, closed: watch::
                 }
             }
             Some(Ok(_)) => {}
+            Some(Err(Error::Io(error))) if error.kind() == ErrorKind::ConnectionReset => break RESET,
             Some(Err(_)) | None => break NO_FRAME,
         }
     };

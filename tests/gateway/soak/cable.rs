@@ -47,9 +47,12 @@ async fn carry(
 ) -> std::io::Result<()> {
     let mut state = *states.borrow_and_update();
     let mut copy = pin!(async {
+        // Juju tells a reset from an orderly close, so each must arrive as what it was.
+        near.set_zero_linger()?;
         let mut far = TcpStream::connect(target).await?;
         far.set_nodelay(true)?;
-        tokio::io::copy_bidirectional(&mut near, &mut far).await.map(drop)
+        tokio::io::copy_bidirectional(&mut near, &mut far).await?;
+        socket2::SockRef::from(&near).set_linger(None)
     });
     let breaks = state.breaks;
     while state.breaks == breaks {

@@ -51,6 +51,7 @@ async fn relations_outlive_random_faults() {
     soak.tallies.iter().for_each(|(trouble, tally)| println!("{trouble:?}: {tally:?}"));
     println!("before: {before:.1?}\nafter:  {after:.1?}");
     assert_eq!((counts.terminations, counts.losses), (0, 0), "terminations and losses");
+    assert_eq!(counts.updaters_ended, 0, "the consumer no longer follows the gateway's addresses");
     assert!(after.resident_mib <= before.resident_mib + MEMORY_LEEWAY_MIB, "memory has grown");
     // A killed gateway takes the discharge requests that it holds with it, as a killed controller would.
     let excused = soak.tallies.remove(&Trouble::GatewayKilled).unwrap();
