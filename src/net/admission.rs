@@ -39,8 +39,8 @@ struct Table {
     ranking: BTreeMap<Rank, Source>,
 }
 
-/// A source's excess, then the age of its oldest unproven connection.
-type Rank = (usize, Reverse<u64>);
+/// A source's excess, then whether it has proved nothing at all, then the age of its oldest unproven connection.
+type Rank = (usize, bool, Reverse<u64>);
 
 #[derive(Default)]
 struct Counts {
@@ -94,7 +94,7 @@ impl Admission {
 impl Table {
     /// Evicts from the greediest source, unless the newcomer's own is as greedy.
     fn make_room(&mut self, own_excess: usize, full: Full) -> Result<(), Full> {
-        let (&(excess, _), &source) = self.ranking.last_key_value().ok_or(full)?;
+        let (&(excess, ..), &source) = self.ranking.last_key_value().ok_or(full)?;
         if own_excess > 0 && own_excess >= excess {
             return Err(full);
         }
@@ -130,7 +130,8 @@ impl Counts {
     }
 
     fn rank(&self) -> Option<Rank> {
-        self.unproven.first_key_value().map(|(&oldest, _)| (self.excess(), Reverse(oldest)))
+        let is_unknown = self.unproven.len() == self.open;
+        self.unproven.first_key_value().map(|(&oldest, _)| (self.excess(), is_unknown, Reverse(oldest)))
     }
 }
 
@@ -217,6 +218,19 @@ mod tests {
         tickets[..20].iter_mut().for_each(Ticket::trust);
         let _newcomer = admit(&admission, 1).unwrap();
         assert_eq!(evicted(&tickets), [66]);
+    }
+
+    #[test]
+    fn a_burst_from_many_sources_does_not_evict_a_known_consumers_discharge_request() {
+        let admission = Admission::default();
+        let mut consumer = fill(&admission, [255; 2]);
+        consumer[0].trust();
+        let mut flood = Vec::new();
+        for host in 1..=250 {
+            flood.push(admit(&admission, host).unwrap());
+            flood.retain(|ticket| ticket.evicted().now_or_never().is_none());
+        }
+        assert_eq!((flood.len(), evicted(&consumer)), (98, vec![]));
     }
 
     #[test]
