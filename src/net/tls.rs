@@ -65,6 +65,14 @@ impl Tls {
         self.records.state().peer_certificates().unwrap_or_default()
     }
 
+    /// Keeps a peer that does not read from filling megabytes of the kernel's buffers, which no budget sees.
+    pub fn limit_kernel_backlog(&self) {
+        #[cfg(target_os = "linux")]
+        if let Stream::Tcp(socket) = &self.stream {
+            let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(64 << 10);
+        }
+    }
+
     /// A link needs no such choice: its hub resets the caller when the link breaks.
     pub fn reset_on_close(&self, is_wanted: bool) {
         if let Stream::Tcp(socket) = &self.stream {

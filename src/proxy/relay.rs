@@ -51,6 +51,7 @@ impl Relay {
         let Prepared { backend, path, controller, lease } = prepared;
         // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
         consumer.reset_on_close(true);
+        consumer.limit_kernel_backlog();
         let mut standing = backend.standing.subscribe();
         // A reload may have come since the upgrade was allowed.
         standing.mark_changed();

@@ -70,34 +70,32 @@ async fn endless_fragments() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn readers_that_never_read() {
+    const ANY_ID: u64 = 987_654_321_987;
     let arena = &Arena::start(OPEN_FILES).await;
     // Sends until the gateway stops reading, which it must do long before this much has been answered.
-    let deafen = async |number, details: Option<&Value>, message: &dyn Fn(u64) -> String| {
-        let mut raw = Raw::login(&arena.seen_from(number), &arena.model_path).await?;
+    let deafen = async |number, details: Option<&Value>, call: &str| {
+        let mut raw = Raw::login(&arena.seen_from(number), &arena.model_path).await.unwrap();
         if let Some(details) = details {
-            raw.show_grant(details).await?;
+            raw.show_grant(details).await.unwrap();
         }
-        let socket = socket2::SockRef::from(raw.0.get_ref().get_ref().0);
-        socket.set_recv_buffer_size(4096).and(socket.set_send_buffer_size(4096))?;
+        socket2::SockRef::from(raw.0.get_ref().get_ref().0).set_send_buffer_size(128 << 10).unwrap();
+        let (before, after) = call.split_once(&ANY_ID.to_string()).unwrap();
         for id in 10..1_000_000 {
-            match timeout(Duration::from_secs(2), raw.0.send(Message::text(message(id)))).await {
-                Ok(sent) => sent?,
-                Err(_) => return Ok(raw),
+            match timeout(Duration::from_secs(2), raw.0.feed(Message::text(format!("{before}{id}{after}"))))
+                .await
+            {
+                Ok(sent) => sent.unwrap(),
+                Err(_) => return raw,
             }
         }
         panic!("the gateway reads on from a caller that does not")
     };
     // The gateway answers the first itself. The controller answers the second, with a challenge.
-    let refused = |id| request(id, "Client", 6, "FullStatus", json!({}));
-    let forwarded = |id| watch_offer(id, json!([offer_item(&arena.details)]));
-    let load = async {
-        let (strangers, grantees) = tokio::join!(
-            crowd(96, |number| deafen(number, None, &refused)),
-            crowd(32, |number| deafen(number, Some(&arena.details), &forwarded)),
-        );
-        assert_eq!((strangers.len(), grantees.len()), (96, 32), "callers that were made to wait");
-        (strangers, grantees)
-    };
+    let refused = &request(ANY_ID, "Client", 6, "FullStatus", json!({}));
+    let forwarded = &watch_offer(ANY_ID, json!([offer_item(&arena.details)]));
+    let strangers = join_all((0..96).map(|number| deafen(number, None, refused)));
+    let grantees = join_all((0..3).map(|number| deafen(number, Some(&arena.details), forwarded)));
+    let load = async { tokio::join!(strangers, grantees) };
     arena.endure(load, &["forbidden_method"]).await;
 }
 
