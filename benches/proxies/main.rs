@@ -37,6 +37,7 @@ fn comparisons() -> Vec<Comparison> {
     let serving = |controllers| Kind::Gateway { controllers, cores: "0" };
     let linked = |load| vec![("hub and site", Kind::Linked, load), ("gateway", GATEWAY, load)];
     let two_cores = Kind::Gateway { controllers: 1, cores: "0,1" };
+    let cores = |load| vec![("two cores", two_cores, load), ("one core", GATEWAY, load)];
     [
         ("calls", "64 connections, one 1.5 KB call in flight on each", all(single(64))),
         ("pipelined", "8 connections, 32 calls in flight on each", all(pipelined)),
@@ -54,11 +55,8 @@ fn comparisons() -> Vec<Comparison> {
             "900 connections over many controllers",
             vec![("200", serving(MOST_CONTROLLERS), single(900)), ("20", serving(20), single(900))],
         ),
-        (
-            "cores",
-            "Pipelined calls, the second core shared with the load",
-            vec![("two cores", two_cores, pipelined), ("one core", GATEWAY, pipelined)],
-        ),
+        ("cores", "Pipelined calls, the second core shared with the load", cores(pipelined)),
+        ("cores-crowded", "The same with calls of 200 units", cores(calls(64, 64, Exchange::Crowded))),
         ("link", "Single calls over a link", linked(single(64))),
         ("link-service", "Bulk TCP over a link", linked(Workload::Bulk)),
     ]

@@ -88,12 +88,22 @@ pub fn change(payload: usize) -> Value {
     })
 }
 
+/// A change of 200 units with many short settings, which costs far more to inspect than to send.
+fn crowded_change() -> Value {
+    let mut change = change(0);
+    let mut unit = change["changed-units"][0].take();
+    ('a'..='t').for_each(|key| unit["settings"][key.to_string()] = json!("1"));
+    change["changed-units"] = json!(vec![unit; 200]);
+    change
+}
+
 /// What a consumer that holds one macaroon sends.
 pub struct Calls {
     pub login: String,
     pub watch: String,
     pub publish: String,
     pub publish_large: String,
+    pub publish_crowded: String,
     pub next: String,
     pub wait: String,
 }
@@ -111,6 +121,7 @@ impl Calls {
             watch: granted("WatchRelationChanges", "args", json!({"relation-token": RELATION})),
             publish: publish(1536_usize.saturating_sub(publish(0).len())),
             publish_large: publish(LARGE),
+            publish_crowded: granted("PublishRelationChanges", "changes", crowded_change()),
             next: request("RemoteRelationWatcher", "Next", &json!({})),
             wait: request("OfferStatusWatcher", "Next", &json!({})),
         }

@@ -37,6 +37,7 @@ pub enum Workload {
 pub enum Exchange {
     Pipelined(usize),
     Large,
+    Crowded,
 }
 
 /// Named figures. Ratios make sense only for those that are costs.
@@ -144,6 +145,10 @@ async fn exchange_once(
                 connection.reply().await?;
                 latencies.push(started.elapsed());
             }
+        }
+        Exchange::Crowded => {
+            connection.call(&calls.publish_crowded).await?;
+            latencies.push(started.elapsed());
         }
         Exchange::Large => {
             exchange_large(connection, calls).await?;
