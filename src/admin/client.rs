@@ -11,11 +11,10 @@ use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 
 use super::{FORMAT_VERSION, Status};
 use crate::config::CaCert;
-use crate::net::{BadAddress, HostPort, Io};
+use crate::net::{BadAddress, HostPort, Io, Stream, Tls};
 use crate::telemetry::{Secret, excerpt};
 use crate::trust::tls;
 
@@ -87,7 +86,7 @@ impl Endpoint {
         let socket = TcpStream::connect(self.address.to_string()).await?;
         let stream: Box<dyn Io> = if self.is_https {
             let name = tls::server_name(&CaCert::System, &self.address.host);
-            Box::new(TlsConnector::from(tls::client_config(&CaCert::System)?).connect(name, socket).await?)
+            Box::new(Tls::connect(tls::client_config(&CaCert::System)?, name, Stream::Tcp(socket)).await?)
         } else {
             Box::new(socket)
         };

@@ -64,10 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _workload = demo.reach_the_workload(&relation).await?;
 
     let counts = demo.consumer.counts();
-    ensure!(
-        counts.suspensions + counts.terminations + counts.losses == 0,
-        "the relation was harmed: {counts:?}"
-    );
+    ensure!(counts.is_unharmed(), "the relation was harmed: {counts:?}");
     println!("\nAll of that was checked as it happened, and the relation was never suspended.");
     if args.keep {
         demo.keep_running(&relation).await?;

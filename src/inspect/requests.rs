@@ -18,7 +18,7 @@ const MAX_ITEMS: usize = 256;
 /// Juju 4 shares one connection among all the consumers of a model.
 const MAX_PASSES: usize = 4096;
 
-/// What the checks below will read, so that a request is parsed in one pass.
+/// What the checks below always read. Macaroons stay text, to be compared with those that last passed.
 const OPENING: Opening =
     Members(&[("params", Members(&[("args", ITEMS), ("relations", ITEMS), ("changes", ITEMS)]))]);
 const ITEMS: Opening = Each(&Opening::TOP);

@@ -66,6 +66,14 @@ pub struct HostPort {
 }
 
 impl HostPort {
+    /// For people: the address, and for a name also the IP that it stands for here.
+    pub fn label(&self, ip: Option<IpAddr>) -> String {
+        match (&self.host, ip) {
+            (Host::Name(_), Some(ip)) => format!("{self} ({ip})"),
+            _ => self.to_string(),
+        }
+    }
+
     /// Reads `host:port` or `[v6]:port`, and with a default port also a host alone.
     pub fn parse(text: &str, default_port: Option<u16>) -> Result<Self, BadAddress> {
         let (host, port) = if let Some(bracketed) = text.strip_prefix('[') {

@@ -142,12 +142,10 @@ fn unadmitted(status: &Status) -> Section {
 fn services(status: &Status) -> Section {
     let rows = status.services.iter().flat_map(|service| {
         service.targets.iter().map(|target| {
-            let (configured, ip) = (&target.configured, target.address.map(|address| address.ip()));
-            let ip = ip.filter(|ip| ip.to_string() != configured.host.to_string());
             vec![
                 Cell::text(&service.name),
                 Cell::code(&service.advertise),
-                Cell::code(ip.map_or(configured.to_string(), |ip| format!("{configured} ({ip})"))),
+                Cell::code(target.configured.label(target.address.map(|address| address.ip()))),
                 Cell::State(target_state(target.state)),
                 Cell::text(target.connections),
                 Cell::text(joined(&target.detail)),

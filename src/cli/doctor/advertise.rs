@@ -8,14 +8,13 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
 use super::AT_ONCE;
 use crate::config::{CaCert, Config, Controller, Hub, Invitation, Link};
 use crate::juju::address::{Scope, scope_of};
 use crate::juju::client::{Client, ClientError, Credentials};
 use crate::link;
-use crate::net::{Host, HostPort, connect};
+use crate::net::{Host, HostPort, Stream, Tls, connect};
 use crate::reach::Resolver;
 use crate::telemetry::Secret;
 use crate::trust::{self, Keys, SiteToken, tls};
@@ -119,9 +118,9 @@ async fn visit(
         return says(Outcome::Elsewhere, &"the IP is unspecified, link-local or multicast");
     }
     let handshake = async {
-        let connector = TlsConnector::from(tls::client_config(ca).map_err(std::io::Error::other)?);
+        let config = tls::client_config(ca).map_err(std::io::Error::other)?;
         let socket = connect::tcp(SocketAddr::new(ip, address.port)).await?;
-        connector.connect(tls::server_name(ca, &address.host), socket).await
+        Tls::connect(config, tls::server_name(ca, &address.host), Stream::Tcp(socket)).await
     };
     let stream = match timeout(2 * limit, handshake).await {
         Ok(Ok(stream)) => stream,

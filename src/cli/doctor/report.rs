@@ -93,6 +93,11 @@ impl ControllerReport {
         Self { name: controller.name.to_string(), uuid: controller.uuid, healthy, found }
     }
 
+    /// The earliest among its addresses.
+    pub fn certificate_expiry(&self) -> Option<u64> {
+        self.found.candidates.iter().filter_map(|candidate| candidate.certificate_expires).min()
+    }
+
     /// An address that is left alone on purpose needs no remedy while another one works.
     pub fn needing_remedy(&self) -> impl Iterator<Item = &CandidateStatus> {
         self.found.candidates.iter().filter(|candidate| {
@@ -180,7 +185,7 @@ impl Report {
     }
 
     fn judge_controllers(&mut self, now: u64) {
-        for ControllerReport { name, healthy, found, .. } in &self.controllers {
+        for controller @ ControllerReport { name, healthy, found, .. } in &self.controllers {
             let failing =
                 found.candidates.iter().filter(|candidate| candidate.failed_stage.is_some()).count();
             if !healthy {
@@ -190,7 +195,7 @@ impl Report {
             }
             self.warnings
                 .extend(found.cache_warning.iter().map(|warning| format!("controller {name}: {warning}")));
-            let expiry = found.candidates.iter().filter_map(|candidate| candidate.certificate_expires).min();
+            let expiry = controller.certificate_expiry();
             if let Some(left @ ..CERTIFICATE_NOTICE) = expiry.map(|expiry| expiry.saturating_sub(now)) {
                 let days = left.div_ceil(DAY).max(2);
                 self.warnings

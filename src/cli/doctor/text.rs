@@ -8,7 +8,6 @@ use tabwriter::TabWriter;
 
 use super::report::{ControllerReport, GatewayReport, LinkReport, Report, ServiceReport};
 use crate::admin::report::{counted, milliseconds};
-use crate::net::{Host, HostPort};
 use crate::reach::{Stage, Verdict};
 use crate::telemetry::printable;
 
@@ -68,8 +67,7 @@ fn link(page: &mut Page, report: &LinkReport) {
 }
 
 fn service(page: &mut Page, report: &ServiceReport) {
-    let targets =
-        || report.targets.iter().map(|t| (label(&t.configured, t.address.map(|a| a.ip())), &t.fault));
+    let targets = || report.targets.iter().map(|t| (t.configured.label(t.address.map(|a| a.ip())), &t.fault));
     let rows =
         targets().map(|(label, fault)| [label, if fault.is_none() { "ok" } else { "failed" }.to_owned()]);
     page.table(&format!("Service {}", report.name), ["TARGET", "CHECK"], rows);
@@ -84,7 +82,7 @@ fn advertised(page: &mut Page, report: &Report) {
     let rows = report.advertised.iter().map(|found| {
         let detail = found.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
         let owner = format!("{} {}", found.kind, found.name);
-        [label(&found.address, found.ip), owner, format!("{}{detail}", found.outcome.words())]
+        [found.address.label(found.ip), owner, format!("{}{detail}", found.outcome.words())]
     });
     page.table("Advertised addresses", ["ADDRESS", "FOR", "CHECK"], rows);
 }
@@ -93,9 +91,7 @@ fn certificates(page: &mut Page, report: &Report) {
     let configured =
         report.certificates.iter().map(|certificate| (certificate.to_string(), certificate.expires));
     let served = report.controllers.iter().filter_map(|controller| {
-        let expires =
-            controller.found.candidates.iter().filter_map(|found| found.certificate_expires).min()?;
-        Some((format!("served by controller {}", controller.name), expires))
+        Some((format!("served by controller {}", controller.name), controller.certificate_expiry()?))
     });
     let rows = configured.chain(served).map(|(what, expires)| [what, date(expires)]);
     page.table("Certificates", ["CERTIFICATE", "EXPIRES"], rows);
@@ -178,13 +174,6 @@ impl Page {
 
 fn check(passed: bool, failed_stage: Option<&str>) -> String {
     if passed { "ok".to_owned() } else { shown(failed_stage.map(|stage| format!("failed at {stage}"))) }
-}
-
-fn label(address: &HostPort, ip: Option<std::net::IpAddr>) -> String {
-    match (&address.host, ip) {
-        (Host::Name(_), Some(ip)) => format!("{address} ({ip})"),
-        _ => address.to_string(),
-    }
 }
 
 fn shown(value: Option<impl Display>) -> String {

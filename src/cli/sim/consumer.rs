@@ -66,8 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let counts = consumer.counts();
     print_counts(counts, &offers);
-    let unharmed = counts.suspensions + counts.terminations + counts.losses == 0;
-    Ok(ExitCode::from(u8::from(!unharmed || joined(&offers) < offers.len() * args.relations)))
+    Ok(ExitCode::from(u8::from(!counts.is_unharmed() || joined(&offers) < offers.len() * args.relations)))
 }
 
 fn consume(consumer: &Consumer, path: &Path, args: &Args) -> anyhow::Result<Watched> {

@@ -38,7 +38,6 @@ enum Then<'a> {
     Close,
 }
 
-#[derive(PartialEq)]
 enum Step {
     Continue,
     PeerClosed,

@@ -49,6 +49,12 @@ pub struct Counts {
     pub updaters_ended: u64,
 }
 
+impl Counts {
+    pub fn is_unharmed(&self) -> bool {
+        self.suspensions + self.terminations + self.losses == 0
+    }
+}
+
 /// A consumed offer.
 #[derive(Clone)]
 pub struct Saas {
