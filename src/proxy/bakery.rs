@@ -1,31 +1,22 @@
-//! Forwards the macaroon bakery's HTTP requests. A discharge that fails suspends a relation, so they are
-//! tried on every node, and again for a while: the consumer waits without a timeout.
+//! Asks the controller's macaroon bakery, for the gateway or for a consumer. A consumer's discharge that
+//! fails suspends a relation, so it is tried for a long while: the consumer waits without a timeout.
 
-use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::routes::Answer;
 use super::{Backend, upgrade};
 use crate::inspect::Refusal;
-use crate::net::Tls;
-use crate::reach::{Upstream, jittered};
+use crate::reach::{Node, Reply, Upstream};
 
 const MAX_REQUEST_BODY: usize = 16 << 10;
-const MAX_RESPONSE_BODY: usize = 256 << 10;
-const HEDGE: Duration = Duration::from_secs(1);
-/// After this a connection is taken to be lost, and a new one stands a better chance.
-const LONGEST_ROUND: Duration = Duration::from_secs(10);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(10);
 /// Outlasts a controller's restart. A challenge lives three minutes, so a much later answer is of no use.
 const DISCHARGE_PATIENCE: Duration = Duration::from_secs(150);
 
@@ -53,8 +44,8 @@ pub async fn forward(
     *outgoing.headers_mut() = only(REQUEST_HEADERS, &head.headers);
     outgoing.headers_mut().insert(header::HOST, host.clone());
 
-    let patience = if is_discharge { DISCHARGE_PATIENCE } else { LONGEST_ROUND };
-    let answer = timeout(patience, persist(&backend.upstream, &outgoing)).await;
+    let patience = if is_discharge { DISCHARGE_PATIENCE } else { PATIENCE };
+    let answer = timeout(patience, ask(&backend.upstream, None, &outgoing)).await;
     if is_discharge {
         backend.traffic.discharges_total.fetch_add(1, Relaxed);
         let has_failed = !answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
@@ -63,43 +54,26 @@ pub async fn forward(
     answer.map_err(|_| upgrade::unreachable(upgrade::NO_ANSWER))
 }
 
-async fn persist(upstream: &Upstream, request: &Request<Full<Bytes>>) -> Answer {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        // The bakery gives 500 for a refusal too, so if no node does better, that is the controller's answer.
-        let refusal = Mutex::new(None);
-        let attempt = |tls| async {
-            let answer = send(tls, request.clone()).await?;
-            let status = answer.status();
-            if status == StatusCode::INTERNAL_SERVER_ERROR {
-                *refusal.lock() = Some(answer);
-            } else if !status.is_server_error() && !status.is_redirection() {
-                return Ok(answer);
-            }
-            Err(io::Error::other(format!("a bakery request was answered with HTTP {}", status.as_u16())))
-        };
-        let opened = timeout(LONGEST_ROUND, upstream.open(HEDGE, attempt)).await.ok().and_then(Result::ok);
-        if let Some(answer) = opened.map(|(answer, _lease)| answer).or(refusal.into_inner()) {
-            return answer;
-        }
-        sleep(jittered(pause)).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
-    }
+/// The controller's answer, which may be a refusal. `first` is the node to ask first. This tries until some
+/// node answers, so the caller sets the deadline. `request` needs a `Host`, and a URI that is only a path.
+pub async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> Answer {
+    let path = request.uri().path();
+    // Boxed, so that a connection which may renew does not carry a TLS handshake's state while it idles.
+    let mut answer = Box::pin(upstream.request(first, request, |status| judge(path, status))).await;
+    *answer.headers_mut() = only(RESPONSE_HEADERS, answer.headers());
+    answer.extensions_mut().clear();
+    answer.map(Full::new)
 }
 
-async fn send(tls: Tls, request: Request<Full<Bytes>>) -> io::Result<Answer> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(tls)).await.map_err(io::Error::other)?;
-    // Dropping the sender, as this does when it ends, lets the connection end too.
-    let exchange = async move {
-        let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
-        let body = Limited::new(body, MAX_RESPONSE_BODY).collect().await.map_err(io::Error::other)?;
-        let mut answer = Response::new(Full::new(body.to_bytes()));
-        *answer.status_mut() = head.status;
-        *answer.headers_mut() = only(RESPONSE_HEADERS, &head.headers);
-        Ok(answer)
-    };
-    tokio::join!(exchange, connection).0
+fn judge(path: &str, status: StatusCode) -> Reply {
+    match status.as_u16() {
+        200..=299 => Reply::Final,
+        // A step of a login, such as "interaction required", or a password that must not be tried again.
+        400..=499 if path.starts_with("/auth/") => Reply::Final,
+        // The bakery gives 500 for a refusal too.
+        400..=500 => Reply::Refusal,
+        _ => Reply::NoAnswer,
+    }
 }
 
 fn only(names: &[&str], headers: &HeaderMap) -> HeaderMap {

@@ -25,6 +25,13 @@ pub struct Settings {
     pub cache: Cache,
 }
 
+impl Settings {
+    /// The round trips of a dial and one exchange.
+    pub fn fresh_trips(&self) -> u32 {
+        if self.controller.proxy.is_some() { 4 } else { 3 }
+    }
+}
+
 pub struct Context {
     pub settings: Mutex<Arc<Settings>>,
     pub learned: watch::Sender<Learned>,

@@ -66,7 +66,11 @@ impl Dialer {
 
     /// `limit` is for each stage.
     pub async fn dial(&self, route: &Route, limit: Duration) -> Result<Tls, Failure> {
-        let stream = match (&self.proxy, &route.target.host) {
+        self.shake_hands(self.connect(route, limit).await?, route, limit).await
+    }
+
+    pub async fn connect(&self, route: &Route, limit: Duration) -> Result<Stream, Failure> {
+        Ok(match (&self.proxy, &route.target.host) {
             (Some((proxy, addresses)), _) => {
                 let mut stream =
                     within(limit, Stage::Proxy, self.reach_proxy(proxy, addresses.clone())).await?;
@@ -82,7 +86,10 @@ impl Dialer {
             (None, Host::Name(_)) => {
                 return Err(Failure::new(Stage::Dns, Cause::Other, "the name has no address"));
             }
-        };
+        })
+    }
+
+    pub async fn shake_hands(&self, stream: Stream, route: &Route, limit: Duration) -> Result<Tls, Failure> {
         let handshake =
             Tls::connect(self.config.clone(), tls::server_name(&self.ca, &route.host.host), stream);
         within(limit, Stage::Tls, async { handshake.await.map_err(|e| Failure::of_io(Stage::Tls, &e)) }).await

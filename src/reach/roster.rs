@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::context::Context;
 use super::dial::Route;
 use super::endpoint::{Endpoint, Pulse};
+use super::idle::expire_idle;
 use super::monitor::Monitor;
 use super::policy::{self, Candidate, Rule, Source};
 use super::status::CandidateStatus;
@@ -39,7 +40,7 @@ struct Member {
     endpoint: Arc<Endpoint>,
     /// The best candidate that led here, when one last did.
     candidate: Candidate,
-    _tasks: [AbortOnDropHandle<()>; 2],
+    _tasks: [AbortOnDropHandle<()>; 3],
 }
 
 impl Drop for Member {
@@ -170,6 +171,7 @@ impl Member {
         let tasks = [
             tokio::spawn(Monitor::new(endpoint.clone(), context.clone()).run()),
             tokio::spawn(keep_warm(endpoint.clone(), context.clone())),
+            tokio::spawn(expire_idle(endpoint.clone())),
         ];
         Self { endpoint, candidate: candidate.clone(), _tasks: tasks.map(AbortOnDropHandle::new) }
     }

@@ -12,7 +12,7 @@ use super::dial::{Dialer, Route, real_network};
 use super::failure::{Failure, Stage};
 use super::learned::{Cache, Learned};
 use super::policy::{self, Candidate};
-use super::race::race;
+use super::race::{Entrant, LAST_START, race};
 use super::status::CandidateStatus;
 use super::vitals::Vitals;
 use super::{Resolution, Resolver, probe};
@@ -83,7 +83,8 @@ pub async fn dial(
     let candidates = survey.candidates().await;
     let routes = survey.routes(&candidates);
     let attempt = |number: usize| survey.open(&routes[number], path);
-    let failures = match race(&vec![HEDGE; routes.len()], HEDGE, attempt, drop).await {
+    let entrants: Vec<Entrant> = routes.iter().map(|_| Entrant::new(HEDGE)).collect();
+    let failures = match race(&entrants, LAST_START, attempt, drop).await {
         Ok((_, client)) => return Ok(client),
         Err(failures) => failures,
     };

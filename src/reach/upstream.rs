@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use super::endpoint::{Endpoint, Lease};
 use super::failure::{Failure, Stage};
 use super::learned::Cache;
 use super::policy::Rule;
-use super::race::race;
+use super::race::{Entrant, LAST_START, race};
 use super::roster::Roster;
 use super::status::UpstreamStatus;
 use super::{HealthState, Resolver};
@@ -27,8 +27,6 @@ use crate::trust::tls::TlsError;
 const FIRST_ANSWER: Duration = Duration::from_secs(1);
 /// How often addresses that are neither listed nor in use are dropped.
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
-/// The caller of `open` sets the real deadline. This one only keeps a dial from lasting for ever.
-const DIAL_LIMIT: Duration = Duration::from_secs(30);
 
 /// Why no address served. The text is for consumers, and names no address.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -36,7 +34,7 @@ const DIAL_LIMIT: Duration = Duration::from_secs(30);
 pub struct Unreachable(&'static str);
 
 pub struct Upstream {
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
     network: Network,
     roster: Arc<Mutex<Roster>>,
     _tasks: [AbortOnDropHandle<()>; 2],
@@ -108,6 +106,7 @@ impl Upstream {
         if !same_way || new.health != old.health {
             for endpoint in roster.endpoints() {
                 endpoint.warm.flush();
+                endpoint.idle.flush();
                 endpoint.doubt.notify_one();
             }
         }
@@ -127,8 +126,8 @@ impl Upstream {
         F: Future<Output = io::Result<T>>,
     {
         let counters = &self.context.counters;
-        let unserved = CountOnDrop(&counters.unreachable);
-        let plan = self.plan().await?;
+        let unserved = Unserved::new(&counters.unreachable);
+        let plan = self.plan().await.inspect_err(|_| unserved.blame())?;
         let settings = self.context.settings();
 
         // A warm connection is an extra attempt, so that if it is dead its address still gets its turn.
@@ -137,30 +136,33 @@ impl Upstream {
         let endpoints: Vec<&Arc<Endpoint>> =
             plan.first().filter(|_| has_warm).into_iter().chain(&plan).collect();
         let is_warm = |number| has_warm && number == 0;
-        let fresh_trips = if settings.controller.proxy.is_some() { 4 } else { 3 };
-        let head_start = |(number, endpoint): (usize, &&Arc<Endpoint>)| {
-            let round_trip = endpoint.vitals.lock().round_trip.unwrap_or_default();
-            hedge + round_trip * if is_warm(number) { 1 } else { fresh_trips }
+        let entrant = |(number, endpoint): (usize, &&Arc<Endpoint>)| {
+            Entrant::new(
+                hedge + endpoint.round_trip() * if is_warm(number) { 1 } else { settings.fresh_trips() },
+            )
         };
-        let head_starts: Vec<Duration> = endpoints.iter().enumerate().map(head_start).collect();
-        let suspect = |number: usize| match endpoints[number] {
-            endpoint if is_warm(number) => endpoint.warm.flush(),
-            endpoint if endpoint.vitals.lock().failure.is_none() => endpoint.doubt.notify_one(),
-            _ => {}
+        let entrants: Vec<Entrant> = endpoints.iter().enumerate().map(entrant).collect();
+        let suspect = |number: usize| {
+            if is_warm(number) {
+                endpoints[number].warm.flush();
+            } else {
+                unserved.blame();
+                endpoints[number].suspect();
+            }
         };
         let attempt = |number: usize| {
-            let (warm, route, dialer, exchange) =
-                (warm.take(), &endpoints[number].route, &settings.dialer, &exchange);
+            let (warm, endpoint, wait) = (warm.take(), endpoints[number], &entrants[number].wait);
+            let (dialer, exchange) = (&settings.dialer, &exchange);
             async move {
                 let stream = match warm {
                     Some(stream) => stream,
-                    None => dialer.dial(route, DIAL_LIMIT).await.inspect_err(|_| suspect(number))?,
+                    None => endpoint.dial(dialer, wait).await.inspect_err(|_| suspect(number))?,
                 };
                 let outcome = exchange(stream).await.inspect_err(|_| suspect(number));
                 outcome.map_err(|error| Failure::of_io(Stage::Upgrade, &error))
             }
         };
-        let (winner, value) = race(&head_starts, hedge, attempt, suspect).await.map_err(|failures| {
+        let (winner, value) = race(&entrants, LAST_START, attempt, suspect).await.map_err(|failures| {
             Unreachable(failures.get(usize::from(has_warm)).map_or(NO_ADDRESS, Failure::summary))
         })?;
 
@@ -168,7 +170,7 @@ impl Upstream {
         if !endpoint.is_alive() || endpoint.vitals.lock().failure.is_some() {
             endpoint.doubt.notify_one();
         }
-        std::mem::forget(unserved);
+        unserved.clear();
         counters.opened.fetch_add(1, Relaxed);
         counters.opened_warm.fetch_add(is_warm(winner).into(), Relaxed);
         counters.failovers.fetch_add((!Arc::ptr_eq(endpoint, endpoints[0])).into(), Relaxed);
@@ -199,7 +201,7 @@ impl Upstream {
     }
 
     /// Never empty.
-    async fn plan(&self) -> Result<Vec<Arc<Endpoint>>, Unreachable> {
+    pub(super) async fn plan(&self) -> Result<Vec<Arc<Endpoint>>, Unreachable> {
         let deadline = tokio::time::Instant::now() + FIRST_ANSWER;
         loop {
             let refreshed = self.context.refreshed.notified();
@@ -227,12 +229,32 @@ async fn supervise(roster: Arc<Mutex<Roster>>, context: Arc<Context>) {
     }
 }
 
-/// Counts also when the caller gives up and drops the future.
-struct CountOnDrop<'a>(&'a AtomicU64);
+/// Counts a caller that no address served, also when it gives up and drops the future. One that leaves
+/// before any address has failed or been late says nothing about the controller.
+pub(super) struct Unserved<'a> {
+    counter: &'a AtomicU64,
+    is_blamed: AtomicBool,
+    is_cleared: AtomicBool,
+}
 
-impl Drop for CountOnDrop<'_> {
+impl<'a> Unserved<'a> {
+    pub fn new(counter: &'a AtomicU64) -> Self {
+        Self { counter, is_blamed: false.into(), is_cleared: false.into() }
+    }
+
+    pub fn blame(&self) {
+        self.is_blamed.store(true, Relaxed);
+    }
+
+    /// The controller answered. This is final.
+    pub fn clear(&self) {
+        self.is_cleared.store(true, Relaxed);
+    }
+}
+
+impl Drop for Unserved<'_> {
     fn drop(&mut self) {
-        self.0.fetch_add(1, Relaxed);
+        self.counter.fetch_add((*self.is_blamed.get_mut() && !*self.is_cleared.get_mut()).into(), Relaxed);
     }
 }
 

@@ -99,6 +99,12 @@ impl Vitals {
         }
     }
 
+    /// The shortest recent round trip: the link's share, without the time spent in a busy node's queue.
+    pub fn shortest_round_trip(&self) -> Duration {
+        let shortest = self.history.iter().filter_map(|result| result.round_trip_ms).reduce(f64::min);
+        Duration::from_secs_f64(shortest.unwrap_or_default() / 1000.0)
+    }
+
     /// How many intervals lie between full checks. Pings fill the gaps while all is well.
     pub fn intervals_between_checks(&self) -> u32 {
         match self.streak.failures_in_a_row() {

@@ -1,0 +1,101 @@
+//! A bound on the work in flight at one address, and the queue in front of it.
+//!
+//! The newest caller goes first. In an overload the oldest is about to give up, and serving in order of
+//! arrival would spend every turn on a caller that has no time left to use it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+#[derive(Clone, Default)]
+pub struct Turns(Arc<Mutex<Queue>>);
+
+#[derive(Default)]
+struct Queue {
+    limit: usize,
+    taken: usize,
+    waiting: Vec<oneshot::Sender<Turn>>,
+    last_success: Option<Instant>,
+}
+
+/// Goes to the next caller when it is dropped.
+pub struct Turn(Option<Turns>);
+
+impl Turns {
+    /// Waits until fewer than `limit` turns are taken.
+    pub async fn take(&self, limit: usize, wait: &Wait) -> Turn {
+        let handed_over = {
+            let mut queue = self.0.lock();
+            queue.limit = limit;
+            if queue.taken < limit {
+                queue.taken += 1;
+                return Turn(Some(self.clone()));
+            }
+            if queue.waiting.len() == queue.waiting.capacity() {
+                queue.waiting.retain(|waiter| !waiter.is_closed());
+            }
+            let (sender, receiver) = oneshot::channel();
+            queue.waiting.push(sender);
+            receiver
+        };
+        wait.0.lock().queue = Some((self.clone(), Instant::now()));
+        let turn = handed_over.await.unwrap_or(Turn(None));
+        let excused = wait.excused();
+        *wait.0.lock() = Waited { excused, queue: None };
+        turn
+    }
+}
+
+impl Turn {
+    /// Ends the turn, and tells those who wait that the address works.
+    pub fn succeed(self) {
+        if let Some(turns) = &self.0 {
+            turns.0.lock().last_success = Some(Instant::now());
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let Some(turns) = self.0.take() else { return };
+        loop {
+            let mut queue = turns.0.lock();
+            let next = if queue.taken > queue.limit { None } else { queue.waiting.pop() };
+            let Some(next) = next else {
+                queue.taken -= 1;
+                return;
+            };
+            drop(queue);
+            match next.send(Turn(Some(turns.clone()))) {
+                Ok(()) => return,
+                Err(mut unwanted) => unwanted.0 = None,
+            }
+        }
+    }
+}
+
+/// How long one attempt has waited for turns.
+#[derive(Default)]
+pub struct Wait(Mutex<Waited>);
+
+#[derive(Default)]
+struct Waited {
+    excused: Duration,
+    /// Where it waits now, and since when.
+    queue: Option<(Turns, Instant)>,
+}
+
+impl Wait {
+    /// The time spent behind others that succeeded, which says nothing against the address. Time behind
+    /// others that hang is not excused.
+    pub fn excused(&self) -> Duration {
+        let waited = self.0.lock();
+        let current = waited.queue.as_ref().and_then(|(turns, since)| {
+            turns.0.lock().last_success.map(|success| success.saturating_duration_since(*since))
+        });
+        waited.excused + current.unwrap_or_default()
+    }
+}
