@@ -49,7 +49,7 @@ impl Macaroon {
     }
 
     /// Ties a discharge to the macaroon that asked for it.
-    pub(super) fn bind_to(&mut self, primary: &Self) {
+    pub fn bind_to(&mut self, primary: &Self) {
         self.signature = sign_pair(&[0; 32], &primary.signature, &self.signature);
     }
 

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 
 use super::*;
 
+mod releases;
+
 const URL: &str = "admin/db.pg";
 
 async fn until(what: &str, condition: impl Fn() -> bool) {
@@ -11,9 +13,13 @@ async fn until(what: &str, condition: impl Fn() -> bool) {
 }
 
 fn consumer_of(offerers: &[&Offerer]) -> Consumer {
+    consumer_in(Release::V3_6, offerers)
+}
+
+fn consumer_in(release: Release, offerers: &[&Offerer]) -> Consumer {
     let routes = Routes::default();
     offerers.iter().flat_map(|offerer| offerer.addresses()).for_each(|socket| routes.allow(socket));
-    Consumer::new(routes, Duration::from_millis(20))
+    Consumer::of_release(release, routes, Duration::from_millis(20))
 }
 
 async fn relate(offerer: &Offerer, consumer: &Consumer) -> (Saas, Relation) {

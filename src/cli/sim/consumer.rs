@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::{Metronome, Network, Writes};
-use crate::sim::{Consumer, Counts, Data, Relation, Routes, Saas, SaasStatus};
+use crate::sim::{Consumer, Counts, Data, Relation, Release, Routes, Saas, SaasStatus};
 use crate::telemetry::printable;
 
 /// A consuming controller. Exits with 1 if a relation was suspended, terminated or lost, or never formed
@@ -19,6 +19,9 @@ pub struct Args {
     /// How many relations to make with each offer
     #[arg(long, value_name = "COUNT", default_value_t = 1)]
     relations: usize,
+    /// The Juju release whose reactions to errors it has
+    #[arg(long, default_value = "3.6")]
+    juju: Release,
     /// How long a failed worker waits; Juju's is 15s
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = humantime::parse_duration)]
     restart_delay: Duration,
@@ -41,7 +44,7 @@ struct Watched {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let routes = args.network.routes();
-    let consumer = Consumer::new(routes.clone(), args.restart_delay);
+    let consumer = Consumer::of_release(args.juju, routes.clone(), args.restart_delay);
     let mut metronome = Metronome::new(&args.writes, 0)?;
     let mut offers = Vec::new();
     for path in &args.files {

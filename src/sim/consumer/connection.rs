@@ -81,6 +81,11 @@ impl Connection {
         code.filter(|&code| code != RESET).unwrap_or(NO_FRAME)
     }
 
+    /// The stored address that won the dial.
+    pub(super) fn address(&self) -> String {
+        self.remote.addresses.concat()
+    }
+
     pub fn is_open(&self) -> bool {
         self.close_code.borrow().is_none()
     }
@@ -177,11 +182,11 @@ impl Connection {
             item["macaroons"] = cached.clone();
         }
         let challenge = match self.call_one(facade, method, json!({array: [item]})).await {
-            Err(fault) if fault.code == Fault::DISCHARGE_REQUIRED => fault,
+            Err(fault) if fault.code == Fault::DISCHARGE_REQUIRED && !fault.info.is_null() => fault,
             outcome => return outcome,
         };
-        // On these two Juju keeps the code of a failed discharge, so a short outage can suspend a relation.
-        let keeps_code = matches!(method, "WatchRelationChanges" | "WatchRelationsSuspendedStatus");
+        // These keep the challenge's code however the discharge failed, so a short outage can suspend a relation.
+        let keeps_code = method.starts_with("Watch") || method == "RegisterRemoteRelations";
         let code = if keeps_code { Fault::DISCHARGE_REQUIRED } else { "" };
         let under_way = self.discharging.read().await;
         let macaroons = self.discharge(&challenge.info["bakery-macaroon"], None).await;
@@ -200,7 +205,7 @@ impl Connection {
         let mut array = vec![primary.to_json()];
         for (location, id) in primary.third_parties() {
             // The stored CA is trusted only for the very address that was dialled.
-            let path = location.strip_prefix(&format!("https://{}/", self.remote.addresses.concat()));
+            let path = location.strip_prefix(&format!("https://{}/", self.address()));
             let path =
                 path.ok_or_else(|| Fault::uncoded(format!("{location}: unknown certificate authority")))?;
             let id = BASE64_URL_SAFE_NO_PAD.encode(id);

@@ -146,7 +146,7 @@ impl Remote {
                 _ => Ok(connection),
             }
         };
-        timeout(DIAL_BUDGET, attempt).await.map_err(|_| Fault::uncoded("no login within 2 s"))?
+        timeout(DIAL_BUDGET, attempt).await.map_err(|_| Fault::uncoded("api connection open timed out"))?
     }
 
     /// Logs in to the controller with a password.

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 pub use self::connection::Connection;
 pub use self::dial::{DIAL_BUDGET, Remote, Routes};
 pub use self::relation::{Relation, RelationView};
-use super::{Data, Fault, new_uuid, strings, text};
+use super::{Data, Fault, Release, new_uuid, strings, text};
 
 /// Dropping it stops every worker.
 pub struct Consumer {
@@ -26,6 +26,7 @@ pub struct Consumer {
 }
 
 struct Shared {
+    release: Release,
     routes: Routes,
     model_uuid: String,
     restart_delay: Duration,
@@ -40,12 +41,13 @@ pub struct Counts {
     /// Of the relation workers alone.
     pub logins: u64,
     pub restarts: u64,
+    /// Those that the consumer asked for itself.
     pub discharges: u64,
     pub suspensions: u64,
     pub terminations: u64,
     /// Changes and watchers that an error code made a worker drop without a retry.
     pub losses: u64,
-    /// Updaters that took a clean close for the end of their work. Juju does not restart them.
+    /// Updaters that took a clean close for the end of their work. Before 4.0 Juju does not restart them.
     pub updaters_ended: u64,
 }
 
@@ -72,6 +74,7 @@ struct Consumed {
     /// Kept for ever, and so nearly always expired.
     macaroon: Value,
     status: Mutex<SaasStatus>,
+    shown_status: Mutex<SaasStatus>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -85,11 +88,16 @@ pub enum SaasStatus {
 }
 
 impl Consumer {
-    /// Juju's own `restart_delay` is 15 seconds.
+    /// A Juju 3.6. Juju's own `restart_delay` is 15 seconds.
     pub fn new(routes: Routes, restart_delay: Duration) -> Self {
+        Self::of_release(Release::V3_6, routes, restart_delay)
+    }
+
+    pub fn of_release(release: Release, routes: Routes, restart_delay: Duration) -> Self {
         let (controllers, counts, failed_discharges) = Default::default();
+        let model_uuid = new_uuid();
         let shared =
-            Shared { routes, model_uuid: new_uuid(), restart_delay, controllers, counts, failed_discharges };
+            Shared { release, routes, model_uuid, restart_delay, controllers, counts, failed_discharges };
         Self { shared: Arc::new(shared), workers: Mutex::default() }
     }
 
@@ -104,6 +112,7 @@ impl Consumer {
             endpoint: text(&offer["endpoints"][0]["name"]).to_owned(),
             macaroon: details["macaroon"].clone(),
             status: Mutex::new(SaasStatus::Connecting),
+            shown_status: Mutex::new(SaasStatus::Connecting),
         };
         let saas = Saas { offer: Arc::new(offer), relations: watch::Sender::default() };
         self.workers.lock().spawn(workers::keep_relating(saas.clone()));
@@ -146,8 +155,14 @@ impl Saas {
         relation
     }
 
+    /// How its worker is doing, as `juju debug-log` would tell.
     pub fn status(&self) -> SaasStatus {
         self.offer.status.lock().clone()
+    }
+
+    /// What `juju status` shows, which most failures never reach.
+    pub fn shown_status(&self) -> SaasStatus {
+        self.offer.shown_status.lock().clone()
     }
 
     /// The addresses and CA now stored for the offering controller.
@@ -157,6 +172,15 @@ impl Saas {
 }
 
 impl Consumed {
+    fn is_v4(&self) -> bool {
+        self.consumer.release == Release::V4_0
+    }
+
+    fn show(&self, status: SaasStatus) {
+        self.shown_status.lock().clone_from(&status);
+        *self.status.lock() = status;
+    }
+
     fn controller(&self) -> Result<Remote, Fault> {
         let tag = self.controller_tag.lock().clone();
         self.consumer.controller(&tag)

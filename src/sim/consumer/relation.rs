@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{Connection, Consumed};
-use crate::sim::{Data, Fault, items, new_uuid, strings, text};
+use crate::sim::{Data, Fault, Release, items, new_uuid, strings, text};
 
 #[derive(Clone)]
 pub struct Relation(Arc<Inner>);
@@ -19,6 +20,8 @@ struct Inner {
     application_token: String,
     /// Replaced at each registration.
     macaroon: Mutex<Value>,
+    /// In 4.0 a suspension by the consumer itself never heals.
+    is_abandoned: AtomicBool,
     own: watch::Sender<Data>,
     view: watch::Sender<RelationView>,
 }
@@ -41,6 +44,7 @@ impl Relation {
             token: new_uuid(),
             application_token: new_uuid(),
             macaroon: Mutex::default(),
+            is_abandoned: AtomicBool::new(false),
             own: watch::Sender::new(data),
             view: watch::Sender::default(),
         }))
@@ -106,10 +110,13 @@ impl Relation {
 
     /// Runs until an error that should restart the whole worker, or one that ends this relation's part.
     pub(super) async fn run(self, connection: &Connection) -> Result<(), Fault> {
+        if self.0.is_abandoned.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         let outcome = async {
-            self.register(connection).await?;
-            let status = self.call(connection, "WatchRelationsSuspendedStatus", self.item()).await?;
-            let data = self.call(connection, "WatchRelationChanges", self.item()).await?;
+            let offerers_token = self.register(connection).await?;
+            let status = self.watch(connection, "WatchRelationsSuspendedStatus").await?;
+            let data = self.watch(connection, "WatchRelationChanges").await?;
             self.0.view.send_modify(|view| view.joins += 1);
             tokio::try_join!(
                 self.follow(connection, "RelationStatusWatcher", status, |changes| self
@@ -117,18 +124,28 @@ impl Relation {
                 self.follow(connection, "RemoteRelationWatcher", data, |event| {
                     self.0.view.send_modify(|view| view.data.apply(event));
                 }),
-                self.follow_secrets(connection),
+                self.follow_secrets(connection, &offerers_token),
                 self.publish(connection),
             )
         };
-        let outcome = outcome.await.map(drop);
-        if outcome.as_ref().is_err_and(|fault| fault.code == Fault::DISCHARGE_REQUIRED) {
-            self.set_suspended(true);
-        }
-        self.lose_on(&[Fault::NOT_FOUND], outcome)
+        self.lose_on(&[Fault::NOT_FOUND], outcome.await.map(drop))
     }
 
-    async fn register(&self, connection: &Connection) -> Result<(), Fault> {
+    /// In 4.0 each of these watchers is a worker of its own, which restarts alone.
+    async fn watch(&self, connection: &Connection, method: &str) -> Result<Value, Fault> {
+        let offer = &self.0.offer;
+        loop {
+            match self.call(connection, method, self.item()).await {
+                Err(fault) if offer.is_v4() && fault.code == Fault::DISCHARGE_REQUIRED => {
+                    tokio::time::sleep(offer.consumer.restart_delay / 5).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Returns the offerer's token for its application.
+    async fn register(&self, connection: &Connection) -> Result<String, Fault> {
         let offer = &self.0.offer;
         let item = json!({
             "application-token": self.application_token(),
@@ -143,7 +160,7 @@ impl Relation {
         });
         let registered = self.call(connection, "RegisterRemoteRelations", item).await?;
         *self.0.macaroon.lock() = registered["result"]["macaroon"].clone();
-        Ok(())
+        Ok(text(&registered["result"]["relation-token"]).to_owned())
     }
 
     async fn publish(&self, connection: &Connection) -> Result<(), Fault> {
@@ -160,17 +177,16 @@ impl Relation {
         }
     }
 
-    async fn follow_secrets(&self, connection: &Connection) -> Result<(), Fault> {
-        if connection.version("CrossModelSecrets") == 0 {
+    async fn follow_secrets(&self, connection: &Connection, offerers_token: &str) -> Result<(), Fault> {
+        if self.0.offer.consumer.release == Release::V2_9 {
             return Ok(());
         }
         let mut item = self.item();
-        item["application-token"] = self.application_token().into();
+        item["application-token"] =
+            if self.0.offer.is_v4() { offerers_token } else { self.application_token() }.into();
         item["macaroons"] = json!([self.0.offer.macaroon]);
         let first = match self.call(connection, "WatchConsumedSecretsChanges", item).await {
             Err(fault) if [Fault::NOT_FOUND, Fault::NOT_IMPLEMENTED].contains(&&*fault.code) => return Ok(()),
-            // This one failure of renewal restarts the worker without suspending anything.
-            Err(fault) if fault.code == Fault::DISCHARGE_REQUIRED => return Err(Fault::uncoded(fault)),
             first => first?,
         };
         let revised = |changes: &Value| {
@@ -236,6 +252,19 @@ impl Relation {
     }
 
     async fn call(&self, connection: &Connection, method: &str, item: Value) -> Result<Value, Fault> {
-        self.0.offer.call(connection, method, item).await
+        let offer = &self.0.offer;
+        let outcome = offer.call(connection, method, item).await;
+        let suspends = match method {
+            "WatchRelationsSuspendedStatus" | "WatchRelationChanges" => !offer.is_v4(),
+            "WatchConsumedSecretsChanges" => offer.is_v4(),
+            // Here only a second challenge has the code.
+            "PublishRelationChanges" => true,
+            _ => false,
+        };
+        if suspends && outcome.as_ref().is_err_and(|fault| fault.code == Fault::DISCHARGE_REQUIRED) {
+            self.0.is_abandoned.store(offer.is_v4(), Ordering::Relaxed);
+            self.set_suspended(true);
+        }
+        outcome
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use super::connection::NO_DISCHARGE;
 use super::{Connection, Consumed, Remote, Saas, SaasStatus, Shared};
-use crate::sim::{Fault, items, strings, text};
+use crate::sim::{Fault, Release, items, strings, text};
 
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -23,20 +23,25 @@ pub(super) async fn keep_relating(saas: Saas) {
         consumer.counts.lock().restarts += 1;
         sleep(consumer.restart_delay).await;
     }
-    *offer.status.lock() = SaasStatus::Terminated;
+    offer.show(SaasStatus::Terminated);
     consumer.counts.lock().terminations += 1;
 }
 
 async fn relate_until_terminated(saas: &Saas) -> Result<(), Fault> {
     let offer = &saas.offer;
-    let connection = &offer.connect().await?;
+    let connection = &offer.connect().await.inspect_err(|fault| {
+        // In 4.0 another worker dials, and tells nobody of a failure.
+        if !offer.is_v4() {
+            offer.show(SaasStatus::Error(fault.clone()));
+        }
+    })?;
     offer.consumer.counts.lock().logins += 1;
     let item = json!({"offer-uuid": offer.uuid, "macaroons": [offer.macaroon], "bakery-version": 3});
     let first = match offer.call(connection, "WatchOfferStatus", item).await {
         Err(fault) if fault.code == Fault::NOT_FOUND => return Ok(()),
         first => first?,
     };
-    *offer.status.lock() = SaasStatus::Active;
+    offer.show(SaasStatus::Active);
 
     let until_terminated = async {
         let mut event = first.clone();
@@ -103,7 +108,10 @@ impl Consumed {
         let connection = remote.anonymous(Some(&self.model_uuid)).await?;
         let tag = text(&target["controller-tag"]).to_owned();
         self.consumer.controllers.lock().insert(tag.clone(), remote);
-        *self.controller_tag.lock() = tag;
+        // 4.0.15 does not note the model's new home, and so is redirected at every dial.
+        if !self.is_v4() {
+            *self.controller_tag.lock() = tag;
+        }
         Ok(connection)
     }
 
@@ -118,7 +126,23 @@ impl Consumed {
         if let Some(fault) = outcome.as_ref().err().filter(|fault| fault.message.starts_with(NO_DISCHARGE)) {
             *self.consumer.failed_discharges.lock().entry(fault.message.clone()).or_default() += 1;
         }
+        if let Some(fault) = outcome.as_ref().err().filter(|fault| self.is_shown(method, fault)) {
+            self.show(SaasStatus::Error(fault.clone()));
+        }
         outcome
+    }
+
+    /// Whether a failed call reaches `juju status`. After any other failure the SAAS stays as it was.
+    fn is_shown(&self, method: &str, fault: &Fault) -> bool {
+        let has_tried_a_discharge = !fault.info.is_null() || fault.message.starts_with(NO_DISCHARGE);
+        fault.code == Fault::DISCHARGE_REQUIRED
+            && match method {
+                "WatchOfferStatus" | "RegisterRemoteRelations" => !self.is_v4() || has_tried_a_discharge,
+                "WatchRelationsSuspendedStatus" | "WatchRelationChanges" | "WatchConsumedSecretsChanges" => {
+                    !self.is_v4()
+                }
+                _ => false,
+            }
     }
 }
 
@@ -129,33 +153,48 @@ pub(super) async fn keep_addresses(consumer: Arc<Shared>, tag: String) {
     consumer.counts.lock().updaters_ended += 1;
 }
 
-/// Saves whatever addresses the controller reports, untested, along with the CA that was stored at the start.
+/// Saves the addresses that the controller reports, untested, along with the CA that was stored at the start.
 async fn update_addresses(consumer: &Shared, tag: &str) -> Result<(), Fault> {
     let mut remote = consumer.controller(tag)?;
     loop {
         let connection = remote.anonymous(None).await?;
-        let reported = tokio::select! {
-            reported = other_addresses(&connection, &remote.addresses) => reported,
+        let outcome = tokio::select! {
+            outcome = follow_addresses(consumer, tag, &connection, &mut remote) => outcome,
             never = ping(&connection) => match never {},
         };
-        remote.addresses = match reported {
-            Err(fault) if fault.code.is_empty() && connection.ended_cleanly() => return Ok(()),
-            reported => reported?,
-        };
-        consumer.controllers.lock().insert(tag.to_owned(), remote.clone());
+        let recovers = consumer.release == Release::V4_0;
+        match outcome {
+            Err(fault) if fault.code.is_empty() && connection.ended_cleanly() && !recovers => return Ok(()),
+            Err(fault) if fault.code == "not supported" => return Ok(()),
+            outcome => outcome?,
+        }
     }
 }
 
-async fn other_addresses(connection: &Connection, known: &[String]) -> Result<Vec<String>, Fault> {
+/// Returns when it is time to reconnect.
+async fn follow_addresses(
+    consumer: &Shared,
+    tag: &str,
+    connection: &Connection,
+    remote: &mut Remote,
+) -> Result<(), Fault> {
     let watcher = connection.call_one("CrossController", "WatchControllerInfo", json!({})).await?;
+    let compares_sets = consumer.release != Release::V2_9;
     loop {
         let info = connection.call_one("CrossController", "ControllerInfo", json!({})).await?;
-        match strings(&info["addresses"]) {
-            addresses if addresses.is_empty() => {
-                return Err(Fault::new("not valid", "no controller addresses"));
+        let reported = strings(&info["addresses"]);
+        if reported.is_empty() {
+            return Err(Fault::new("not valid", "no controller addresses"));
+        }
+        // From 3.6.9 only a new address counts, so a mere removal never arrives.
+        let has_new = reported.iter().any(|address| !remote.addresses.contains(address));
+        if has_new || !compares_sets && reported != remote.addresses {
+            remote.addresses = reported;
+            consumer.controllers.lock().insert(tag.to_owned(), remote.clone());
+            if !compares_sets || !remote.addresses.contains(&connection.address()) {
+                return Ok(());
             }
-            addresses if addresses != known => return Ok(addresses),
-            _ => connection.next("NotifyWatcher", &watcher["NotifyWatcherId"]).await?,
-        };
+        }
+        connection.next("NotifyWatcher", &watcher["NotifyWatcherId"]).await?;
     }
 }

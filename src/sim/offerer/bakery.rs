@@ -39,6 +39,9 @@ impl<'a> Bakery<'a> {
     pub fn issue(&self, offer: &Offer, user: &str, relation_key: Option<&str>, bakery_version: u64) -> Value {
         let mut macaroon = self.mint(bakery_version);
         self.restrict(&mut macaroon, &claims(offer, user, relation_key));
+        if relation_key.is_some() && self.world.expires_relation_macaroons {
+            macaroon.add_condition(&format!("time-before {}", humantime::format_rfc3339_nanos(self.now)));
+        }
         macaroon.to_json()
     }
 

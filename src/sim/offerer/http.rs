@@ -15,13 +15,15 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::bakery::Bakery;
-use super::{Origin, State, session};
+use super::{Origin, State, World, session};
 use crate::sim::macaroon::decode_base64;
 use crate::sim::{SERVER_NAME, text, websocket_config};
 
@@ -41,9 +43,20 @@ pub(super) async fn serve(
         return Ok(());
     }
     let upgrade = Mutex::new(None);
-    let service = hyper::service::service_fn(|request| route(&state, node, &upgrade, request));
+    // Whether a request is being answered, once there has been one.
+    let is_busy = watch::Sender::new(None);
+    let service = hyper::service::service_fn(|request| async {
+        let is_first = is_busy.send_replace(Some(true)).is_none();
+        let response = route(&state, node, &upgrade, request).await;
+        state.books.lock().http_connections += u64::from(is_first && upgrade.lock().is_none());
+        is_busy.send_replace(Some(false));
+        response
+    });
     let connection = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(tls), service);
-    connection.with_upgrades().await.map_err(io::Error::other)?;
+    tokio::select! {
+        outcome = connection.with_upgrades() => outcome.map_err(io::Error::other)?,
+        () = idle_too_long(&state, is_busy.subscribe()) => return Ok(()),
+    }
 
     if let Some((upgrade, origin)) = upgrade.into_inner() {
         let stream = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
@@ -51,6 +64,16 @@ pub(super) async fn serve(
         session::serve(&state, origin, socket).await;
     }
     Ok(())
+}
+
+/// As in Go, the limit applies between requests, and not before the first.
+async fn idle_too_long(state: &State, mut is_busy: watch::Receiver<Option<bool>>) {
+    while is_busy.wait_for(|is_busy| *is_busy == Some(false)).await.is_ok() {
+        let limit = state.world.borrow().idle_connection_timeout;
+        if timeout(limit, is_busy.changed()).await.is_err() {
+            return;
+        }
+    }
 }
 
 async fn route(
@@ -75,7 +98,10 @@ async fn route(
     let form = form_urlencoded::parse(query.as_bytes()).chain(form_urlencoded::parse(&body));
     let form = Form(form.map(|(key, value)| (key.into_owned(), value.into_owned())).collect());
     let (status, answer) = match (head.method.as_str(), origin.path.as_str()) {
-        ("POST", "/offeraccess/discharge") => discharge(state, &form, false),
+        ("POST", "/offeraccess/discharge") => {
+            hold(state, &form).await;
+            discharge(state, &form, false)
+        }
         ("POST", "/auth/discharge") => discharge(state, &form, true),
         ("POST", "/auth/form") => check_password(state, &body),
         ("GET", "/offeraccess/publickey" | "/auth/publickey") => {
@@ -105,6 +131,19 @@ impl Form {
     }
 }
 
+async fn hold(state: &State, form: &Form) {
+    let is_held = |world: &World| {
+        let bakery = Bakery::new(&state.identity, world);
+        let open = || bakery.open(&form.bytes("id")?, form.bytes("caveat").as_deref());
+        world.holds_relation_discharges && open().is_some_and(|it| it.declared.contains_key("relation-key"))
+    };
+    let mut world = state.world.subscribe();
+    if is_held(&world.borrow()) {
+        state.books.lock().held_discharges += 1;
+        let _ = world.wait_for(|world| !world.holds_relation_discharges).await;
+    }
+}
+
 /// For an offer, this asks only whether the named user may consume it, and never who is calling.
 fn discharge(state: &State, form: &Form, is_login: bool) -> Answer {
     let world = state.world.borrow();
@@ -121,6 +160,7 @@ fn discharge(state: &State, form: &Form, is_login: bool) -> Answer {
         return (status, body);
     }
     if !is_login && !world.offer(claim("offer-uuid")).is_ok_and(|offer| offer.admits(user)) {
+        state.books.lock().refused_discharges += 1;
         return failure(StatusCode::INTERNAL_SERVER_ERROR, "", "permission denied");
     }
     state.books.lock().discharges += 1;

@@ -40,7 +40,7 @@ impl Identity {
         })
     }
 
-    pub(super) fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
+    pub fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
         let chain = [&self.leaf_pem, &self.ca_pem].map(|pem| CertificateDer::from_pem_slice(pem.as_bytes()));
         let config = rustls::ServerConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?

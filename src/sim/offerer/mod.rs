@@ -1,6 +1,7 @@
 //! An offering controller: several nodes that serve one state.
 
 mod bakery;
+mod consume;
 mod http;
 mod identity;
 mod relations;
@@ -8,7 +9,7 @@ mod session;
 mod users;
 mod world;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -54,8 +55,15 @@ pub struct Books {
     /// The latest calls and plain HTTP requests, oldest first.
     pub calls: VecDeque<Call>,
     pub discharges: u64,
+    pub refused_discharges: u64,
+    /// The requests that [`World::holds_relation_discharges`] has kept waiting.
+    pub held_discharges: u64,
+    /// The connections that have carried a plain HTTP request.
+    pub http_connections: u64,
     /// When it plays a consuming controller: the `Application.Consume` item that made each SAAS.
     pub saas: BTreeMap<String, Value>,
+    /// The names in `saas` whose offer has been removed.
+    pub terminated_saas: BTreeSet<String>,
     /// Likewise: the latest `external-controller` given for each controller tag.
     pub external_controllers: BTreeMap<String, Value>,
 }
@@ -171,7 +179,8 @@ impl Offerer {
 
     /// What `GetConsumeDetails` tells `user` with no gateway in between.
     pub fn consume_details(&self, url: &str, user: &str) -> Result<Value, Fault> {
-        users::consume_details(&self.state, &self.state.world.borrow(), url, user, 3, 5)
+        let world = self.state.world.borrow();
+        Ok(users::consume_details(&self.state, &world, users::visible_offer(&world, url, user)?, user, 3, 5))
     }
 
     /// The macaroon array in the cookie that `juju login` leaves in the client store.

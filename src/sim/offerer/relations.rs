@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::bakery::Bakery;
 use super::session::{Request, Session, changes, each};
-use super::{Joined, Offer, World};
+use super::{Joined, Offer, Release, World};
 use crate::sim::{Data, Fault, strings, text};
 
 type Method = fn(&mut Item) -> Result<Value, Fault>;
@@ -16,7 +16,9 @@ pub(super) fn answer(session: &mut Session, world: &World, request: &Request) ->
         ("CrossModelRelations", "WatchRelationsSuspendedStatus") => ("args", watch_suspension),
         ("CrossModelRelations", "WatchRelationChanges") => ("args", watch_data),
         ("CrossModelRelations", "PublishRelationChanges") => ("changes", publish_data),
-        ("CrossModelRelations", "WatchConsumedSecretsChanges") => ("relations", watch_secrets),
+        ("CrossModelRelations", "WatchConsumedSecretsChanges") if world.release != Release::V2_9 => {
+            ("relations", watch_secrets)
+        }
         ("CrossModelRelations", "PublishIngressNetworkChanges") => ("changes", publish_ingress),
         ("CrossModelRelations", "WatchEgressAddressesForRelations") => ("args", watch_egress),
         ("CrossModelSecrets", "GetSecretAccessScope") => ("relations", secret_scope),
@@ -104,7 +106,7 @@ impl<'a> Item<'a, '_> {
 fn watch_offer(item: &mut Item) -> Result<Value, Fault> {
     let offer = item.offer(item.field("offer-uuid"))?;
     item.judge(offer, None)?;
-    let name = offer.name.clone();
+    let name = if item.world.release == Release::V4_0 { &offer.uuid } else { &offer.name }.clone();
     item.watch("OfferStatusWatcher", offer, move |offer| {
         let status = offer.map_or("terminated", |offer| &offer.status);
         json!([{"offer-name": name, "status": {"status": status, "info": "", "since": null}}])
@@ -164,12 +166,24 @@ fn watch_data(item: &mut Item) -> Result<Value, Fault> {
 }
 
 fn publish_data(item: &mut Item) -> Result<Value, Fault> {
+    // 4.0 takes changes for a relation that it does not know, and looks at no macaroon.
+    if item.world.release == Release::V4_0 && item.relation(item.field("relation-token")).is_err() {
+        return Ok(json!({}));
+    }
     item.update(|joined| joined.data.apply(item.json))
 }
 
 fn publish_ingress(item: &mut Item) -> Result<Value, Fault> {
     let required = item.json["ingress-required"] == true;
-    item.update(|joined| joined.ingress = if required { strings(&item.json["networks"]) } else { Vec::new() })
+    let networks = if required { strings(&item.json["networks"]) } else { Vec::new() };
+    let token = item.authorised_relation()?.token;
+    let is_stored = |joined: &Joined| networks.iter().any(|network| joined.ingress.contains(network));
+    if item.world.release == Release::V4_0
+        && item.session.state.books.lock().relations.get(&token).is_some_and(is_stored)
+    {
+        return Err(Fault::uncoded("inserting relation network ingress: UNIQUE constraint failed"));
+    }
+    item.update(|joined| joined.ingress = networks)
 }
 
 fn watch_egress(item: &mut Item) -> Result<Value, Fault> {
@@ -178,7 +192,11 @@ fn watch_egress(item: &mut Item) -> Result<Value, Fault> {
 }
 
 fn watch_secrets(item: &mut Item) -> Result<Value, Fault> {
-    let offer = item.relation_of_application()?.offer;
+    // Early 3.x consumers send no relation token.
+    let offer = match item.field("relation-token") {
+        "" => item.relation_of_application()?.offer,
+        token => item.relation(token)?.offer,
+    };
     item.judge(offer, None)?;
     item.watch("SecretsRevisionWatcher", offer, |offer| {
         let secrets = offer.into_iter().flat_map(|offer| &offer.secrets);

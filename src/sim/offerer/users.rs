@@ -1,10 +1,10 @@
-//! The facades that logged-in users call, including those of a consuming controller.
+//! The facades that logged-in users call.
 
 use serde_json::{Value, json};
 
 use super::bakery::Bakery;
 use super::session::{Request, each};
-use super::{Offer, State, World};
+use super::{Offer, Release, State, World, consume};
 use crate::sim::{Fault, items, text};
 
 pub(super) fn answer(state: &State, world: &World, user: &str, request: &Request) -> Result<Value, Fault> {
@@ -12,13 +12,19 @@ pub(super) fn answer(state: &State, world: &World, user: &str, request: &Request
     match (request.facade.as_str(), request.method.as_str()) {
         ("ApplicationOffers", "GetConsumeDetails") => {
             let urls = if version >= 3 { &params["offer-urls"] } else { params };
-            let user = match text(&params["user-tag"]).strip_prefix("user-") {
-                Some(_) if user != "admin" => return Err(Fault::denied()),
-                other => other.unwrap_or(user),
-            };
+            let named = text(&params["user-tag"]).strip_prefix("user-");
+            if named.is_some() && user != "admin" {
+                return Err(Fault::denied());
+            }
             let bakery_version = urls["bakery-version"].as_u64().unwrap_or(0);
             each(&urls["offer-urls"], |url| {
-                consume_details(state, world, text(url), user, bakery_version, version)
+                let offer = visible_offer(world, text(url), user)?;
+                // That a named user may not consume shows only at the first discharge.
+                let may_read = |user: &str| offer.admits(user) || offer.readers.contains(user);
+                if world.release != Release::V4_0 && !named.is_none_or(may_read) {
+                    return Err(Fault::not_found("application offer"));
+                }
+                Ok(consume_details(state, world, offer, named.unwrap_or(user), bakery_version, version))
             })
         }
         ("ApplicationOffers", "ApplicationOffers") => each(&params["offer-urls"], |url| {
@@ -43,16 +49,18 @@ pub(super) fn answer(state: &State, world: &World, user: &str, request: &Request
             });
             Ok(json!({"user-models": models.collect::<Value>()}))
         }
+        ("ModelManager", "ListModelSummaries") => {
+            let models = world.models.iter().map(|model| {
+                json!({"result": {"name": model.name, "uuid": model.uuid, "type": "iaas", "owner-tag": "user-admin"}})
+            });
+            Ok(json!({"results": models.collect::<Value>()}))
+        }
         ("Spaces", "ListSpaces") if user != "admin" => Err(Fault::denied()),
         ("Spaces", "ListSpaces") => Ok(json!({"results": spaces(world)})),
-        ("Application", "Consume") => each(&params["args"], |item| consume(state, item)),
-        ("Client", "FullStatus") => {
-            let books = state.books.lock();
-            let saas = books.saas.iter().map(|(name, item)| {
-                (name, json!({"offer-url": item["offer-url"], "offer-name": item["offer-name"]}))
-            });
-            Ok(json!({"remote-applications": saas.collect::<Value>()}))
+        ("Application", "Consume") => {
+            each(&params["args"], |item| consume::add(&mut state.books.lock(), world.release, item))
         }
+        ("Client", "FullStatus") => Ok(consume::status(&state.books.lock(), world.release)),
         _ => Err(request.unknown()),
     }
 }
@@ -60,14 +68,18 @@ pub(super) fn answer(state: &State, world: &World, user: &str, request: &Request
 pub(super) fn consume_details(
     state: &State,
     world: &World,
-    url: &str,
+    offer: &Offer,
     user: &str,
     bakery_version: u64,
     facade_version: u64,
-) -> Result<Value, Fault> {
-    let offer = visible_offer(world, url, user)?;
-    Ok(json!({
-        "offer": details(world, offer, user, facade_version),
+) -> Value {
+    let mut described = details(world, offer, user, facade_version);
+    if let Some(fields) = described.as_object_mut().filter(|_| world.release == Release::V4_0) {
+        fields.remove("users");
+        fields.insert("application-description".into(), "".into());
+    }
+    json!({
+        "offer": described,
         "macaroon": Bakery::new(&state.identity, world).issue(offer, user, None, bakery_version),
         "external-controller": {
             "controller-tag": format!("controller-{}", state.identity.uuid),
@@ -75,10 +87,10 @@ pub(super) fn consume_details(
             "addrs": world.addresses.concat(),
             "ca-cert": state.identity.ca_pem,
         },
-    }))
+    })
 }
 
-fn visible_offer<'a>(world: &'a World, url: &str, user: &str) -> Result<&'a Offer, Fault> {
+pub(super) fn visible_offer<'a>(world: &'a World, url: &str, user: &str) -> Result<&'a Offer, Fault> {
     let url = if url.contains('/') { url.to_owned() } else { format!("{user}/{url}") };
     Some(world.offer_at(&url)?)
         .filter(|offer| offer.admits(user))
@@ -141,21 +153,4 @@ fn controller_config(state: &State, world: &World) -> Value {
         }
     }
     config
-}
-
-/// The controller's record is overwritten first, and an existing SAAS keeps its macaroon.
-fn consume(state: &State, item: &Value) -> Result<Value, Fault> {
-    let mut books = state.books.lock();
-    let controller = &item["external-controller"];
-    if items(&controller["addrs"]).is_empty() {
-        return Err(Fault::new("not valid", "empty controller api addresses not valid"));
-    }
-    books.external_controllers.insert(text(&controller["controller-tag"]).to_owned(), controller.clone());
-    let alias = Some(text(&item["application-alias"])).filter(|alias| !alias.is_empty());
-    let name = alias.unwrap_or(text(&item["offer-name"]));
-    let saas = books.saas.entry(name.to_owned()).or_insert_with(|| item.clone());
-    if saas["source-model-tag"] != item["source-model-tag"] {
-        return Err(Fault::new("already exists", format!("saas application called {name:?} already exists")));
-    }
-    Ok(json!({}))
 }

@@ -24,6 +24,12 @@ pub struct World {
     pub models: Vec<Model>,
     pub offers: Vec<Offer>,
     pub macaroon_lifetime: Duration,
+    /// Registration hands out expired macaroons, so that the calls which can suspend a relation are challenged.
+    pub expires_relation_macaroons: bool,
+    /// While this is set, discharge requests for relations get no answer.
+    pub holds_relation_discharges: bool,
+    /// How long a kept-alive HTTP connection may wait for its next request.
+    pub idle_connection_timeout: Duration,
     /// Lets macaroons expire without anyone waiting.
     pub clock_ahead: Duration,
 }
@@ -66,8 +72,10 @@ pub struct Offer {
     pub model_uuid: String,
     pub url: String,
     pub endpoints: Vec<String>,
-    /// Users besides `admin` who may consume it.
+    /// Users besides `admin` who may consume it. The discharger refuses all others.
     pub consumers: BTreeSet<String>,
+    /// Users who may only read it.
+    pub readers: BTreeSet<String>,
     pub status: String,
     pub data: Data,
     pub egress: Vec<String>,
@@ -101,6 +109,9 @@ impl World {
             models: Vec::new(),
             offers: Vec::new(),
             macaroon_lifetime: Duration::from_secs(180),
+            expires_relation_macaroons: false,
+            holds_relation_discharges: false,
+            idle_connection_timeout: Duration::from_secs(30),
             clock_ahead: Duration::ZERO,
         };
         world.add_user("admin");
@@ -143,6 +154,7 @@ impl World {
             url,
             endpoints: vec!["db".to_owned()],
             consumers: ["alice".to_owned()].into(),
+            readers: BTreeSet::new(),
             status: "active".to_owned(),
             data,
             egress: vec!["10.0.0.20/32".to_owned()],
@@ -181,9 +193,9 @@ impl Offer {
 impl Release {
     pub(super) fn version(self) -> &'static str {
         match self {
-            Self::V2_9 => "2.9.46",
-            Self::V3_6 => "3.6.0",
-            Self::V4_0 => "4.0.0",
+            Self::V2_9 => "2.9.52",
+            Self::V3_6 => "3.6.28",
+            Self::V4_0 => "4.0.15",
         }
     }
 
@@ -191,12 +203,12 @@ impl Release {
     pub(super) fn versions(self, facade: &str) -> &'static [u64] {
         let by_release: [&[u64]; 3] = match facade {
             "Admin" => [&[3]; 3],
-            "Application" => [&[14, 15], &[15, 16, 17, 18, 19, 20], &[19, 20]],
+            "Application" => [&[14, 15], &[15, 16, 17, 18, 19, 20, 21, 22], &[19, 20, 21, 22]],
             "ApplicationOffers" => [&[1, 2, 3, 4], &[4, 5], &[5, 6]],
             "Client" => [&[5], &[6, 7, 8], &[8]],
-            "Controller" => [&[9, 10, 11], &[11, 12], &[12, 13]],
+            "Controller" => [&[9, 10, 11], &[11, 12], &[12, 13, 14]],
             "CrossModelRelations" => [&[1, 2], &[2, 3], &[3]],
-            "CrossModelSecrets" => [&[], &[1], &[1, 2]],
+            "CrossModelSecrets" => [&[], &[1, 2], &[1, 2]],
             "ModelManager" => [&[9], &[9, 10], &[10, 11]],
             "SecretsRevisionWatcher" => [&[], &[1], &[1]],
             "Spaces" => [&[6]; 3],
