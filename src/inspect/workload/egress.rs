@@ -30,12 +30,14 @@ pub fn add_to_unit(
     context: &Context<'_>,
     notes: &mut Vec<Note>,
 ) -> Result<bool, Malformed> {
-    let settings = unit.field("settings")?.map(Json::map).transpose()?;
-    let old = settings.and_then(|settings| settings.entry(KEY)).filter(|value| !value.is_null());
+    let mut settings = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
+    let old = settings.find_entry(KEY)?.filter(|value| !value.is_null());
     // What is not text is the offerer's to refuse.
     let Ok(old) = old.map(|value| value.as_str()).transpose() else { return Ok(false) };
     let old = old.as_deref().unwrap_or_default().trim_end_matches(|c: char| c == ',' || c.is_whitespace());
-    let added = to_add(KEY, old.split(','), context, notes);
+    let mut missing = Missing::of(context);
+    old.split(',').for_each(|network| missing.strike(network));
+    let added = missing.settle(KEY, notes);
     if added.is_empty() {
         if old.is_empty() {
             Note::new(FindingKind::MissingEgressSubnets, KEY).add_to(notes);
@@ -45,14 +47,8 @@ pub fn add_to_unit(
     let kept = (!old.is_empty()).then(|| old.to_owned());
     let new =
         Json::of(&kept.into_iter().chain(added.iter().map(IpNet::to_string)).collect::<Vec<_>>().join(","));
-    match unit.field("settings")? {
-        Some(settings) => settings.map()?.set_entry(KEY, new),
-        None => {
-            let mut settings = Object::default();
-            settings.set_entry(KEY, new);
-            unit.set_field("settings", Json::Object(settings))?;
-        }
-    }
+    settings.put_entry(KEY, &new)?;
+    unit.set_field("settings", settings)?;
     Ok(true)
 }
 
@@ -65,33 +61,47 @@ pub fn add_to_networks(
     if context.rules.is_empty() {
         return Ok(false);
     }
-    let old = item.list("networks")?;
-    let added = to_add("networks", old.iter().filter_map(|network| network.as_str().ok()), context, notes);
+    let mut networks = item.field("networks")?.map_or(Json::Unopened("[]"), |networks| networks.clone());
+    let mut missing = Missing::of(context);
+    networks.edit_elements(|network| {
+        missing.strike(&network.as_str().unwrap_or_default());
+        Ok(false)
+    })?;
+    let added = missing.settle("networks", notes);
     if added.is_empty() {
         return Ok(false);
     }
-    let networks = old.iter().cloned().chain(added.iter().map(Json::of)).collect();
-    item.set_field("networks", Json::Array(networks))?;
+    networks.append(added.iter().map(Json::of))?;
+    item.set_field("networks", networks)?;
     Ok(true)
 }
 
-/// The rules' networks that are not `present`. Those of dry runs are only noted.
-fn to_add(
-    key: &str,
-    present: impl Iterator<Item = impl AsRef<str>>,
-    context: &Context<'_>,
-    notes: &mut Vec<Note>,
-) -> Vec<IpNet> {
-    let (mut added, mut tried) = (wanted(context, false), wanted(context, true));
-    for network in present.filter_map(|text| network_of(text.as_ref())) {
-        added.retain(|wanted| *wanted != network);
-        tried.retain(|wanted| *wanted != network);
+/// The rules' networks that the consumer has not listed.
+struct Missing {
+    in_force: Vec<IpNet>,
+    dry_run: Vec<IpNet>,
+}
+
+impl Missing {
+    fn of(context: &Context<'_>) -> Self {
+        Self { in_force: wanted(context, false), dry_run: wanted(context, true) }
     }
-    for network in tried.iter().filter(|network| !added.contains(network)) {
-        let change = Some(format!("{network} would be added"));
-        Note { change, ..Note::new(FindingKind::DryRun, key) }.add_to(notes);
+
+    fn strike(&mut self, listed: &str) {
+        if let Some(network) = network_of(listed) {
+            self.in_force.retain(|wanted| *wanted != network);
+            self.dry_run.retain(|wanted| *wanted != network);
+        }
     }
-    added
+
+    /// Returns those to add. Those of dry runs are only noted.
+    fn settle(self, key: &str, notes: &mut Vec<Note>) -> Vec<IpNet> {
+        for network in self.dry_run.iter().filter(|network| !self.in_force.contains(network)) {
+            let change = Some(format!("{network} would be added"));
+            Note { change, ..Note::new(FindingKind::DryRun, key) }.add_to(notes);
+        }
+        self.in_force
+    }
 }
 
 fn wanted(context: &Context<'_>, dry_run: bool) -> Vec<IpNet> {

@@ -1,5 +1,6 @@
 //! Remembers what was noted in each relation, for as long as it is true and within fixed bounds.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::mem::discriminant;
@@ -25,6 +26,8 @@ const LINGER: Duration = Duration::from_secs(15 * 60);
 const SECRET_BACKEND_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
 /// At most this many notes are logged in a [`LINGER`].
 const MAX_LOGGED: usize = 4096;
+/// One event may describe thousands of units, each with an address of its own.
+const MAX_LOGGED_PER_EVENT: usize = 16;
 const SLOTS: usize = 8192;
 
 /// Clones share one ledger.
@@ -181,12 +184,15 @@ pub struct Relation<'a> {
     context: &'a Context<'a>,
     shared: &'a Shared,
     key: Key,
+    /// How many more lines the event at hand may log.
+    lines_left: Cell<usize>,
 }
 
 impl<'a> Relation<'a> {
     pub fn of(context: &'a Context<'a>, token: &str) -> Self {
         let shared = &context.findings.shared;
-        Self { context, shared, key: (context.offer, shared.hasher.hash_one((context.offer, token))) }
+        let key = (context.offer, shared.hasher.hash_one((context.offer, token)));
+        Self { context, shared, key, lines_left: Cell::new(MAX_LOGGED_PER_EVENT) }
     }
 
     /// True only if there is nothing to clear.
@@ -206,7 +212,8 @@ impl<'a> Relation<'a> {
         let Context { controller, offer, source, now, findings, .. } = *self.context;
         let mut ledger = self.shared.ledger.lock();
         let is_new = |note: &&Note| ledger.is_first_mention(self.shared.hasher.hash_one((offer, note)), now);
-        let to_log: Vec<Note> = notes.iter().filter(is_new).cloned().collect();
+        let to_log: Vec<Note> = notes.iter().filter(is_new).take(self.lines_left.get()).cloned().collect();
+        self.lines_left.set(self.lines_left.get() - to_log.len());
         let connection = findings.connection.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let entry = Entry { notes, controller: controller.clone(), source, connection, last_seen: now };
         self.insert(&mut ledger, subject, entry);

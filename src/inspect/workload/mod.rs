@@ -49,22 +49,19 @@ pub fn towards_consumer(event: &mut Json<'_>, context: &Context<'_>) -> Result<b
             {
                 return Ok(false);
             }
-            let mut changed = false;
-            let mut visit = |subject, settings: Option<&mut Json<'_>>| {
+            let visit = |subject, settings: Option<&mut Json<'_>>| {
                 let mut notes = Vec::new();
-                if let Some(settings) = settings {
-                    changed |= settings::rewrite(settings.map()?, context.rules, &mut notes);
-                }
+                let changed = settings
+                    .map_or(Ok(false), |settings| settings::rewrite(settings, context.rules, &mut notes))?;
                 relation.record(subject, notes);
-                Ok(())
+                Ok(changed)
             };
+            let mut changed = false;
             if let Some(settings) = event.field("application-settings")? {
-                visit(Subject::Application, Some(settings))?;
+                changed = visit(Subject::Application, Some(settings))?;
             }
-            for unit in event.list("changed-units")? {
-                let unit = unit.fields()?;
-                visit(Subject::OfferingUnit(unit_id(unit)?), unit.field("settings")?)?;
-            }
+            changed |=
+                edit_units(event, |id, unit| visit(Subject::OfferingUnit(id), unit.field("settings")?))?;
             forget_what_left(event, &relation, Subject::OfferingUnit)?;
             Ok(changed)
         },
@@ -85,16 +82,16 @@ pub fn towards_offerer(change: &mut Json<'_>, context: &Context<'_>) -> Result<b
                 return Ok(false);
             }
             let departed = departed_units(change)?;
-            let mut changed = false;
-            for unit in change.list("changed-units")? {
-                let unit = unit.fields()?;
-                let id = unit_id(unit)?;
-                if departed.binary_search(&id).is_err() {
-                    let mut notes = Vec::new();
-                    changed |= egress::add_to_unit(unit, context, &mut notes)?;
-                    relation.record(Subject::ConsumingUnit(id), notes);
+            let changed = edit_units(change, |id, unit| {
+                if departed.binary_search(&id).is_ok() {
+                    return Ok(false);
                 }
-            }
+                let mut notes = Vec::new();
+                let changed = egress::add_to_unit(unit, context, &mut notes)?;
+                relation.record(Subject::ConsumingUnit(id), notes);
+                Ok(changed)
+            })?;
+            drop(departed);
             forget_what_left(change, &relation, Subject::ConsumingUnit)?;
             Ok(changed)
         },
@@ -158,8 +155,16 @@ fn unread<'o>(object: &'o mut Object<'_>, name: &'static str) -> Result<Option<&
     Ok(object.field(name)?.map_or(Some(""), |value| value.unopened()))
 }
 
-fn unit_id(unit: &mut Object<'_>) -> Result<i64, Malformed> {
-    unit.field("unit-id")?.map_or(Ok(0), |id| id.decode("a unit number"))
+/// Only one unit is open at a time. `edit` gets its number, and returns whether it changed the unit.
+fn edit_units(
+    event: &mut Object<'_>,
+    mut edit: impl FnMut(i64, &mut Object<'_>) -> Result<bool, Malformed>,
+) -> Result<bool, Malformed> {
+    let Some(units) = event.field("changed-units")? else { return Ok(false) };
+    units.edit_elements(|unit| {
+        let unit = unit.fields()?;
+        edit(unit.field("unit-id")?.map_or(Ok(0), |id| id.decode("a unit number"))?, unit)
+    })
 }
 
 /// Sorted.

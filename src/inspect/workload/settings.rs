@@ -4,22 +4,19 @@ use super::finding::{FindingKind, Note};
 use super::hosts::{self, Mention};
 use super::suspect;
 use crate::config::{HostRewrite, Rewrite};
-use crate::juju::json::{Json, Object};
+use crate::juju::json::{Json, Malformed};
 
 /// Returns whether a value changed.
-pub fn rewrite(settings: &mut Object<'_>, rules: &[Rewrite], notes: &mut Vec<Note>) -> bool {
-    let mut changed = false;
-    for (key, value) in settings.entries() {
-        let Some(text) = value.unopened().and_then(|raw| raw.strip_prefix('"')?.strip_suffix('"')) else {
-            continue;
+pub fn rewrite(settings: &mut Json<'_>, rules: &[Rewrite], notes: &mut Vec<Note>) -> Result<bool, Malformed> {
+    settings.edit_entries(|key, value| {
+        let text = value.unopened().and_then(|raw| raw.strip_prefix('"')?.strip_suffix('"'));
+        let Some(new) = text.and_then(|text| rewrite_value(key, text, rules, notes)) else {
+            return Ok(false);
         };
-        if let Some(new) = rewrite_value(key, text, rules, notes) {
-            // A service's address has no character that JSON escapes.
-            *value = Json::Written(format!("\"{new}\""));
-            changed = true;
-        }
-    }
-    changed
+        // A service's address has no character that JSON escapes.
+        *value = Json::Written(format!("\"{new}\""));
+        Ok(true)
+    })
 }
 
 /// `text` is what stands between the quotes, with its escapes.

@@ -188,6 +188,24 @@ fn clean_settings_are_not_even_opened() {
     }
 }
 
+#[test]
+fn ten_thousand_units_are_rewritten_without_being_held_open() {
+    let event = |host: &str, subnets: &str| {
+        let others: String = (2..26).map(|n| format!(r#""key-{n}":"v","#)).collect();
+        let settings = format!(r#"{{{others}"endpoints":"{host}","egress-subnets":"{subnets}"}}"#);
+        let units: Vec<_> =
+            (0..10_000).map(|id| format!(r#"{{"unit-id":{id},"settings":{settings}}}"#)).collect();
+        format!(r#"{{"changed-units":[{}]}}"#, units.join(","))
+    };
+    let bench = Bench::new([hosts("10.1.0.0/16", "gw:7"), egress(&["source"])]);
+    let old = event("10.1.0.5:1", "192.0.2.0/24");
+    assert!(bench.pass_text(towards_consumer, &old).unwrap() == event("gw:7", "192.0.2.0/24"));
+    assert!(
+        bench.pass_text(towards_offerer, &old).unwrap()
+            == event("10.1.0.5:1", "192.0.2.0/24,198.51.100.7/32")
+    );
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
 

@@ -4,6 +4,7 @@
 
 mod object;
 mod parse;
+mod walk;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -23,6 +24,8 @@ pub enum Malformed {
     TooDeep,
     #[error("JSON with too many values")]
     TooMany,
+    #[error("JSON that a rewrite would make several times as long")]
+    Overgrown,
     #[error("expected {0}")]
     Expected(&'static str),
     #[error("a JSON key is repeated, perhaps in another case")]

@@ -1,12 +1,15 @@
 //! JSON objects, read either as Go reads a struct (fields) or as it reads a map (entries).
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fmt;
 
 use super::{Json, Malformed};
 
-/// Far more than any Juju struct has, and few enough to compare each with each.
+/// Far more than any Juju struct has.
 const MAX_FIELDS: usize = 128;
+/// Comparing so few keys each with each is quicker than hashing them.
+const FEW_FIELDS: usize = 12;
 
 #[derive(Clone, Default)]
 pub struct Object<'a> {
@@ -34,11 +37,14 @@ impl<'a> Object<'a> {
         if self.members.len() > MAX_FIELDS {
             return Err(Malformed::TooMany);
         }
-        for (index, (key, _)) in self.members.iter().enumerate() {
-            let same = |other: &str| other == key || self.has_unfolded_key && folds_alike(key, other);
-            if self.members[..index].iter().any(|(other, _)| same(other)) {
-                return Err(Malformed::RepeatedKey);
-            }
+        let keys = || self.members.iter().map(|(key, _)| &**key);
+        let is_repeated = if self.members.len() <= FEW_FIELDS && !self.has_unfolded_key {
+            keys().enumerate().any(|(index, key)| keys().take(index).any(|other| other == key))
+        } else {
+            keys().map(folded).collect::<HashSet<_>>().len() < self.members.len()
+        };
+        if is_repeated {
+            return Err(Malformed::RepeatedKey);
         }
         self.is_distinct = true;
         Ok(())
@@ -50,7 +56,7 @@ impl<'a> Object<'a> {
             return Ok(());
         }
         let is_misspelt =
-            |name: &str| self.members.iter().any(|(key, _)| key != name && folds_alike(key, name));
+            |name: &'static str| self.members.iter().any(|(key, _)| key != name && folds_alike(key, name));
         names.iter().find(|name| is_misspelt(name)).map_or(Ok(()), |name| Err(Malformed::Misspelt(name)))
     }
 
@@ -108,13 +114,21 @@ impl<'a> Object<'a> {
 }
 
 /// Go matches keys under Unicode simple folding, by which two letters outside ASCII meet ASCII ones.
-fn folds_alike(a: &str, b: &str) -> bool {
-    let fold = |c: char| match c {
+fn fold(c: char) -> char {
+    match c {
         '\u{17f}' => 's',
         '\u{212a}' => 'k',
         c => c.to_ascii_lowercase(),
-    };
-    a.chars().map(fold).eq(b.chars().map(fold))
+    }
+}
+
+fn folded(key: &str) -> String {
+    if key.is_ascii() { key.to_ascii_lowercase() } else { key.chars().map(fold).collect() }
+}
+
+/// It reads no more of `key` than `name` is long.
+fn folds_alike(key: &str, name: &'static str) -> bool {
+    key.chars().map(fold).eq(name.chars().map(fold))
 }
 
 impl fmt::Display for Object<'_> {

@@ -1,17 +1,21 @@
 //! From text to the lazy tree, over serde_json's borrowed raw values.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::{Json, Malformed, Object};
 
 pub const MAX_DEPTH: usize = 64;
-/// An opened value takes some 64 bytes however short its text, so the count needs a bound of its own.
-const MAX_VALUES: usize = 250_000;
+/// An opened value takes some 64 bytes however short its text, so their count needs a bound of its own.
+/// What stays unopened takes nothing, and is not counted.
+const MAX_OPENED: usize = 250_000;
+/// An object starts with room for this many members.
+const USUAL_MEMBERS: usize = 8;
 
 /// Which containers to open while parsing.
 pub enum Opening {
@@ -26,8 +30,8 @@ impl Opening {
 }
 
 pub fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
-    check_size(text.as_bytes())?;
-    // Opening fails on a scalar where a container was expected, which is for the caller to judge.
+    check_depth(text.as_bytes())?;
+    // Opening fails on too many values, or a scalar in place of a container. The caller may never read those.
     open(text, opening).or_else(|_| match serde_json::from_str::<&RawValue>(text) {
         Ok(raw) => Ok(Json::Unopened(raw.get())),
         Err(_) => Err(Malformed::Syntax),
@@ -35,36 +39,35 @@ pub fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malfor
 }
 
 pub fn one_level(text: &str) -> Result<Json<'_>, Malformed> {
-    open(text, &Opening::TOP).map_err(|_| Malformed::Syntax)
+    open(text, &Opening::TOP)
 }
 
-fn open<'a>(text: &'a str, opening: &Opening) -> serde_json::Result<Json<'a>> {
-    let mut deserializer = serde_json::Deserializer::from_str(text);
-    let json = Value(Some(opening)).deserialize(&mut deserializer)?;
-    deserializer.end()?;
-    Ok(json)
+fn open<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
+    let (mut deserializer, opened) = (serde_json::Deserializer::from_str(text), Cell::new(0));
+    let json = Value { opening: Some(opening), opened: &opened }.deserialize(&mut deserializer);
+    json.and_then(|json| deserializer.end().map(|()| json))
+        .map_err(|_| if opened.get() > MAX_OPENED { Malformed::TooMany } else { Malformed::Syntax })
 }
 
-fn check_size(text: &[u8]) -> Result<(), Malformed> {
-    // Most messages are too short, and have too few brackets, to be worth walking.
-    if text.len() <= MAX_VALUES && count_opening_brackets(text) <= MAX_DEPTH {
+fn check_depth(text: &[u8]) -> Result<(), Malformed> {
+    // Most messages have too few brackets to be worth walking.
+    if count_opening_brackets(text) <= MAX_DEPTH {
         return Ok(());
     }
-    let (mut depth, mut values, mut rest) = (0_usize, 0, text);
+    let (mut depth, mut rest) = (0_usize, text);
     while let Some((&byte, after)) = rest.split_first() {
         rest = after;
         match byte {
             b'"' => rest = after_string(rest),
-            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
-            b',' => values += 1,
             _ => {}
         }
         if depth > MAX_DEPTH {
             return Err(Malformed::TooDeep);
         }
     }
-    if values > MAX_VALUES { Err(Malformed::TooMany) } else { Ok(()) }
+    Ok(())
 }
 
 fn count_opening_brackets(text: &[u8]) -> usize {
@@ -85,16 +88,26 @@ fn after_string(mut rest: &[u8]) -> &[u8] {
 }
 
 #[derive(Clone, Copy)]
-struct Value<'o>(Option<&'o Opening>);
+struct Value<'o> {
+    opening: Option<&'o Opening>,
+    opened: &'o Cell<usize>,
+}
+
+impl Value<'_> {
+    fn count<E: Error>(self, values: usize) -> Result<(), E> {
+        self.opened.set(self.opened.get() + values);
+        if self.opened.get() > MAX_OPENED { Err(E::custom(Malformed::TooMany)) } else { Ok(()) }
+    }
+}
 
 #[derive(Deserialize)]
-struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+pub struct Key<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 impl<'a> DeserializeSeed<'a> for Value<'_> {
     type Value = Json<'a>;
 
     fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Json<'a>, D::Error> {
-        match self.0 {
+        match self.opening {
             Some(_) => deserializer.deserialize_any(self),
             None => <&RawValue>::deserialize(deserializer).map(|raw| Json::Unopened(raw.get())),
         }
@@ -113,26 +126,29 @@ impl<'a> Visitor<'a> for Value<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut access: A) -> Result<Json<'a>, A::Error> {
-        let each = Value(match self.0 {
-            Some(Opening::Each(opening)) => Some(opening),
+        let opening = match self.opening {
+            Some(Opening::Each(opening)) => Some(*opening),
             _ => None,
-        });
+        };
         let mut elements = Vec::new();
-        while let Some(element) = access.next_element_seed(each)? {
+        while let Some(element) = access.next_element_seed(Value { opening, ..self })? {
+            self.count::<A::Error>(1)?;
             elements.push(element);
         }
         Ok(Json::Array(elements))
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut access: A) -> Result<Json<'a>, A::Error> {
-        let wanted = match self.0 {
+        let wanted = match self.opening {
             Some(Opening::Members(wanted)) => *wanted,
             _ => &[],
         };
-        let mut object = Object::with_capacity(8);
+        self.count::<A::Error>(USUAL_MEMBERS)?;
+        let mut object = Object::with_capacity(USUAL_MEMBERS);
         while let Some(Key(key)) = access.next_key()? {
             let opening = wanted.iter().find(|(name, _)| *name == key).map(|(_, opening)| opening);
-            object.push(key, access.next_value_seed(Value(opening))?);
+            self.count::<A::Error>(1)?;
+            object.push(key, access.next_value_seed(Value { opening, ..self })?);
         }
         Ok(Json::Object(object))
     }

@@ -52,11 +52,69 @@ fn a_scalar_in_place_of_a_container_is_left_to_the_reader() {
 }
 
 #[test]
-fn depth_and_count_are_bounded_but_brackets_in_strings_are_text() {
+fn depth_is_bounded_but_brackets_in_strings_are_text() {
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     assert!(Json::parse(&nested(64)).is_ok());
     assert_eq!(Json::parse(&nested(65)).err(), Some(Malformed::TooDeep));
     assert!(Json::parse(&format!(r#"["\\","\"{}"]"#, "[".repeat(500))).is_ok());
-    assert!(Json::parse(&format!("[{}0]", "0,".repeat(249_999))).is_ok());
-    assert_eq!(Json::parse(&format!("[{}0]", "0,".repeat(250_000))).err(), Some(Malformed::TooMany));
+}
+
+#[test]
+fn only_values_that_are_opened_are_counted() {
+    let list = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
+    assert_eq!(Json::parse(&list(250_000)).unwrap().array().unwrap().len(), 250_000);
+
+    let text = format!(r#"{{"id":"7","list":{}}}"#, list(250_001));
+    for opening in [Opening::TOP, Opening::Members(&[("list", Opening::TOP)])] {
+        let mut json = Json::parse_opening(&text, &opening).unwrap();
+        let fields = json.fields().unwrap();
+        assert_eq!(fields.text("id").unwrap(), "7");
+        assert_eq!(fields.list("list").err(), Some(Malformed::TooMany));
+        let mut walked = 0;
+        let count = |_: &mut Json<'_>| {
+            walked += 1;
+            Ok(false)
+        };
+        assert_eq!(fields.field("list").unwrap().unwrap().edit_elements(count), Ok(false));
+        assert_eq!(walked, 250_001);
+    }
+}
+
+#[test]
+fn repeats_are_found_among_many_long_keys() {
+    let with = |last: &str| {
+        let keys: String = (0..127).map(|n| format!(r#""{}{n}":0,"#, "k".repeat(500))).collect();
+        field_of(&format!(r#"{{{keys}"{}":0}}"#, last.repeat(500) + "7"), "absent")
+    };
+    assert_eq!(with("x"), Ok(String::new()));
+    for alike in ["k", "K", "\u{212a}"] {
+        assert_eq!(with(alike), Err(Malformed::RepeatedKey));
+    }
+}
+
+#[test]
+fn a_walk_edits_in_place_and_keeps_the_rest() {
+    let put = |text| {
+        let mut json = Json::Unopened(text);
+        json.put_entry("k", &Json::of("new")).map(|()| json.to_string())
+    };
+    assert_eq!(put("{ }").unwrap(), r#"{ "k":"new"}"#);
+    assert_eq!(put(r#"{"K": 1.10}"#).unwrap(), r#"{"K": 1.10,"k":"new"}"#);
+    assert_eq!(put(r#"{"k":1, "\u006b" : 2 }"#).unwrap(), r#"{"k":1, "\u006b" : "new" }"#);
+    assert_eq!(put("[]"), Err(Malformed::Expected("an object")));
+
+    let mut list = Json::Unopened("[ 1.10, [] ,[2] ]");
+    let append = |element: &mut Json<'_>| Ok(element.append([Json::of(&3)].into_iter()).is_ok());
+    assert_eq!(list.edit_elements(append), Ok(true));
+    assert_eq!(list.to_string(), "[ 1.10, [3] ,[2,3] ]");
+}
+
+#[test]
+fn edits_cannot_multiply_a_message() {
+    let text = format!("[{}0]", "0,".repeat(10_000));
+    let grow = |element: &mut Json<'_>| {
+        *element = Json::of(&"x".repeat(100));
+        Ok(true)
+    };
+    assert_eq!(Json::Unopened(&text).edit_elements(grow), Err(Malformed::Overgrown));
 }

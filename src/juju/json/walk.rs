@@ -1,0 +1,167 @@
+//! Reads and edits a container one member at a time, so that its length costs no memory.
+//!
+//! Relation data has no bound on its units or settings but that of the message.
+
+use std::fmt::{self, Write};
+
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::parse::Key;
+use super::{Json, Malformed};
+
+/// Edits may make a container this many times as long, and [`SPARE_BYTES`] more.
+const MAX_GROWTH: usize = 4;
+const SPARE_BYTES: usize = 256 << 10;
+
+/// Takes a member's key, which is empty in an array, and its text.
+type Visit<'v, 'a> = &'v mut dyn FnMut(&str, &'a str) -> Result<(), Malformed>;
+
+#[derive(Clone, Copy)]
+enum Container {
+    Array,
+    Map,
+}
+
+/// These need a container that has been neither opened nor changed, and one that they change cannot be read again.
+impl<'a> Json<'a> {
+    /// `edit` returns whether it changed the element, and this whether any did.
+    pub fn edit_elements(
+        &mut self,
+        mut edit: impl FnMut(&mut Self) -> Result<bool, Malformed>,
+    ) -> Result<bool, Malformed> {
+        self.edit_members(Container::Array, |_, element| edit(element))
+    }
+
+    /// The same for an object whose keys are data.
+    pub fn edit_entries(
+        &mut self,
+        edit: impl FnMut(&str, &mut Self) -> Result<bool, Malformed>,
+    ) -> Result<bool, Malformed> {
+        self.edit_members(Container::Map, edit)
+    }
+
+    /// A map's entry, by its exact key. As in Go, the last of several wins.
+    pub fn find_entry(&self, key: &str) -> Result<Option<Self>, Malformed> {
+        Ok(last_entry(self.text_of(Container::Map)?, key)?.map(Self::Unopened))
+    }
+
+    pub fn put_entry(&mut self, key: &str, value: &Self) -> Result<(), Malformed> {
+        let text = self.text_of(Container::Map)?;
+        *self = Self::Written(match last_entry(text, key)? {
+            Some(old) => {
+                let start = offset(text, old);
+                format!("{}{value}{}", &text[..start], &text[start + old.len()..])
+            }
+            None => with_member(text, format_args!("{}:{value}", Json::of(key))),
+        });
+        Ok(())
+    }
+
+    pub fn append(&mut self, elements: impl Iterator<Item = Self>) -> Result<(), Malformed> {
+        let text = self.text_of(Container::Array)?;
+        let elements: Vec<_> = elements.map(|element| element.to_string()).collect();
+        if !elements.is_empty() {
+            *self = Self::Written(with_member(text, elements.join(",")));
+        }
+        Ok(())
+    }
+
+    fn edit_members(
+        &mut self,
+        container: Container,
+        mut edit: impl FnMut(&str, &mut Self) -> Result<bool, Malformed>,
+    ) -> Result<bool, Malformed> {
+        let text = self.text_of(container)?;
+        let (mut new, mut copied) = (String::new(), 0);
+        walk(text, &mut |key, old| {
+            let mut member = Self::Unopened(old);
+            if edit(key, &mut member)? {
+                let start = offset(text, old);
+                // Writing to a string cannot fail.
+                let _ = write!(new, "{}{member}", &text[copied..start]);
+                copied = start + old.len();
+            }
+            if new.len() > MAX_GROWTH * text.len() + SPARE_BYTES { Err(Malformed::Overgrown) } else { Ok(()) }
+        })?;
+        if copied > 0 {
+            *self = Self::Written(new + &text[copied..]);
+        }
+        Ok(copied > 0)
+    }
+
+    fn text_of(&self, container: Container) -> Result<&'a str, Malformed> {
+        let (bracket, expected) = match container {
+            Container::Array => ('[', "an array"),
+            Container::Map => ('{', "an object"),
+        };
+        match self {
+            Self::Unopened(text) if text.starts_with(bracket) => Ok(text),
+            _ => Err(Malformed::Expected(expected)),
+        }
+    }
+}
+
+fn last_entry<'a>(map: &'a str, wanted: &str) -> Result<Option<&'a str>, Malformed> {
+    let mut found = None;
+    walk(map, &mut |key, value| {
+        if key == wanted {
+            found = Some(value);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+/// Where `part`, which is borrowed from `whole`, begins in it.
+fn offset(whole: &str, part: &str) -> usize {
+    part.as_ptr().addr() - whole.as_ptr().addr()
+}
+
+fn with_member(container: &str, member: impl fmt::Display) -> String {
+    let (before, bracket) = container.split_at(container.len() - 1);
+    let comma = if before[1..].trim_ascii().is_empty() { "" } else { "," };
+    format!("{before}{comma}{member}{bracket}")
+}
+
+fn walk<'a>(text: &'a str, visit: Visit<'_, 'a>) -> Result<(), Malformed> {
+    let mut walker = Walker { visit, failure: Malformed::Syntax };
+    serde_json::Deserializer::from_str(text).deserialize_any(&mut walker).map_err(|_| walker.failure)
+}
+
+struct Walker<'v, 'a> {
+    visit: Visit<'v, 'a>,
+    /// serde's errors carry only text.
+    failure: Malformed,
+}
+
+impl<'a> Walker<'_, 'a> {
+    fn member<E: Error>(&mut self, key: &str, value: &'a RawValue) -> Result<(), E> {
+        (self.visit)(key, value.get()).map_err(|failure| {
+            self.failure = failure;
+            E::custom(failure)
+        })
+    }
+}
+
+impl<'a> Visitor<'a> for &mut Walker<'_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object or an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut access: A) -> Result<(), A::Error> {
+        while let Some(element) = access.next_element()? {
+            self.member::<A::Error>("", element)?;
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut access: A) -> Result<(), A::Error> {
+        while let Some((Key(key), value)) = access.next_entry()? {
+            self.member::<A::Error>(&key, value)?;
+        }
+        Ok(())
+    }
+}
