@@ -69,6 +69,14 @@ fn traffic(out: &mut Output, status: &Status) -> fmt::Result {
     out.counter("calls", "Calls from consumers", &all, |traffic| traffic.calls_total)?;
     out.counter("discharges", "Discharge requests", &all, |traffic| traffic.discharges_total)?;
     out.counter("discharge_failures", "Those that failed", &all, |traffic| traffic.discharge_failures_total)?;
+    let results = split(&all, "result", &["renewed", "refused", "failed"]);
+    out.counter("renewals", "Macaroons that the gateway tried to renew", &results, |(traffic, result)| {
+        match result {
+            "renewed" => traffic.renewals_total,
+            "refused" => traffic.renewals_refused_total,
+            _ => traffic.renewals_failed_total,
+        }
+    })?;
     out.counter("grants_issued", "Grants issued to logged-in users", &all, |traffic| {
         traffic.grants_issued_total
     })?;

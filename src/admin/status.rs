@@ -122,6 +122,10 @@ impl Status {
         for controller in self.controllers.iter().filter(|controller| !controller.upstream.healthy) {
             problems.push(format!("controller {} has no healthy address", controller.name));
         }
+        for moved in self.controllers.iter().flat_map(|controller| &controller.traffic.migrations) {
+            let (model, to, lacks) = (moved.model, &moved.to, moved.lacks.join(", "));
+            problems.push(format!("model {model} has moved to controller {to}, which lacks its {lacks}"));
+        }
         for service in self.services.iter().filter(|service| !service.healthy) {
             problems.push(format!("service {} has no healthy target", service.name));
         }

@@ -88,6 +88,7 @@ impl Account {
             entrances: Default::default(),
             auth: Auth::Enforce,
             user_logins: false,
+            renew: true,
             allow_offers: None,
             allow_from: None,
             proxy: None,

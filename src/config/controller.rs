@@ -41,6 +41,7 @@ pub fn read(
 
     let (auth, allow_from) = read_auth(table);
     let user_logins = table.flag("user_logins");
+    let renew = table.get("renew").and_then(|field| field.boolean()).unwrap_or(true);
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let revoked_users = table.get("revoked_users").and_then(|field| field.list(values::user));
@@ -55,6 +56,7 @@ pub fn read(
         entrances,
         auth,
         user_logins,
+        renew,
         allow_offers,
         allow_from,
         proxy,

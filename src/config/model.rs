@@ -111,6 +111,8 @@ pub struct Controller {
     pub entrances: Entrances,
     pub auth: Auth,
     pub user_logins: bool,
+    /// Whether the gateway renews macaroons, rather than pass every challenge on.
+    pub renew: bool,
     /// `None` allows all.
     pub allow_offers: Option<BTreeSet<OfferUuid>>,
     /// `None` allows all.

@@ -1,7 +1,8 @@
 //! Whole conversations through an inspecting session, judged by a second reading of what it lets pass.
 //!
 //! The input's first line holds the words `observe` and `model`, or not. Each later line is a request
-//! after `>`, or else a reply. `$GRANT` stands for the caveat of a valid grant.
+//! after `>`, or else a reply. `$GRANT` stands for the caveat of a valid grant. A line after `=`
+//! is the discharger's answer to the latest renewal, and an empty one its refusal.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -12,11 +13,12 @@ use serde_json::{Value, json};
 use super::relation_data::RULES;
 use crate::config;
 use crate::inspect::workload::Findings;
-use crate::inspect::{Event, Path, Rules, Session, SharedRules, Verdict, Witness};
+use crate::inspect::{Discharge, Event, Path, RenewalCache, Rules, Session, SharedRules, Verdict, Witness};
 use crate::juju::envelope::reply_id;
 use crate::trust::{Grant, Keys};
 
 const MODEL: &str = "11111111-1111-4111-8111-111111111111";
+const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
 const ADVERTISED: &str = "gateway.example.com";
 const RELATIONS: &str = "CrossModelRelations";
 
@@ -49,7 +51,7 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
     let grant = Grant {
         id: "fuzz".to_owned(),
         model: MODEL.parse().unwrap(),
-        offer: "0ffe0ffe-0000-4000-8000-000000000001".parse().unwrap(),
+        offer: OFFER.parse().unwrap(),
         user: "alice".to_owned(),
         label: None,
         endpoints: Vec::new(),
@@ -61,7 +63,8 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
 });
 
 /// Stands for the log.
-struct Log;
+#[derive(Default)]
+struct Log(RenewalCache);
 
 impl Witness for Log {
     fn saw(&mut self, event: Event<'_>) {
@@ -73,6 +76,10 @@ impl Witness for Log {
     fn may_try_login(&mut self) -> bool {
         true
     }
+
+    fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {
+        work(&mut self.0);
+    }
 }
 
 pub fn envelope(input: &[u8]) {
@@ -82,23 +89,45 @@ pub fn envelope(input: &[u8]) {
     let rules = if enforces { &WORLD.enforcing } else { &WORLD.observing };
     let path = if mode.contains("model") { Path::Model(MODEL.parse().unwrap()) } else { Path::Controller };
     let mut session = Session::new(rules.clone(), path, [127, 0, 0, 1].into());
-    let mut in_flight = BTreeMap::new();
+    let (mut in_flight, mut renewing, mut log) = (BTreeMap::new(), Vec::new(), Log::default());
 
     for line in lines {
+        if let Some(answer) = line.strip_prefix(b"=") {
+            let Some(id) = renewing.pop() else { continue };
+            let discharge =
+                if answer.is_empty() { Discharge::Refused } else { Discharge::Issued(answer.to_vec()) };
+            match session.discharged(id, discharge, SystemTime::UNIX_EPOCH, &mut log) {
+                Verdict::Rewrite(repeated) => assert!(repeated.contains(OFFER) || !enforces),
+                _ => drop(in_flight.remove(&id)),
+            }
+            continue;
+        }
         let (is_request, line) = line.strip_prefix(b">").map_or((false, line), |request| (true, request));
         let message = str::from_utf8(line)
             .map_or_else(|_| line.to_vec(), |text| text.replace("$GRANT", &WORLD.caveat).into_bytes());
         let inspect = if is_request { Session::request } else { Session::reply };
-        let passed = match inspect(&mut session, &message, SystemTime::UNIX_EPOCH, &mut Log) {
+        let passed = match inspect(&mut session, &message, SystemTime::UNIX_EPOCH, &mut log) {
             Verdict::Close(_) => return,
             Verdict::Discard => continue,
-            Verdict::Answer(answer) => {
-                let answer: Value = serde_json::from_str(&answer).unwrap();
-                let harmless = ["unauthorized access", "try again", "not implemented"];
-                assert!(harmless.contains(&answer["error-code"].as_str().unwrap()), "{answer}");
+            Verdict::Renew { id, .. } => {
+                renewing.push(id);
                 continue;
             }
-            Verdict::Forward => String::from_utf8(message).unwrap(),
+            Verdict::Answer(text) => {
+                let answer: Value = serde_json::from_str(&text).unwrap();
+                let harmless = ["unauthorized access", "try again", "not implemented"];
+                assert!(
+                    answer["error-code"].as_str().is_none_or(|code| harmless.contains(&code)),
+                    "{answer}"
+                );
+                let shows_refusal = answer["response"]["results"][0].is_object();
+                assert!(!shows_refusal || is_request && !text.contains(r#""info":"#), "{answer}");
+                if !is_request {
+                    in_flight.remove(&reply_id(&text).unwrap());
+                }
+                continue;
+            }
+            Verdict::Forward => String::from_utf8(message.clone()).unwrap(),
             Verdict::Rewrite(text) => {
                 serde_json::from_str::<serde::de::IgnoredAny>(&text).unwrap();
                 text
@@ -108,7 +137,10 @@ pub fn envelope(input: &[u8]) {
         let tree = serde_json::from_str::<Value>(&passed);
         if is_request {
             let Ok(request) = tree else { return };
-            let method = check_request(&request, enforces);
+            // Renewed macaroons take the place of those that held the grant.
+            let Ok(sent) = serde_json::from_slice::<Value>(&message) else { return };
+            check_request(&request, false);
+            let method = check_request(&sent, enforces);
             assert!(in_flight.insert(field(&request, "request-id").as_u64().unwrap(), method).is_none());
         } else {
             let method = in_flight.remove(&reply_id(&passed).unwrap());

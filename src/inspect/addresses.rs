@@ -26,22 +26,28 @@ pub(super) fn rewrite_controller_info(result: &mut Object<'_>, front: &Front) ->
 }
 
 /// A consumer that follows a redirect stores its target, and would leave the gateway for good.
-pub(super) fn rewrite_redirect(reply: &mut Object<'_>, rules: &Rules) -> Result<(), Refusal> {
+/// Returns that target, if the reply is a redirect.
+pub(super) fn rewrite_redirect(
+    reply: &mut Object<'_>,
+    rules: &Rules,
+) -> Result<Option<ControllerUuid>, Refusal> {
     let is_redirect = reply.text("error-code")? == envelope::REDIRECT;
     let mut absent = Object::default();
     let info = reply.fields("error-info")?.unwrap_or(&mut absent);
     if !is_redirect && info.field("servers")?.is_none() && info.field("ca-cert")?.is_none() {
-        return Ok(());
+        return Ok(None);
     }
     let target = ControllerUuid::from_tag(&info.text("controller-tag")?);
-    let Some(front) = target.and_then(|uuid| rules.shared.fronts.get(&uuid)) else {
+    let Some(controller) = target.and_then(|uuid| rules.shared.controllers.get(&uuid)) else {
         let target = target.map_or_else(|| "a controller".to_owned(), |uuid| format!("controller {uuid}"));
         let detail =
             format!("the model has moved to {target}, which the gateway's operator has yet to configure");
         return Err(Refusal::trouble("unknown_redirect", detail));
     };
-    info.set_field("servers", servers(front))?;
-    Ok(info.set_field("ca-cert", Json::of(&front.ca_pem))?)
+    let front = Front::of(controller, &rules.shared.keys);
+    info.set_field("servers", servers(&front))?;
+    info.set_field("ca-cert", Json::of(&front.ca_pem))?;
+    Ok(target)
 }
 
 /// One node for each address.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Event, Refusal, Rules, Witness};
-use crate::config::Auth;
+use crate::config::{Admitted, Auth};
 use crate::juju::json::{Json, Malformed, Object, Opening};
 use crate::juju::macaroon::{self, Macaroon};
-use crate::juju::{ModelUuid, OfferUuid};
+use crate::juju::{ModelUuid, OfferUuid, canonical_user};
 use crate::telemetry::{Secret, excerpt};
 use crate::trust::{Grant, TokenError};
 
@@ -72,7 +72,12 @@ impl Pass {
         match self {
             Self::Granted { .. } if controller.auth == Auth::Off => {}
             Self::Granted { grant, .. } => {
-                let is_withdrawn = grant.admitted && !controller.admitted.contains_key(&grant.id);
+                // An admitted grant lasts only while its entry says what it said then.
+                let is_entry = |entry: &Admitted| {
+                    (entry.model, entry.offer, &entry.user) == (grant.model, grant.offer, &grant.user)
+                };
+                let is_withdrawn =
+                    grant.admitted && !controller.admitted.get(&grant.id).is_some_and(is_entry);
                 if is_withdrawn || rules.shared.revoked_ids.contains(&grant.id) {
                     return Err(Refusal::denied("revoked_grant", format!("grant {} is revoked", grant.id)));
                 }
@@ -116,6 +121,31 @@ pub(super) fn check(
         let (offer_argument, macaroons) = (offer_argument.into_owned(), macaroons.to_owned());
         *latest = Some(Latest { offer_argument, macaroons, pass: pass.clone() });
     }
+    Ok(pass)
+}
+
+/// The check on a call that is repeated with renewed macaroons. A relation call names no offer, and the
+/// controller renews for whichever the relation token belongs to, so only the discharge shows a mismatch.
+pub(super) fn check_renewed(
+    macaroons: &[Macaroon<'_>],
+    offer_argument: &str,
+    model: ModelUuid,
+    pass: &Arc<Pass>,
+    rules: &Rules,
+) -> Result<Arc<Pass>, Refusal> {
+    let claims = Claims::gather(macaroons, offer_argument, rules)?;
+    let (Some(offer), Some(user)) = (claims.offer, claims.user) else {
+        return Err(Refusal::denied("grant_mismatch", "the controller's discharge names no offer and user"));
+    };
+    claims.check_against(pass, model)?;
+    let pass = match &**pass {
+        Pass::Granted { .. } => pass.clone(),
+        Pass::Unproven { fingerprint, .. } => {
+            let (user, fingerprint) = (Some(excerpt(user, 256)), fingerprint.clone());
+            Arc::new(Pass::Unproven { offer: Some(offer), user, fingerprint })
+        }
+    };
+    pass.check_policy(rules)?;
     Ok(pass)
 }
 
@@ -228,13 +258,18 @@ impl<'m> Claims<'m> {
             "model"
         } else if self.offer.is_some_and(|offer| offer != grant.offer) {
             "offer"
-        } else if self.user.is_some_and(|user| user != grant.user) {
+        } else if self.user.is_some_and(|user| !is_grantee(user, grant)) {
             "user"
         } else {
             return Ok(());
         };
         Err(Refusal::denied("grant_mismatch", format!("grant {} is for another {differs}", grant.id)))
     }
+}
+
+/// The configuration holds an admitted user's name in its canonical form, and macaroons as it was typed.
+fn is_grantee(user: &str, grant: &Grant) -> bool {
+    user == grant.user || grant.admitted && canonical_user(user) == grant.user
 }
 
 fn agree<T: PartialEq>(held: &mut Option<T>, found: Option<T>, what: &str) -> Result<(), Refusal> {

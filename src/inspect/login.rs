@@ -76,11 +76,14 @@ impl Login {
     pub fn answered(
         &mut self,
         reply: &mut Object<'_>,
+        path: Path,
         rules: &Rules,
         witness: &mut dyn Witness,
     ) -> Result<(), Refusal> {
         let as_user = std::mem::replace(self, Self::Unfinished) == Self::Sent { as_user: true };
-        addresses::rewrite_redirect(reply, rules)?;
+        if let (Some(target), Path::Model(model)) = (addresses::rewrite_redirect(reply, rules)?, path) {
+            witness.saw(Event::Redirected(model, target));
+        }
         if envelope::is_failure(reply)? {
             return Ok(reply.set_field("response", Json::Object(Object::default()))?);
         }

@@ -31,6 +31,10 @@ pub enum Args {
     /// Nothing that needs a check.
     Plain,
     Credentials,
+    /// A way of logging in that `juju login` tries first, and that only JAAS has.
+    Unsupported,
+    /// The gateway answers, with this response.
+    Local(&'static str),
     /// Ends a watcher.
     Stop,
     /// Items under this key, each with macaroons that must hold a grant.
@@ -39,20 +43,27 @@ pub enum Args {
     Ungranted(&'static str, Item),
 }
 
-/// What an item holds besides macaroons.
+/// What an item is about.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
-    Identifiers,
+    Offer,
+    /// An offer's endpoint.
     Endpoint,
-    SecretUri,
+    Relation,
+    /// A relation's settings.
     Settings,
+    /// The firewaller's two calls about a relation.
     Networks,
+    Egress,
+    SecretUri,
 }
 
 /// What a reply holds. One to a [`Args::Granted`] call may hold challenges too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reply {
     Unread,
+    /// Unread too, but the one reply in which a refusal reaches `juju status`.
+    OfferStatus,
     Login,
     ControllerInfo,
     ConsumeDetails,
@@ -93,13 +104,13 @@ const OFFERS: &str = "ApplicationOffers";
 #[rustfmt::skip]
 pub static METHODS: &[Method] = &[
     row(RELATIONS, "PublishRelationChanges",           ModelPath, Granted("changes", Item::Settings),      Unread),
-    row(RELATIONS, "WatchOfferStatus",                 ModelPath, Granted("args", Item::Identifiers),      Unread),
+    row(RELATIONS, "WatchOfferStatus",                 ModelPath, Granted("args", Item::Offer),            OfferStatus),
     row(RELATIONS, "RegisterRemoteRelations",          ModelPath, Granted("relations", Item::Endpoint),    RelationMacaroon),
-    row(RELATIONS, "WatchRelationsSuspendedStatus",    ModelPath, Granted("args", Item::Identifiers),      Unread),
-    row(RELATIONS, "WatchRelationChanges",             ModelPath, Granted("args", Item::Identifiers),      FirstEvent),
-    row(RELATIONS, "WatchConsumedSecretsChanges",      ModelPath, Granted("relations", Item::Identifiers), Unread),
+    row(RELATIONS, "WatchRelationsSuspendedStatus",    ModelPath, Granted("args", Item::Relation),         Unread),
+    row(RELATIONS, "WatchRelationChanges",             ModelPath, Granted("args", Item::Relation),         FirstEvent),
+    row(RELATIONS, "WatchConsumedSecretsChanges",      ModelPath, Granted("relations", Item::Offer),       Unread),
     row(RELATIONS, "PublishIngressNetworkChanges",     ModelPath, Granted("changes", Item::Networks),      Unread),
-    row(RELATIONS, "WatchEgressAddressesForRelations", ModelPath, Granted("args", Item::Identifiers),      Unread),
+    row(RELATIONS, "WatchEgressAddressesForRelations", ModelPath, Granted("args", Item::Egress),           Unread),
     row(SECRETS,   "GetSecretAccessScope",             ModelPath, Ungranted("relations", Item::SecretUri), Unread),
     row(SECRETS,   "GetSecretContentInfo",             ModelPath, Granted("relations", Item::SecretUri),   SecretContent),
 
@@ -125,6 +136,12 @@ pub static METHODS: &[Method] = &[
     row(OFFERS, "ApplicationOffers",     User, Plain, OfferResults),
     row(OFFERS, "FindApplicationOffers", User, Plain, OfferList),
     row(OFFERS, "ListApplicationOffers", User, Plain, OfferList),
+
+    // `juju login` and python-libjuju fail without these, but a user's models are no business of the gateway's.
+    row("ModelManager", "ListModels",         User, Local(r#"{"user-models":[]}"#), Unread),
+    row("ModelManager", "ListModelSummaries", User, Local(r#"{"results":[]}"#),     Unread),
+    row("Admin", "LoginWithSessionToken",      Newcomer, Unsupported, Unread),
+    row("Admin", "LoginWithClientCredentials", Newcomer, Unsupported, Unread),
 ];
 
 pub fn find(facade: &str, name: &str) -> Option<&'static Method> {

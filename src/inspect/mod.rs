@@ -1,11 +1,13 @@
 //! No I/O: a message goes in and a verdict comes out.
 
 mod addresses;
+mod calls;
 mod grants;
 mod login;
 mod methods;
 pub mod offers;
 mod refusal;
+mod renewal;
 mod replies;
 mod requests;
 mod rules;
@@ -14,9 +16,11 @@ pub mod workload;
 
 pub use grants::{Pass, StoredMacaroon};
 pub use refusal::Refusal;
+pub use renewal::{Discharge, RenewalCache, RenewalOutcome};
 pub use rules::{Front, Rules, SharedRules};
 pub use session::{Path, Session, Verdict};
 
+use crate::juju::{ControllerUuid, ModelUuid};
 use crate::trust::Grant;
 
 /// What a session tells the connection that owns it, which logs and counts.
@@ -31,6 +35,9 @@ pub enum Event<'a> {
     LoginAccepted,
     /// The address answered as another controller.
     WrongController,
+    Renewal(RenewalOutcome, &'a Pass),
+    /// The consumer was sent on to another controller of this gateway.
+    Redirected(ModelUuid, ControllerUuid),
 }
 
 pub trait Witness {
@@ -38,6 +45,9 @@ pub trait Witness {
 
     /// Counts a user's login as failed until [`Event::LoginAccepted`], and says whether it may be tried.
     fn may_try_login(&mut self) -> bool;
+
+    /// Lends the cache that this controller's connections share.
+    fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache));
 }
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 //! Juju ends or suspends a relation over `not found`, `forbidden` and several other codes. After the
 //! ones here it reconnects and loses nothing.
 
-use crate::juju::envelope::{self, NOT_IMPLEMENTED, TRY_AGAIN, UNAUTHORIZED};
+use super::methods::{Method, Reply};
+use crate::juju::envelope::{self, DISCHARGE_REQUIRED, NOT_IMPLEMENTED, TRY_AGAIN, UNAUTHORIZED};
 use crate::juju::json::{Json, Malformed};
 use crate::telemetry::{Reason, excerpt};
 
@@ -62,6 +63,16 @@ impl Refusal {
 
     pub(super) fn reply_to(&self, id: u64) -> String {
         envelope::failure(id, self.code, &self.message())
+    }
+
+    /// For a call that was read whole. A refused SAAS stays `active` in `juju status`, unless its
+    /// `WatchOfferStatus` fails with a challenge that holds no macaroon. On any other call that would suspend.
+    pub(super) fn reply_to_call(&self, id: u64, method: &Method, items: usize) -> String {
+        if method.reply != Reply::OfferStatus || self.is_trouble() || self.is_malformed() {
+            return self.reply_to(id);
+        }
+        let result = Self { code: DISCHARGE_REQUIRED, ..self.clone() }.as_result();
+        envelope::success(id, format_args!(r#"{{"results":{}}}"#, Json::Array(vec![result; items])))
     }
 
     /// In place of one result of a bulk call.

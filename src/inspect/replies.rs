@@ -1,13 +1,15 @@
 //! From the controller to the consumer.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::calls::Call;
 use super::methods::Reply;
 use super::offers::{self, Terms};
-use super::session::Call;
 use super::{Event, Pass, Refusal, Session, Verdict, Witness, addresses, workload};
 use crate::juju::json::Opening::{self, Each, Members};
 use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::macaroon::Challenge;
 use crate::juju::{envelope, macaroon};
 
 /// Relation events are the only replies that are both frequent and large.
@@ -22,19 +24,47 @@ impl Session {
             Ok(identified) => identified,
             Err(malformed) => return Verdict::Close(unreadable(malformed.into())),
         };
-        let Some(call) = self.in_flight.remove(&id).filter(|call| !call.is_answered) else {
+        let is_renewing = |call: &Call| call.repeatable.as_ref().is_some_and(|kept| kept.is_renewing());
+        if self.in_flight.get(id).is_some_and(is_renewing) {
+            return Verdict::Discard;
+        }
+        let Some(mut call) = self.in_flight.remove(id).filter(|call| !call.is_answered) else {
             return Verdict::Discard;
         };
+        let Some(verdict) = self.intercept_challenge(id, &mut call, text, now, witness) else {
+            return self.pass_on(id, text, &call, now, witness);
+        };
+        if is_renewing(&call) {
+            self.in_flight.insert(id, call);
+        }
+        verdict
+    }
+
+    /// Edits a reply for the consumer.
+    pub(super) fn pass_on(
+        &mut self,
+        id: u64,
+        text: &str,
+        call: &Call,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Verdict {
+        // A watcher that the controller refuses to stop lives on, and its events still need rewriting.
+        if let Some(watcher) = &call.stopped_watcher
+            && Json::parse(text).and_then(|mut reply| envelope::is_failure(reply.fields()?)) == Ok(false)
+        {
+            self.watched_offers.remove(watcher);
+        }
         let may_hold_challenge = !call.passes.is_empty() && text.contains("macaroon");
         let is_unread = match call.method.reply {
-            Reply::Unread | Reply::NextUnread | Reply::NextAddressChange => true,
+            Reply::Unread | Reply::OfferStatus | Reply::NextUnread | Reply::NextAddressChange => true,
             Reply::NextEvent => call.watched_offer.is_none(),
             _ => false,
         };
         if is_unread && !may_hold_challenge {
             return Verdict::Forward;
         }
-        match self.edit(text, &call, now, witness) {
+        match self.edit(text, call, now, witness) {
             Ok(verdict) => verdict,
             // Such an event was read only for findings, which are not worth holding up a relation for.
             Err(_)
@@ -63,7 +93,7 @@ impl Session {
         let reply = json.fields()?;
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {
-            Reply::Login => self.login.answered(reply, &self.rules, witness).map(|()| true)?,
+            Reply::Login => self.login.answered(reply, self.path, &self.rules, witness).map(|()| true)?,
             // Clients ignore a failed call's response, but an address in it would still have reached them.
             _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
             _ => {
@@ -114,7 +144,7 @@ impl Session {
             _ => {
                 let mut is_changed = false;
                 for (result, pass) in response.list("results")?.iter_mut().zip(&call.passes) {
-                    is_changed |= self.edit_granted_result(result, call.method.reply, pass, now)?;
+                    is_changed |= self.edit_granted_result(result, call.method.reply, pass, now, witness)?;
                 }
                 Ok(is_changed)
             }
@@ -143,11 +173,15 @@ impl Session {
         &mut self,
         json: &mut Json<'_>,
         kind: Reply,
-        pass: &Pass,
+        pass: &Arc<Pass>,
         now: SystemTime,
+        witness: &mut dyn Witness,
     ) -> Result<bool, Malformed> {
         let result = json.fields()?;
         if let Some(error) = result.fields("error")? {
+            if let Some(Ok(Challenge { caveat, .. })) = error.fields("info")?.map(Challenge::read) {
+                witness.with_renewals(&mut |cache| cache.note_passed_on(&caveat, pass.clone(), now));
+            }
             // Both fields hold the same challenge, and which one a client reads depends on the call.
             return self.carry_grant(error.fields("info")?, &["macaroon", "bakery-macaroon"], pass);
         }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, Reply};
-use super::session::Call;
+use super::renewal::Repeatable;
 use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, Header};
@@ -29,19 +30,20 @@ const ITEM_FIELDS: &[&str] =
 
 impl Session {
     pub fn request(&mut self, message: &[u8], now: SystemTime, witness: &mut dyn Witness) -> Verdict {
-        let (id, mut json) = match parse(message) {
+        let (id, text, mut json) = match parse(message) {
             Ok(parsed) => parsed,
             Err(malformed) => return Verdict::Close(malformed.into()),
         };
-        self.admit(id, &mut json, now, witness).unwrap_or_else(|refusal| {
+        self.check_request(id, text, &mut json, now, witness).unwrap_or_else(|refusal| {
             witness.saw(Event::Refused(&refusal));
             Verdict::Answer(refusal.reply_to(id))
         })
     }
 
-    fn admit(
+    fn check_request(
         &mut self,
         id: u64,
+        text: &str,
         json: &mut Json<'_>,
         now: SystemTime,
         witness: &mut dyn Witness,
@@ -52,16 +54,27 @@ impl Session {
             .ok_or_else(|| Refusal::forbidden_method(&header.facade, &header.method))?;
         self.check_room(id, method)?;
         if method.reply == Reply::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
-            return Ok(Verdict::Answer(envelope::empty_success(id)));
+            return Ok(Verdict::Answer(envelope::success(id, "{}")));
         }
 
         let mut absent = Object::default();
         let params = json.fields()?.fields("params")?.unwrap_or(&mut absent);
-        let mut call = Call { method, passes: Vec::new(), watched_offer: None, is_answered: false };
-        let mut is_changed = false;
+        let mut call = Call::new(method);
+        let mut rewritten = None;
         match (method.args, self.path) {
-            (Args::Plain, _) => call.watched_offer = self.watched_offers.get(&*header.watcher).copied(),
-            (Args::Stop, _) => drop(self.watched_offers.remove(&*header.watcher)),
+            (Args::Plain, _) if method.reply == Reply::NextEvent => {
+                call.watched_offer = self.watched_offers.get(&*header.watcher).copied();
+            }
+            (Args::Stop, _) if self.watched_offers.contains_key(&*header.watcher) => {
+                call.stopped_watcher = Some(header.watcher.into_owned());
+            }
+            (Args::Plain | Args::Stop, _) => {}
+            (Args::Local(response), _) => return Ok(Verdict::Answer(envelope::success(id, response))),
+            (Args::Unsupported, _) => {
+                return Ok(Verdict::Answer(
+                    Refusal::forbidden_method(method.facade, method.name).reply_to(id),
+                ));
+            }
             (Args::Credentials, path) => self.login = Login::requested(params, path, &self.rules, witness)?,
             (Args::Ungranted(key, kind), Path::Model(model)) => {
                 for item in items(params, key)? {
@@ -70,19 +83,37 @@ impl Session {
             }
             (Args::Granted(key, kind), Path::Model(model)) => {
                 let items = items(params, key)?;
-                call.passes = self.authorise(items, kind, model, witness)?;
-                is_changed = self.rewrite(items, kind, &call.passes, now)?;
+                call.passes = match self.authorise(items, kind, model, witness) {
+                    Ok(passes) => passes,
+                    Err(refusal) => {
+                        witness.saw(Event::Refused(&refusal));
+                        return Ok(Verdict::Answer(refusal.reply_to_call(id, method, items.len())));
+                    }
+                };
+                let is_changed = self.rewrite(items, kind, &call.passes, now)?;
                 self.remember(&call.passes, witness)?;
+                rewritten = is_changed.then(|| format!("{json}\n"));
+                if let ([pass], true) = (&call.passes[..], self.rules.controller.renew) {
+                    let keep = |text, json: &mut Json<'_>| {
+                        Repeatable::new(text, only_item(json, key)?, kind, model, pass, self.id)
+                    };
+                    let repeatable = match &rewritten {
+                        Some(text) => keep(text, &mut Json::parse_opening(text, &OPENING)?)?,
+                        None => keep(text, json)?,
+                    };
+                    call.repeatable = repeatable.map(Box::new);
+                    rewritten = self.with_cached_macaroons(&mut call, now, witness)?.or(rewritten);
+                }
             }
             (_, Path::Controller) => return Err(Refusal::forbidden_method(method.facade, method.name)),
         }
         self.in_flight.insert(id, call);
-        Ok(if is_changed { Verdict::Rewrite(format!("{json}\n")) } else { Verdict::Forward })
+        Ok(rewritten.map_or(Verdict::Forward, Verdict::Rewrite))
     }
 
     fn check_room(&self, id: u64, method: &Method) -> Result<(), Refusal> {
         // Otherwise a reply could be edited, or left unedited, as if it answered another call.
-        if self.in_flight.contains_key(&id) {
+        if self.in_flight.get(id).is_some() {
             return Err(Refusal::denied("malformed", "this request-id is already in flight"));
         }
         let limit = self.rules.shared.limits.max_calls_in_flight;
@@ -108,6 +139,7 @@ impl Session {
     ) -> Result<Vec<Arc<Pass>>, Refusal> {
         let passes = items.iter_mut().map(|item| {
             let item = item.fields()?;
+            check_registered(item, kind)?;
             let pass = grants::check(item, model, &self.rules, &self.passes, &mut self.latest, witness)?;
             check_item(item, kind, model, Some(&pass))?;
             Ok(pass)
@@ -135,7 +167,11 @@ impl Session {
         Ok(is_changed)
     }
 
-    fn remember(&mut self, passes: &[Arc<Pass>], witness: &mut dyn Witness) -> Result<(), Refusal> {
+    pub(super) fn remember(
+        &mut self,
+        passes: &[Arc<Pass>],
+        witness: &mut dyn Witness,
+    ) -> Result<(), Refusal> {
         for pass in passes {
             if self.passes.iter().any(|known| Arc::ptr_eq(known, pass)) || self.passes.contains(pass) {
                 continue;
@@ -151,10 +187,10 @@ impl Session {
     }
 }
 
-fn parse(message: &[u8]) -> Result<(u64, Json<'_>), Malformed> {
+fn parse(message: &[u8]) -> Result<(u64, &str, Json<'_>), Malformed> {
     let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax)?;
     let mut json = Json::parse_opening(text, &OPENING)?;
-    Ok((envelope::request_id(&mut json)?, json))
+    Ok((envelope::request_id(&mut json)?, text, json))
 }
 
 fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], Malformed> {
@@ -164,6 +200,23 @@ fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mu
     } else {
         Err(Malformed::Expected("1 to 256 items"))
     }
+}
+
+fn only_item<'j, 'a>(request: &'j mut Json<'a>, key: &'static str) -> Result<&'j mut Object<'a>, Malformed> {
+    match request.fields()?.fields("params")?.map(|params| params.list(key)).transpose()? {
+        Some([item]) => item.fields(),
+        _ => Err(Malformed::Expected("one item")),
+    }
+}
+
+/// The firewaller can learn of a relation before it is registered, and then sends `null` for its macaroon.
+fn check_registered(item: &mut Object<'_>, kind: Item) -> Result<(), Refusal> {
+    if matches!(kind, Item::Networks | Item::Egress)
+        && item.field("macaroons")?.and_then(|list| list.unopened()) == Some("[null]")
+    {
+        return Err(Refusal::trouble("not_registered", "the relation has no macaroon yet"));
+    }
+    Ok(())
 }
 
 fn check_item(

@@ -25,7 +25,7 @@ pub struct SharedRules {
     pub findings: Findings,
     rewrites: BTreeMap<OfferUuid, Vec<Rewrite>>,
     /// Where a migrated model may send its consumers.
-    pub fronts: BTreeMap<ControllerUuid, Front>,
+    pub controllers: BTreeMap<ControllerUuid, Arc<config::Controller>>,
 }
 
 /// What consumers are told in place of a controller's addresses and CA.
@@ -36,7 +36,7 @@ pub struct Front {
 }
 
 impl Front {
-    fn of(controller: &config::Controller, keys: &Keys) -> Self {
+    pub(super) fn of(controller: &config::Controller, keys: &Keys) -> Self {
         let ca_pem = controller.tls.as_ref().map_or(keys.ca_pem(), |tls| &tls.ca);
         Self { addresses: controller.advertise.clone(), ca_pem: ca_pem.to_owned() }
     }
@@ -48,9 +48,9 @@ impl SharedRules {
         for rewrite in &config.rewrites {
             rewrites.entry(rewrite.offer).or_default().push(rewrite.clone());
         }
-        let fronts = config.controllers.values().map(|c| (c.uuid, Front::of(c, &keys))).collect();
+        let controllers = config.controllers.values().map(|c| (c.uuid, c.clone())).collect();
         let (revoked_ids, limits) = (config.revoked_ids.clone(), config.limits);
-        Arc::new(Self { keys, revoked_ids, limits, findings, rewrites, fronts })
+        Arc::new(Self { keys, revoked_ids, limits, findings, rewrites, controllers })
     }
 
     pub fn rewrites_of(&self, offer: OfferUuid) -> &[Rewrite] {

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::calls::Calls;
 use super::login::Login;
-use super::methods::{Method, Reply};
+use super::methods::Reply;
 use super::{Pass, Refusal, Rules, grants, workload};
 use crate::config::Auth;
 use crate::juju::{ModelUuid, OfferUuid, envelope};
@@ -27,6 +28,11 @@ pub enum Verdict {
     Rewrite(String),
     /// Pass nothing on, and send this to the consumer.
     Answer(String),
+    /// Pass nothing on. Post to this path and query on the controller, then call [`Session::discharged`].
+    Renew {
+        id: u64,
+        target: String,
+    },
     Discard,
     /// There is no call to answer, so the connection must end.
     Close(Refusal),
@@ -36,10 +42,12 @@ pub struct Session {
     pub(super) rules: Arc<Rules>,
     pub(super) path: Path,
     pub(super) source: IpAddr,
+    /// Tells this connection from all others.
+    pub(super) id: u64,
     pub(super) login: Login,
     /// Keeps what was found on this connection listed while it lasts.
     findings: workload::Findings,
-    pub(super) in_flight: BTreeMap<u64, Call>,
+    pub(super) in_flight: Calls,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) passes: Vec<Arc<Pass>>,
     pub(super) latest: Option<grants::Latest>,
@@ -49,16 +57,6 @@ pub struct Session {
     pub(super) owes_address_change: bool,
 }
 
-/// A request that the controller has yet to answer. Its reply will not name the method.
-pub(super) struct Call {
-    pub method: &'static Method,
-    /// One for each item.
-    pub passes: Vec<Arc<Pass>>,
-    pub watched_offer: Option<OfferUuid>,
-    /// The consumer already has our answer.
-    pub is_answered: bool,
-}
-
 impl Session {
     pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr) -> Self {
         Self {
@@ -66,8 +64,9 @@ impl Session {
             rules,
             path,
             source,
+            id: fastrand::u64(..),
             login: Login::NotTried,
-            in_flight: BTreeMap::new(),
+            in_flight: Calls::default(),
             passes: Vec::new(),
             latest: None,
             watched_offers: BTreeMap::new(),
@@ -108,14 +107,18 @@ impl Session {
 
     /// Whether some call will finish by itself, unlike a watcher's.
     pub fn is_busy(&self) -> bool {
-        self.in_flight.values().any(|call| !call.method.reply.waits())
+        self.in_flight.any(|call| !call.method.reply.waits())
+    }
+
+    /// The bytes of the requests that are kept in case they must be repeated.
+    pub fn held(&self) -> usize {
+        self.in_flight.held()
     }
 
     /// Answers for every call in flight, for a connection that is about to close.
     pub fn abandon(&mut self, why: &str) -> impl Iterator<Item = String> + use<> {
         let refusal = Refusal::trouble("closing", why);
-        let calls = std::mem::take(&mut self.in_flight).into_iter();
-        calls.filter(|(_, call)| !call.is_answered).map(move |(id, _)| refusal.reply_to(id))
+        std::mem::take(&mut self.in_flight).answer(|_| true).into_iter().map(move |id| refusal.reply_to(id))
     }
 
     /// Moves to reloaded rules. Returns what to tell the consumer, or why the connection must close.
@@ -136,15 +139,9 @@ impl Session {
 
     /// Wakes the consumer's address updater, which then asks for the addresses again.
     fn announce_addresses(&mut self) -> Vec<String> {
-        let mut answers = Vec::new();
-        for (&id, call) in &mut self.in_flight {
-            if call.method.reply == Reply::NextAddressChange && !call.is_answered {
-                call.is_answered = true;
-                answers.push(envelope::empty_success(id));
-            }
-        }
-        self.owes_address_change = answers.is_empty();
-        answers
+        let waiting = self.in_flight.answer(|call| call.method.reply == Reply::NextAddressChange);
+        self.owes_address_change = waiting.is_empty();
+        waiting.into_iter().map(|id| envelope::success(id, "{}")).collect()
     }
 
     pub(super) fn workload(&self, offer: OfferUuid, now: SystemTime) -> workload::Context<'_> {

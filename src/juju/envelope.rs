@@ -7,6 +7,7 @@ use super::json::{Json, Malformed, Object};
 pub const UNAUTHORIZED: &str = "unauthorized access";
 pub const TRY_AGAIN: &str = "try again";
 pub const NOT_IMPLEMENTED: &str = "not implemented";
+pub const DISCHARGE_REQUIRED: &str = "macaroon discharge required";
 pub const REDIRECT: &str = "redirection required";
 
 /// What a request asks for.
@@ -69,6 +70,7 @@ pub fn failure(id: u64, code: &str, message: &str) -> String {
     format!("{{\"request-id\":{id},\"error\":{message},\"error-code\":{code},\"response\":{{}}}}\n")
 }
 
-pub fn empty_success(id: u64) -> String {
-    format!("{{\"request-id\":{id},\"response\":{{}}}}\n")
+/// `response` is JSON.
+pub fn success(id: u64, response: impl std::fmt::Display) -> String {
+    format!("{{\"request-id\":{id},\"response\":{response}}}\n")
 }

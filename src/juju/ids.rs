@@ -63,7 +63,17 @@ impl ControllerUuid {
     }
 }
 
+impl OfferUuid {
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
 impl ModelUuid {
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
     pub fn from_tag(tag: &str) -> Option<Self> {
         tag.strip_prefix("model-")?.parse().ok()
     }

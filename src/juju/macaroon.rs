@@ -1,11 +1,15 @@
 //! Reading macaroons in their V1 and V2 JSON forms, and appending to them. Neither needs a key.
 
+mod challenge;
+
 use std::borrow::Cow;
+use std::time::SystemTime;
 
 use aws_lc_rs::{digest, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
+pub use self::challenge::{Challenge, ThirdPartyCaveat};
 use super::json::{Json, Malformed, Object, Opening};
 
 const MAX_CAVEATS: usize = 64;
@@ -85,6 +89,14 @@ impl<'a> Macaroon<'a> {
         self.declarations().find(|(other, _)| *other == key.as_bytes()).map(|(_, value)| value)
     }
 
+    /// The earliest `time-before`.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        let time = |condition: &Bytes| {
+            humantime::parse_rfc3339(str::from_utf8(condition.strip_prefix(b"time-before ")?).ok()?).ok()
+        };
+        self.conditions.iter().filter_map(time).min()
+    }
+
     /// Names a macaroon without revealing it: only its holder knows a signature with this digest.
     pub fn fingerprint(&self) -> String {
         hex::encode(&digest::digest(&digest::SHA256, &self.signature).as_ref()[..16])
@@ -110,19 +122,20 @@ fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), Malformed> 
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &macaroon.signature), condition.as_bytes());
     let object = json.fields()?;
     let mut caveat = Object::default();
-    let form = if macaroon.is_v1 {
-        caveat.set_field("cid", Json::of(condition))?;
-        object.set_field("signature", Json::of(&hex::encode(signature)))?;
-        V1
-    } else {
-        caveat.set_field("i", Json::of(condition))?;
-        object.remove_field("s");
-        object.set_field("s64", Json::of(&URL_SAFE_NO_PAD.encode(signature)))?;
-        V2
-    };
+    let (form, id) = if macaroon.is_v1 { (V1, "cid") } else { (V2, "i") };
+    caveat.set_field(id, Json::of(condition))?;
+    set_signature(object, macaroon.is_v1, signature.as_ref())?;
     let mut caveats = object.list(form.caveats)?.to_vec();
     caveats.push(Json::Object(caveat));
     object.set_field(form.caveats, Json::Array(caveats))
+}
+
+fn set_signature(macaroon: &mut Object<'_>, is_v1: bool, signature: &[u8]) -> Result<(), Malformed> {
+    if is_v1 {
+        return macaroon.set_field("signature", Json::of(&hex::encode(signature)));
+    }
+    macaroon.remove_field("s");
+    macaroon.set_field("s64", Json::of(&URL_SAFE_NO_PAD.encode(signature)))
 }
 
 fn first_party_condition<'a>(caveat: &mut Object<'a>, is_v1: bool) -> Result<Option<Bytes<'a>>, Malformed> {

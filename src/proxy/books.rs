@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use super::traffic::Presence;
 use super::{Backend, Rate};
-use crate::inspect::{Event, Pass, Refusal, Witness};
+use crate::inspect::{Event, Pass, Refusal, RenewalCache, RenewalOutcome, Witness};
 use crate::telemetry::{excerpt, unix_seconds};
 use crate::trust::Grant;
 
@@ -88,7 +88,22 @@ impl Witness for Books {
             }
             Event::LoginAccepted => self.backend.refund(Rate::FailedLogins, self.source),
             Event::WrongController => self.met_wrong_controller = true,
+            Event::Renewal(outcome, pass) => {
+                self.backend.traffic.renewals_total[outcome as usize].fetch_add(1, Relaxed);
+                match outcome {
+                    RenewalOutcome::Renewed => self.backend.traffic.note_access(pass),
+                    RenewalOutcome::Refused => self.backend.note_refused_discharge(pass, self.source),
+                    RenewalOutcome::Failed => {}
+                }
+            }
+            Event::Redirected(model, target) => {
+                self.backend.traffic.note_redirect(model, target, self.source)
+            }
         }
+    }
+
+    fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {
+        work(&mut self.backend.renewals.lock());
     }
 
     fn may_try_login(&mut self) -> bool {

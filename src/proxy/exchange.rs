@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use super::books::Books;
 use super::frames::{BadFrame, Outbox, Reader, Received, Role};
-use crate::inspect::{Refusal, Session, Verdict};
+use crate::inspect::{Discharge, Refusal, Session, Verdict};
 
 /// Why a relay ends.
 pub enum End {
@@ -25,6 +25,8 @@ pub struct Exchange {
     pub to_controller: Outbox,
     /// Replies of our own since the consumer last kept up. Nothing upstream slows these down.
     pub own_answers: usize,
+    /// The discharge requests to make: each call's id, and where to post.
+    pub to_discharger: Vec<(u64, String)>,
 }
 
 impl Exchange {
@@ -37,11 +39,12 @@ impl Exchange {
             to_consumer: Outbox::new(Role::Server),
             to_controller: Outbox::new(Role::Client),
             own_answers: 0,
+            to_discharger: Vec::new(),
         }
     }
 
     pub fn held(&self) -> usize {
-        self.from_consumer.held() + self.from_controller.held()
+        self.from_consumer.held() + self.from_controller.held() + self.session.held()
     }
 
     pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
@@ -82,6 +85,11 @@ impl Exchange {
         }
     }
 
+    pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), End> {
+        let verdict = self.session.discharged(id, discharge, now, &mut self.books);
+        self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
+    }
+
     fn apply(
         &mut self,
         verdict: Verdict,
@@ -95,6 +103,7 @@ impl Exchange {
                 self.own_answers += 1;
                 self.to_consumer.message(text.as_bytes());
             }
+            Verdict::Renew { id, target } => self.to_discharger.push((id, target)),
             Verdict::Discard => {}
             Verdict::Close(refusal) => return Err(End::Refused(refusal)),
         }

@@ -5,14 +5,17 @@ mod books;
 mod budget;
 mod exchange;
 pub mod frames;
+mod migration;
 mod port;
 mod relay;
+mod renewals;
 mod routes;
 mod traffic;
 mod upgrade;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -23,10 +26,10 @@ pub use port::Port;
 pub use traffic::{ConsumerStatus, TrafficStatus, UnadmittedStatus};
 
 use crate::config::{self, Limits, Name};
-use crate::inspect::{Refusal, Rules};
+use crate::inspect::{Pass, Refusal, RenewalCache, Rules};
 use crate::net::{Allowances, Ticket};
 use crate::reach::Upstream;
-use crate::telemetry::Refusals;
+use crate::telemetry::{Reason, Refusals, excerpt, unix_seconds};
 
 /// What the proxies of all controllers share.
 #[derive(Default)]
@@ -94,6 +97,7 @@ pub struct Backend {
     commons: Arc<Commons>,
     standing: watch::Sender<Standing>,
     traffic: traffic::Traffic,
+    renewals: Mutex<RenewalCache>,
 }
 
 #[derive(Clone)]
@@ -114,7 +118,14 @@ impl Backend {
     pub fn new(rules: Rules, upstream: Arc<Upstream>, commons: Arc<Commons>) -> Arc<Self> {
         let name = rules.controller.name.clone();
         let standing = watch::Sender::new(Standing { rules: Arc::new(rules), phase: Phase::Serving });
-        Arc::new(Self { name, upstream, commons, standing, traffic: traffic::Traffic::default() })
+        Arc::new(Self {
+            name,
+            upstream,
+            commons,
+            standing,
+            traffic: traffic::Traffic::default(),
+            renewals: Mutex::default(),
+        })
     }
 
     pub fn rules(&self) -> Arc<Rules> {
@@ -131,11 +142,20 @@ impl Backend {
     }
 
     pub fn traffic(&self) -> TrafficStatus {
-        self.traffic.status(&self.rules().controller)
+        self.traffic.status(&self.rules(), unix_seconds(SystemTime::now()))
     }
 
     fn refuse(&self, refusal: &Refusal, source: IpAddr) {
         self.commons.refusals.record(&self.name, refusal.reason, Some(source), &refusal.detail);
+    }
+
+    /// The controller would not discharge a challenge that was made to the holder of `pass`.
+    fn note_refused_discharge(&self, pass: &Pass, source: IpAddr) {
+        self.traffic.note_lost_access(pass, source, unix_seconds(SystemTime::now()));
+        let user = excerpt(pass.user().unwrap_or("unknown"), 80);
+        let offer = pass.offer().map_or_else(|| "unknown".to_owned(), |offer| offer.to_string());
+        let detail = format!("the controller no longer lets user {user} consume offer {offer}");
+        self.commons.refusals.record(&self.name, Reason("discharge_refused"), Some(source), &detail);
     }
 
     fn spend(&self, rate: Rate, source: IpAddr) -> Result<(), Refusal> {

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
+use http::HeaderValue;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::books::Books;
 use super::budget::Share;
 use super::exchange::{End, Exchange};
+use super::renewals::Renewals;
 use super::{Backend, Caller, Phase, Standing};
 use crate::inspect::{Path, Refusal, Session};
 use crate::net::Tls;
@@ -26,6 +28,7 @@ const MAX_UNREAD_ANSWERS: usize = 64;
 pub struct Prepared {
     pub backend: Arc<Backend>,
     pub path: Path,
+    pub host: HeaderValue,
     pub controller: Tls,
     pub lease: Lease,
 }
@@ -41,6 +44,7 @@ struct Pump {
     consumer: Tls,
     controller: Tls,
     exchange: Exchange,
+    renewals: Renewals,
     caller: Caller,
     share: Share,
     is_draining: bool,
@@ -48,7 +52,7 @@ struct Pump {
 
 impl Relay {
     pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
-        let Prepared { backend, path, controller, lease } = prepared;
+        let Prepared { backend, path, host, controller, lease } = prepared;
         // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
         consumer.reset_on_close(true);
         consumer.limit_kernel_backlog();
@@ -57,8 +61,9 @@ impl Relay {
         standing.mark_changed();
         let session = Session::new(backend.rules(), path, caller.peer.ip());
         let share = backend.commons.budget.share();
+        let renewals = Renewals::new(backend.upstream.clone(), lease.node(), host);
         let exchange = Exchange::new(session, Books::open(backend, caller.peer.ip()));
-        let pump = Pump { consumer, controller, exchange, caller, share, is_draining: false };
+        let pump = Pump { consumer, controller, exchange, renewals, caller, share, is_draining: false };
         Box::new(Self { pump, standing, lease })
     }
 
@@ -130,6 +135,13 @@ impl Pump {
                     exchange.controller_sent(b, now)
                 })?;
             }
+            for (id, target) in std::mem::take(&mut exchange.to_discharger) {
+                self.renewals.start(id, target);
+            }
+            if let Some((id, discharge)) = self.renewals.poll_next(cx) {
+                exchange.discharged(id, discharge, now)?;
+                has_read = true;
+            }
             self.keep_books(now)?;
             if !has_read {
                 return Poll::Pending;
@@ -179,7 +191,8 @@ impl Pump {
     }
 
     async fn close(self, end: End) {
-        let Self { mut consumer, mut controller, mut exchange, caller, share, .. } = self;
+        let Self { mut consumer, mut controller, mut exchange, renewals, caller, share, .. } = self;
+        drop(renewals);
         let refusal = match &end {
             End::Refused(refusal) => Some(refusal.clone()),
             End::Evicted(key) => Some(Refusal::limit(key)),

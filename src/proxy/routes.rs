@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::relay::Prepared;
 use super::{Backend, Caller, Phase, Port, Rate, bakery, upgrade};
 use crate::inspect::{Path, Refusal};
+use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::telemetry::excerpt;
 
 pub type Answer = Response<Full<Bytes>>;
@@ -72,8 +73,15 @@ impl Visit<'_> {
             Route::LoginForm => backend.spend(Rate::FailedLogins, self.source)?,
             Route::Discharge | Route::Lookup => backend.spend(Rate::Discharges, self.source)?,
         }
+        let caveat = request.uri().query().and_then(|query| ThirdPartyCaveat::from_query(query).ok());
         let answer =
             bakery::forward(request, host, backend, self.deadline, route == Route::Discharge).await?;
+        let challenged = caveat.and_then(|caveat| backend.renewals.lock().take_passed_on(&caveat));
+        match challenged.filter(|_| route == Route::Discharge) {
+            Some(pass) if answer.status().is_success() => backend.traffic.note_access(&pass),
+            Some(pass) => backend.note_refused_discharge(&pass, self.source),
+            None => {}
+        }
         if route == Route::LoginForm && answer.status().is_success() {
             backend.refund(Rate::FailedLogins, self.source);
         }
@@ -95,7 +103,9 @@ impl Visit<'_> {
         entered.map_err(|full| Refusal::limit(full.0))?;
         // Before answering: a consumer tries its other addresses after a failed upgrade, not a failed login.
         let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
-        *self.prepared.lock() = Some(Prepared { backend: backend.clone(), path, controller, lease });
+        // A copy, because the original would keep the request's whole buffer for as long as the relay lasts.
+        let host = HeaderValue::from_bytes(host.as_bytes()).unwrap_or_else(|_| host.clone());
+        *self.prepared.lock() = Some(Prepared { backend: backend.clone(), path, host, controller, lease });
         Ok(answer)
     }
 }

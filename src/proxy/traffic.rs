@@ -1,22 +1,29 @@
 //! What one controller's consumers are doing, for status and metrics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
 use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::config;
-use crate::inspect::{Pass, StoredMacaroon};
-use crate::juju::{ModelUuid, OfferUuid};
+use super::migration::{self, MigrationStatus};
+use crate::inspect::{Pass, Rules, StoredMacaroon};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::telemetry::excerpt;
 
-/// Callers make up these claims, so the list must not grow with them.
-const MAX_UNADMITTED: usize = 5000;
+/// Callers make up what these lists hold, so they must not grow with it.
+const MAX_LISTED: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
+/// A suspended relation asks no more, so its entry has to outlast the wait for an operator.
+const LOST_ACCESS_LISTED_SECONDS: u64 = 24 * 3600;
+const MAX_REDIRECTED_SOURCES: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TrafficStatus {
     pub connections: u64,
     pub connections_total: u64,
@@ -26,6 +33,19 @@ pub struct TrafficStatus {
     pub grants_issued_total: u64,
     pub consumers: Vec<ConsumerStatus>,
     pub unadmitted: Vec<UnadmittedStatus>,
+    pub renewals_total: u64,
+    pub renewals_refused_total: u64,
+    pub renewals_failed_total: u64,
+    pub lost_access: Vec<LostAccessStatus>,
+    pub migrations: Vec<MigrationStatus>,
+}
+
+/// A user for whom the controller has refused a discharge, and has given none since.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LostAccessStatus {
+    #[serde(flatten)]
+    pub consumer: Consumer,
+    pub last_seen: u64,
 }
 
 /// The open connections from one address that use one grant.
@@ -68,7 +88,32 @@ pub struct Traffic {
     pub grants_issued_total: AtomicU64,
     /// With the number of connections.
     consumers: Mutex<BTreeMap<Consumer, (Arc<Presence>, usize)>>,
-    unadmitted: Mutex<BTreeMap<String, UnadmittedStatus>>,
+    /// By `RenewalOutcome`.
+    pub renewals_total: [AtomicU64; 3],
+    unadmitted: Recent<String, UnadmittedStatus>,
+    lost_access: Recent<(Option<OfferUuid>, Option<String>), LostAccessStatus>,
+    /// Where models have moved to, and the consumers that were sent there.
+    redirects: Recent<ModelUuid, (ControllerUuid, BTreeSet<IpAddr>)>,
+}
+
+struct Recent<K, V>(Mutex<LruCache<K, V>>);
+
+impl<K: Hash + Eq, V> Default for Recent<K, V> {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(MAX_LISTED)))
+    }
+}
+
+impl Consumer {
+    fn of(pass: &Pass, source: IpAddr) -> Self {
+        Self {
+            offer: pass.offer(),
+            grant: pass.grant().map(|grant| grant.id.clone()),
+            label: pass.grant().and_then(|grant| grant.label.as_deref()).map(|label| excerpt(label, 200)),
+            user: pass.user().map(|user| excerpt(user, 200)),
+            source,
+        }
+    }
 }
 
 /// Shared by the connections of one consumer.
@@ -80,13 +125,7 @@ pub struct Presence {
 impl Traffic {
     /// To be paired with [`Traffic::leave`].
     pub fn join(&self, pass: &Pass, source: IpAddr, now: u64) -> Arc<Presence> {
-        let consumer = Consumer {
-            offer: pass.offer(),
-            grant: pass.grant().map(|grant| grant.id.clone()),
-            label: pass.grant().and_then(|grant| grant.label.as_deref()).map(|label| excerpt(label, 200)),
-            user: pass.user().map(|user| excerpt(user, 200)),
-            source,
-        };
+        let consumer = Consumer::of(pass, source);
         let mut consumers = self.consumers.lock();
         let (presence, connections) = consumers
             .entry(consumer.clone())
@@ -109,20 +148,30 @@ impl Traffic {
     /// Returns whether the macaroon is new to the list.
     pub fn note_unadmitted(&self, macaroon: StoredMacaroon, source: IpAddr, now: u64) -> bool {
         let StoredMacaroon { fingerprint, model, offer, user } = macaroon;
-        let mut list = self.unadmitted.lock();
         let entry =
             UnadmittedStatus { fingerprint: fingerprint.clone(), model, offer, user, source, last_seen: now };
-        let is_new = list.insert(fingerprint, entry).is_none();
-        if list.len() > MAX_UNADMITTED
-            && let Some(oldest) =
-                list.values().min_by_key(|entry| entry.last_seen).map(|e| e.fingerprint.clone())
-        {
-            list.remove(&oldest);
-        }
-        is_new
+        self.unadmitted.0.lock().put(fingerprint, entry).is_none()
     }
 
-    pub fn status(&self, controller: &config::Controller) -> TrafficStatus {
+    pub fn note_lost_access(&self, pass: &Pass, source: IpAddr, now: u64) {
+        let entry = LostAccessStatus { consumer: Consumer::of(pass, source), last_seen: now };
+        self.lost_access.0.lock().put((pass.offer(), pass.user().map(str::to_owned)), entry);
+    }
+
+    pub fn note_access(&self, pass: &Pass) {
+        self.lost_access.0.lock().pop(&(pass.offer(), pass.user().map(str::to_owned)));
+    }
+
+    pub fn note_redirect(&self, model: ModelUuid, target: ControllerUuid, source: IpAddr) {
+        let mut redirects = self.redirects.0.lock();
+        let (to, sources) = redirects.get_or_insert_mut(model, || (target, BTreeSet::new()));
+        *to = target;
+        if sources.len() < MAX_REDIRECTED_SOURCES {
+            sources.insert(source);
+        }
+    }
+
+    pub fn status(&self, rules: &Rules, now: u64) -> TrafficStatus {
         let consumers = self
             .consumers
             .lock()
@@ -133,8 +182,19 @@ impl Traffic {
                 last_activity: presence.last_activity.load(Relaxed),
             })
             .collect();
-        let mut unadmitted = self.unadmitted.lock();
-        unadmitted.retain(|fingerprint, _| !controller.admitted.contains_key(fingerprint));
+        let mut unadmitted: Vec<_> =
+            self.unadmitted.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
+        unadmitted.retain(|entry| !rules.controller.admitted.contains_key(&entry.fingerprint));
+        unadmitted.sort_by(|a, b| a.fingerprint.cmp(&b.fingerprint));
+        let mut lost_access: Vec<_> =
+            self.lost_access.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
+        lost_access.retain(|entry| now < entry.last_seen + LOST_ACCESS_LISTED_SECONDS);
+        let redirects = self.redirects.0.lock();
+        let migrations = redirects.iter().filter_map(|(&model, (target, sources))| {
+            migration::compare(model, &rules.controller, rules.shared.controllers.get(target)?, sources)
+        });
+        let [renewals_total, renewals_refused_total, renewals_failed_total] =
+            self.renewals_total.each_ref().map(|count| count.load(Relaxed));
         let ended = self.connections_ended.load(Relaxed);
         let connections_total = self.connections_total.load(Relaxed);
         TrafficStatus {
@@ -145,7 +205,12 @@ impl Traffic {
             discharge_failures_total: self.discharge_failures_total.load(Relaxed),
             grants_issued_total: self.grants_issued_total.load(Relaxed),
             consumers,
-            unadmitted: unadmitted.values().cloned().collect(),
+            unadmitted,
+            renewals_total,
+            renewals_refused_total,
+            renewals_failed_total,
+            lost_access,
+            migrations: migrations.collect(),
         }
     }
 }

@@ -17,7 +17,9 @@ pub fn sections(status: &Status) -> Vec<Section> {
         controllers,
         addresses,
         consumers,
+        lost_access,
         unadmitted,
+        migrations,
         services,
         links,
         sites,
@@ -115,6 +117,47 @@ fn consumers(status: &Status) -> Section {
         })
     });
     section("Consumers", &["Controller", "Offer", "Grant", "User", "From", "Open", "Active", "Label"], rows)
+}
+
+fn lost_access(status: &Status) -> Section {
+    let rows = status.controllers.iter().flat_map(|controller| {
+        controller.traffic.lost_access.iter().map(|refused| {
+            vec![
+                Cell::text(&controller.name),
+                Cell::code(joined(refused.consumer.offer)),
+                Cell::text(joined(&refused.consumer.user)),
+                Cell::code(refused.consumer.source),
+                Cell::text(ago(status, refused.last_seen)),
+            ]
+        })
+    });
+    let text = "The controller no longer lets these users consume these offers, so Juju stops their relations. \
+                If that is not meant, run `juju grant USER consume OFFER`.";
+    Section {
+        advice: vec![Advice { text: text.into(), snippet: None }],
+        ..section("Refused by the controller", &["Controller", "Offer", "User", "From", "Last seen"], rows)
+    }
+}
+
+fn migrations(status: &Status) -> Section {
+    let all =
+        || status.controllers.iter().flat_map(|c| c.traffic.migrations.iter().map(move |moved| (c, moved)));
+    let rows = all().map(|(from, moved)| {
+        vec![
+            Cell::code(moved.model),
+            Cell::text(&from.name),
+            Cell::text(&moved.to),
+            Cell::text(joined(&moved.lacks)),
+        ]
+    });
+    let advice = all().map(|(_, moved)| Advice {
+        text: format!("For model {}, set these under [controllers.{}]:", moved.model, moved.to),
+        snippet: Some(moved.lines.clone()),
+    });
+    Section {
+        advice: advice.collect(),
+        ..section("Migrated models", &["Model", "From", "To", "Lacks"], rows)
+    }
 }
 
 fn unadmitted(status: &Status) -> Section {

@@ -1,5 +1,6 @@
 mod ambiguity;
 mod go;
+mod renewal;
 mod sessions;
 mod transcripts;
 
@@ -9,7 +10,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::workload::Findings;
-use super::{Event, Path, Rules, Session, SharedRules, Verdict, Witness};
+use super::{Event, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRules, Verdict, Witness};
 use crate::config;
 use crate::juju::json::Json;
 use crate::juju::macaroon;
@@ -90,15 +91,21 @@ fn stamped(request: &str, token: &str) -> String {
     format!("{json}\n")
 }
 
-/// The reasons of the refusals.
+/// The reasons of the refusals, how renewals ended, and the cache.
 #[derive(Default)]
-struct Seen(Vec<&'static str>);
+struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache);
 
 impl Witness for Seen {
     fn saw(&mut self, event: Event<'_>) {
-        if let Event::Refused(refusal) = event {
-            self.0.push(refusal.reason.0);
+        match event {
+            Event::Refused(refusal) => self.0.push(refusal.reason.0),
+            Event::Renewal(outcome, _) => self.1.push(outcome),
+            _ => {}
         }
+    }
+
+    fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {
+        work(&mut self.2);
     }
 
     fn may_try_login(&mut self) -> bool {
@@ -109,11 +116,16 @@ impl Witness for Seen {
 struct Conversation {
     session: Session,
     seen: Seen,
+    now: SystemTime,
 }
 
 impl Conversation {
     fn new(rules: Arc<Rules>, path: Path) -> Self {
-        Self { session: Session::new(rules, path, [127, 0, 0, 1].into()), seen: Seen::default() }
+        Self {
+            session: Session::new(rules, path, [127, 0, 0, 1].into()),
+            seen: Seen::default(),
+            now: SystemTime::UNIX_EPOCH,
+        }
     }
 
     fn logged_in(rules: Arc<Rules>, path: Path) -> Self {
@@ -124,11 +136,11 @@ impl Conversation {
     }
 
     fn request(&mut self, text: &str) -> Verdict {
-        self.session.request(text.as_bytes(), SystemTime::UNIX_EPOCH, &mut self.seen)
+        self.session.request(text.as_bytes(), self.now, &mut self.seen)
     }
 
     fn reply(&mut self, text: &str) -> Verdict {
-        self.session.reply(text.as_bytes(), SystemTime::UNIX_EPOCH, &mut self.seen)
+        self.session.reply(text.as_bytes(), self.now, &mut self.seen)
     }
 
     fn call(&mut self, id: u64, facade: &str, method: &str) -> Verdict {
@@ -148,7 +160,10 @@ impl Conversation {
     fn refused(&mut self, request: &str) -> (&'static str, String) {
         match self.request(request) {
             Verdict::Answer(answer) => {
-                (self.seen.0.pop().unwrap(), parsed(&answer)["error-code"].as_str().unwrap().to_owned())
+                let answer = parsed(&answer);
+                let code =
+                    answer.get("error-code").unwrap_or(&answer["response"]["results"][0]["error"]["code"]);
+                (self.seen.0.pop().unwrap(), code.as_str().unwrap().to_owned())
             }
             other => panic!("not refused: {other:?}"),
         }

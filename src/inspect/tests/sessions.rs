@@ -144,3 +144,71 @@ fn a_changed_advertise_wakes_the_updater_once_whether_or_not_it_is_waiting() {
     assert_eq!(busy.call(3, "NotifyWatcher", "Next"), Verdict::Answer(woken.into()));
     assert_eq!(busy.call(4, "NotifyWatcher", "Next"), Verdict::Forward);
 }
+
+#[test]
+fn a_refused_offer_watch_fails_in_each_item_with_a_challenge_that_holds_no_macaroon() {
+    let request = json!({"request-id": 9, "type": "CrossModelRelations", "request": "WatchOfferStatus",
+        "params": {"args": [{"offer-uuid": OFFER}, {"offer-uuid": OFFER}]}});
+    let Verdict::Answer(answer) = related().request(&request.to_string()) else { panic!() };
+    let message = super::super::grants::no_grant().message();
+    let result = json!({"error": {"message": message, "code": "macaroon discharge required"}});
+    assert_eq!(parsed(&answer), json!({"request-id": 9, "response": {"results": [result, result]}}));
+}
+
+#[test]
+fn only_the_firewaller_may_be_early() {
+    let request = |method: &str| {
+        json!({"request-id": 9, "type": "CrossModelRelations", "request": method,
+            "params": {"changes": [{"macaroons": [null]}]}})
+        .to_string()
+    };
+    assert_eq!(
+        related().refused(&request("PublishIngressNetworkChanges")),
+        ("not_registered", "try again".into())
+    );
+    assert_eq!(related().refused(&request("PublishRelationChanges")), ("malformed", DENIED.into()));
+}
+
+#[test]
+fn juju_login_raises_no_alarm_and_is_shown_no_models() {
+    let mut user = Conversation::new(rules(&configuration("user_logins = true")), Path::Controller);
+    assert!(
+        matches!(user.call(7, "Admin", "LoginWithSessionToken"), Verdict::Answer(text) if text.contains(DENIED))
+    );
+    user.request(&line(CONSUME_DETAILS, 0));
+    user.reply(&line(CONSUME_DETAILS, 1));
+    for (method, list) in [("ListModels", "user-models"), ("ListModelSummaries", "results")] {
+        let Verdict::Answer(answer) = user.call(8, "ModelManager", method) else { panic!() };
+        assert_eq!(parsed(&answer), json!({"request-id": 8, "response": {list: []}}));
+    }
+    assert_eq!(user.seen.0, [""; 0]);
+}
+
+#[test]
+fn an_admitted_grant_matches_the_user_in_any_case_and_ends_when_its_entry_changes() {
+    let id = "a".repeat(32);
+    let admitting = |offer: &str| {
+        let entry =
+            format!("{{ fingerprint = '{id}', model = '{MODEL}', offer = '{offer}', user = 'Alice' }}");
+        Conversation::logged_in(rules(&configuration(&format!("admitted = [{entry}]"))), model_path())
+    };
+    let request =
+        registration(&Grant { id: id.clone(), admitted: true, ..grant() }).replace("alice", "Alice");
+    assert_eq!(admitting(OFFER).request(&request), Verdict::Forward);
+    assert_eq!(admitting(STRANGE_UUID).refused(&request), ("revoked_grant", DENIED.into()));
+}
+
+#[test]
+fn a_watcher_is_forgotten_only_when_the_controller_has_stopped_it() {
+    let mut conversation = related();
+    conversation.request(&stamped(&line(RELATION, 4), &TOKEN));
+    conversation.reply(&line(RELATION, 5));
+    let watcher = conversation.session.watched_offers.keys().next().unwrap().clone();
+    for (error, still_watched) in [("unknown watcher id", 1), ("", 0)] {
+        let stop =
+            json!({"request-id": 9, "type": "RemoteRelationWatcher", "request": "Stop", "id": watcher});
+        assert_eq!(conversation.request(&stop.to_string()), Verdict::Forward);
+        conversation.reply(&json!({"request-id": 9, "error": error, "response": {}}).to_string());
+        assert_eq!(conversation.session.watched_offers.len(), still_watched);
+    }
+}

@@ -7,7 +7,8 @@ const ON_A_MODEL: [&str; 4] = [RELATION, OTHER_CALLS, DISCHARGE_V1, DISCHARGE_V2
 
 /// Returns each reply that was changed, before and after. Every request must pass as it is.
 fn replay(lines: &str, extra: &str, path: Path, token: Option<&str>) -> Vec<(Value, Value)> {
-    let mut conversation = Conversation::new(rules(&configuration(extra)), path);
+    // The recorded consumers made their own discharge requests.
+    let mut conversation = Conversation::new(rules(&configuration(&format!("renew = false\n{extra}"))), path);
     let mut changed = Vec::new();
     for (is_request, text) in transcript(lines) {
         if is_request {
@@ -87,7 +88,9 @@ fn without_a_grant_every_call_that_has_macaroons_is_refused() {
     assert_eq!(with_macaroons.len(), 16);
     let mut conversation = Conversation::logged_in(rules(&configuration("")), model_path());
     for (_, request) in with_macaroons {
-        assert_eq!(conversation.refused(&request), ("no_grant", "unauthorized access".into()));
+        let shows_in_status = request.contains("WatchOfferStatus");
+        let code = if shows_in_status { "macaroon discharge required" } else { "unauthorized access" };
+        assert_eq!(conversation.refused(&request), ("no_grant", code.into()));
     }
 }
 

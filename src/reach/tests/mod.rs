@@ -39,6 +39,7 @@ fn controller(addresses: &[&str]) -> Controller {
         entrances: Entrances::default(),
         auth: Auth::Enforce,
         user_logins: false,
+        renew: true,
         allow_offers: None,
         allow_from: None,
         proxy: None,

@@ -1,0 +1,83 @@
+//! The calls in flight on one connection. A reply does not name its method, so it is matched by id.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Pass;
+use super::methods::Method;
+use super::renewal::Repeatable;
+use crate::juju::OfferUuid;
+
+pub(super) struct Call {
+    pub method: &'static Method,
+    /// One for each item.
+    pub passes: Vec<Arc<Pass>>,
+    /// Of the relation watcher whose next event it waits for.
+    pub watched_offer: Option<OfferUuid>,
+    /// The relation watcher that it stops.
+    pub stopped_watcher: Option<String>,
+    pub repeatable: Option<Box<Repeatable>>,
+    /// The consumer already has our answer.
+    pub is_answered: bool,
+}
+
+impl Call {
+    pub fn new(method: &'static Method) -> Self {
+        Self {
+            method,
+            passes: Vec::new(),
+            watched_offer: None,
+            stopped_watcher: None,
+            repeatable: None,
+            is_answered: false,
+        }
+    }
+
+    fn size(&self) -> usize {
+        self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    by_id: BTreeMap<u64, Call>,
+    held: usize,
+}
+
+impl Calls {
+    pub fn insert(&mut self, id: u64, call: Call) {
+        self.held += call.size();
+        self.held -= self.by_id.insert(id, call).map_or(0, |old| old.size());
+    }
+
+    pub fn remove(&mut self, id: u64) -> Option<Call> {
+        self.by_id.remove(&id).inspect(|call| self.held -= call.size())
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Call> {
+        self.by_id.get(&id)
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// The bytes of the requests that are kept to be repeated.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    pub fn any(&self, test: impl Fn(&Call) -> bool) -> bool {
+        self.by_id.values().any(test)
+    }
+
+    /// Marks the chosen calls that still await an answer as answered, and returns their ids.
+    pub fn answer(&mut self, is_chosen: impl Fn(&Call) -> bool) -> Vec<u64> {
+        let chosen = self.by_id.iter_mut().filter(|(_, call)| !call.is_answered && is_chosen(call));
+        let mark = |(&id, call): (&u64, &mut Call)| {
+            call.is_answered = true;
+            id
+        };
+        chosen.map(mark).collect()
+    }
+}

@@ -1,0 +1,121 @@
+//! What one controller's connections remember of renewals. Each table is bounded, and losing an entry costs
+//! at most a renewal.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_lc_rs::digest;
+use lru::LruCache;
+
+use crate::inspect::Pass;
+use crate::juju::macaroon::ThirdPartyCaveat;
+
+/// Some 50 MiB when full.
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(32_768).unwrap();
+/// Juju's own lifetime for a challenge and its discharge.
+pub const LIFETIME: Duration = Duration::from_secs(180);
+/// Outlasts the minute that Juju's slowest worker waits before it restarts.
+const FAILURES_REMEMBERED: Duration = Duration::from_secs(600);
+
+/// A digest, so that a key has one size whatever a peer sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key([u8; 32]);
+
+/// A challenge with its bound discharge.
+pub struct Renewed {
+    /// The JSON array.
+    pub macaroons: String,
+    /// What they were let through on.
+    pub pass: Arc<Pass>,
+}
+
+#[derive(Default)]
+pub struct RenewalCache {
+    renewed: Expiring<Key, Arc<Renewed>>,
+    /// Renewals in a row that the controller did not accept, for a relation and method.
+    failures: Expiring<(Key, &'static str), u32>,
+    /// Whose challenges were passed on. A discharge request itself names nobody.
+    passed_on: Expiring<Key, Arc<Pass>>,
+}
+
+impl Key {
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let mut context = digest::Context::new(&digest::SHA256);
+        for part in parts {
+            context.update(&part.len().to_le_bytes());
+            context.update(part);
+        }
+        let mut key = [0; 32];
+        key.copy_from_slice(context.finish().as_ref());
+        Self(key)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn of_caveat(caveat: &ThirdPartyCaveat) -> Self {
+        Self::of(&[&caveat.id, &caveat.payload])
+    }
+}
+
+impl RenewalCache {
+    pub(super) fn get(&mut self, key: Key, now: SystemTime) -> Option<Arc<Renewed>> {
+        self.renewed.get(&key, now)
+    }
+
+    pub(super) fn insert(&mut self, key: Key, renewed: Arc<Renewed>, until: SystemTime, now: SystemTime) {
+        self.renewed.insert(key, renewed, until, now);
+    }
+
+    pub(super) fn remove(&mut self, key: Key) {
+        self.renewed.0.pop(&key);
+    }
+
+    /// Returns how many there have now been in a row.
+    pub(super) fn count_failure(&mut self, subject: Key, method: &'static str, now: SystemTime) -> u32 {
+        let count = self.failures.get(&(subject, method), now).unwrap_or(0).saturating_add(1);
+        self.failures.insert((subject, method), count, now + FAILURES_REMEMBERED, now);
+        count
+    }
+
+    pub(super) fn clear_failures(&mut self, subject: Key, method: &'static str) {
+        self.failures.0.pop(&(subject, method));
+    }
+
+    pub(in crate::inspect) fn note_passed_on(
+        &mut self,
+        caveat: &ThirdPartyCaveat,
+        pass: Arc<Pass>,
+        now: SystemTime,
+    ) {
+        self.passed_on.insert(Key::of_caveat(caveat), pass, now + LIFETIME, now);
+    }
+
+    /// On whose call the challenge with this caveat was passed on.
+    pub fn take_passed_on(&mut self, caveat: &ThirdPartyCaveat) -> Option<Arc<Pass>> {
+        self.passed_on.0.pop(&Key::of_caveat(caveat)).map(|(pass, _)| pass)
+    }
+}
+
+struct Expiring<K, V>(LruCache<K, (V, SystemTime)>);
+
+impl<K: std::hash::Hash + Eq, V> Default for Expiring<K, V> {
+    fn default() -> Self {
+        Self(LruCache::sparse(CAPACITY))
+    }
+}
+
+impl<K: std::hash::Hash + Eq, V: Clone> Expiring<K, V> {
+    fn get(&mut self, key: &K, now: SystemTime) -> Option<V> {
+        self.0.get(key).filter(|(_, until)| now < *until).map(|(value, _)| value.clone())
+    }
+
+    fn insert(&mut self, key: K, value: V, until: SystemTime, now: SystemTime) {
+        while self.0.peek_lru().is_some_and(|(_, (_, until))| *until <= now) {
+            self.0.pop_lru();
+        }
+        self.0.put(key, (value, until));
+    }
+}

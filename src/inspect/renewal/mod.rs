@@ -1,0 +1,308 @@
+//! Renewing a consumer's macaroons for it: take the challenge, have it discharged, and repeat the call.
+//!
+//! Juju suspends a relation if the consumer's own discharge request fails for any reason. When the gateway
+//! makes that request, the worst that a fault can cost is a reconnect.
+
+mod cache;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+pub use cache::RenewalCache;
+
+use self::cache::{Key, Renewed};
+use super::calls::Call;
+use super::methods::Item;
+use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants};
+use crate::juju::ModelUuid;
+use crate::juju::envelope::{self, DISCHARGE_REQUIRED, UNAUTHORIZED};
+use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::macaroon::{Challenge, Macaroon};
+
+/// So many renewals in a row may fail to help before the consumer gets the challenge and tries for itself.
+const MAX_FAILURES: u32 = 3;
+/// Juju's challenges take under 5 KiB.
+const MAX_CHALLENGE_REPLY: usize = 64 << 10;
+/// Renewed macaroons are dropped this long before they expire, so that they are good when they arrive.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(2);
+
+/// How a discharge request ended.
+pub enum Discharge {
+    /// With the body of the answer.
+    Issued(Vec<u8>),
+    Refused,
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RenewalOutcome {
+    Renewed,
+    /// The user has lost access to the offer.
+    Refused,
+    /// No node answered, or the controller did not accept its own discharge.
+    Failed,
+}
+
+/// A one-item call, kept until it is answered in case it has to be repeated.
+pub(super) struct Repeatable {
+    request: String,
+    /// Where in `request` the consumer's macaroons are.
+    macaroons: Range<usize>,
+    offer_argument: String,
+    /// The holder, and the offer or relation.
+    subject: Key,
+    /// Of its renewed macaroons.
+    key: Key,
+    state: State,
+}
+
+enum State {
+    SentAsItCame,
+    SentWithCached,
+    /// With the reply that held the challenge.
+    Renewing(Challenge, String),
+    Repeated,
+}
+
+impl Repeatable {
+    /// `item` was parsed from `request`. Returns `None` if it has no macaroons.
+    pub fn new(
+        request: &str,
+        item: &mut Object<'_>,
+        kind: Item,
+        model: ModelUuid,
+        pass: &Pass,
+        connection: u64,
+    ) -> Result<Option<Self>, Malformed> {
+        let offer_argument = item.text("offer-uuid")?.into_owned();
+        let relation = match kind {
+            Item::Offer | Item::Endpoint => "".into(),
+            Item::SecretUri => item.text("uri")?,
+            Item::Relation | Item::Egress | Item::Settings | Item::Networks => item.text("relation-token")?,
+        };
+        let Some(text) = item.field("macaroons")?.and_then(|list| list.unopened()) else { return Ok(None) };
+        let Some(macaroons) = range_in(request, text) else { return Ok(None) };
+
+        let subject = Key::of(&[
+            pass.grant().map_or("", |grant| &grant.id).as_bytes(),
+            pass.user().unwrap_or_default().as_bytes(),
+            model.as_bytes(),
+            pass.offer().as_ref().map_or(&[], |offer| offer.as_bytes()),
+            &[u8::from(matches!(kind, Item::Offer | Item::Endpoint))],
+            relation.as_bytes(),
+        ]);
+        let key = match (pass.grant(), kind) {
+            (None, _) => Key::of(&[subject.as_bytes(), text.as_bytes(), &connection.to_le_bytes()]),
+            // A secret can move to another relation, which only the macaroons would show.
+            (Some(_), Item::SecretUri) => Key::of(&[subject.as_bytes(), text.as_bytes()]),
+            (Some(_), _) => subject,
+        };
+        let (request, state) = (request.to_owned(), State::SentAsItCame);
+        Ok(Some(Self { request, macaroons, offer_argument, subject, key, state }))
+    }
+
+    pub fn size(&self) -> usize {
+        self.request.len()
+    }
+
+    pub fn is_renewing(&self) -> bool {
+        matches!(self.state, State::Renewing(..))
+    }
+
+    fn with(&self, macaroons: &str) -> String {
+        [&self.request[..self.macaroons.start], macaroons, &self.request[self.macaroons.end..]].concat()
+    }
+}
+
+impl Session {
+    /// The request with macaroons that were renewed for an earlier call, if there are any.
+    pub(super) fn with_cached_macaroons(
+        &mut self,
+        call: &mut Call,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Result<Option<String>, Refusal> {
+        let Some(repeatable) = &mut call.repeatable else { return Ok(None) };
+        let mut found = None;
+        witness.with_renewals(&mut |cache| found = cache.get(repeatable.key, now));
+        let Some(renewed) = found else { return Ok(None) };
+        // With no grant, only the discharge says whose call this is, and the rules may have changed since.
+        if renewed.pass.grant().is_none() {
+            renewed.pass.check_policy(&self.rules)?;
+            call.passes = vec![renewed.pass.clone()];
+        }
+        repeatable.state = State::SentWithCached;
+        Ok(Some(repeatable.with(&renewed.macaroons)))
+    }
+
+    /// Takes the reply to a call. Returns `None` if it goes to the consumer as any other would.
+    pub(super) fn intercept_challenge(
+        &self,
+        id: u64,
+        call: &mut Call,
+        reply: &str,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Option<Verdict> {
+        let (method, repeatable) = (call.method.name, call.repeatable.as_mut()?);
+        let (subject, key) = (repeatable.subject, repeatable.key);
+        let is_error = |code| reply.len() <= MAX_CHALLENGE_REPLY && reply.contains(code);
+        let challenge = is_error(DISCHARGE_REQUIRED).then(|| challenge_in(reply).ok().flatten()).flatten();
+        let Some(challenge) = challenge else {
+            // The same macaroons would be denied again, where the consumer's own would earn a challenge.
+            let is_denied = !matches!(repeatable.state, State::SentAsItCame) && is_error(UNAUTHORIZED);
+            witness.with_renewals(&mut |cache| {
+                cache.clear_failures(subject, method);
+                if is_denied {
+                    cache.remove(key);
+                }
+            });
+            return None;
+        };
+        if !matches!(repeatable.state, State::SentAsItCame) {
+            witness.with_renewals(&mut |cache| cache.remove(key));
+        }
+        if matches!(repeatable.state, State::Repeated) {
+            let detail = "the controller did not accept the macaroons that it had just renewed";
+            return self.fail_renewal(id, call, detail, now, witness);
+        }
+        if !challenge.is_local() {
+            return None;
+        }
+        let target = challenge.caveat.discharge_target();
+        repeatable.state = State::Renewing(challenge, reply.to_owned());
+        Some(Verdict::Renew { id, target })
+    }
+
+    /// Ends what [`Verdict::Renew`] began. The verdict is as on a request.
+    pub fn discharged(
+        &mut self,
+        id: u64,
+        discharge: Discharge,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Verdict {
+        let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
+        let state = call.repeatable.as_mut().map(|it| std::mem::replace(&mut it.state, State::Repeated));
+        let (Some(State::Renewing(challenge, reply)), Path::Model(model)) = (state, self.path) else {
+            self.in_flight.insert(id, call);
+            return Verdict::Discard;
+        };
+        let verdict = match discharge {
+            Discharge::Issued(answer) => match challenge.complete(&answer) {
+                Ok(macaroons) => match self.repeat(&mut call, macaroons, model, now, witness) {
+                    Ok(request) => {
+                        self.in_flight.insert(id, call);
+                        return Verdict::Rewrite(request);
+                    }
+                    Err(refusal) => {
+                        witness.saw(Event::Refused(&refusal));
+                        Some(Verdict::Answer(refusal.reply_to_call(id, call.method, 1)))
+                    }
+                },
+                Err(malformed) => {
+                    let detail = format!("the controller's discharge is unreadable: {malformed}");
+                    self.fail_renewal(id, &call, &detail, now, witness)
+                }
+            },
+            Discharge::Refused => {
+                call.passes
+                    .iter()
+                    .for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Refused, pass)));
+                None
+            }
+            Discharge::Unanswered => {
+                call.passes.iter().for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Failed, pass)));
+                let refusal =
+                    renewal_failed("no node of the controller answered the request to renew a macaroon");
+                witness.saw(Event::Refused(&refusal));
+                Some(Verdict::Answer(refusal.reply_to(id)))
+            }
+        };
+        verdict.unwrap_or_else(|| match self.pass_on(id, &reply, &call, now, witness) {
+            Verdict::Rewrite(edited) => Verdict::Answer(edited),
+            Verdict::Forward => Verdict::Answer(reply),
+            other => other,
+        })
+    }
+
+    /// Returns the request to send again.
+    fn repeat(
+        &mut self,
+        call: &mut Call,
+        macaroons: String,
+        model: ModelUuid,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Result<String, Refusal> {
+        let (Some(repeatable), [pass]) = (&call.repeatable, &call.passes[..]) else {
+            return Err(Malformed::Expected("one item").into());
+        };
+        let mut json = Json::parse(&macaroons)?;
+        let pair = json.array()?.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
+        let pass = grants::check_renewed(&pair, &repeatable.offer_argument, model, pass, &self.rules)?;
+        let until = keep_until(pair.iter().filter_map(Macaroon::expiry).min(), now);
+
+        call.passes = vec![pass.clone()];
+        self.remember(&call.passes, witness)?;
+        witness.saw(Event::Renewal(RenewalOutcome::Renewed, &pass));
+        let request = repeatable.with(&macaroons);
+        let renewed = Arc::new(Renewed { macaroons: macaroons.clone(), pass });
+        witness.with_renewals(&mut |cache| cache.insert(repeatable.key, renewed.clone(), until, now));
+        Ok(request)
+    }
+
+    /// `try again`, or `None` once that has been said too often and the consumer is to have the challenge.
+    fn fail_renewal(
+        &self,
+        id: u64,
+        call: &Call,
+        detail: &str,
+        now: SystemTime,
+        witness: &mut dyn Witness,
+    ) -> Option<Verdict> {
+        let (subject, mut failures) = (call.repeatable.as_ref()?.subject, 0);
+        witness.with_renewals(&mut |cache| failures = cache.count_failure(subject, call.method.name, now));
+        call.passes.iter().for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Failed, pass)));
+        (failures <= MAX_FAILURES).then(|| {
+            let refusal = renewal_failed(detail);
+            witness.saw(Event::Refused(&refusal));
+            Verdict::Answer(refusal.reply_to(id))
+        })
+    }
+}
+
+fn renewal_failed(detail: &str) -> Refusal {
+    Refusal::trouble("renewal_failed", detail)
+}
+
+/// The challenge in a reply's one result. Only that shows that the call had no effect.
+fn challenge_in(reply: &str) -> Result<Option<Challenge>, Malformed> {
+    let mut json = Json::parse(reply)?;
+    let reply = json.fields()?;
+    if envelope::is_failure(reply)? {
+        return Ok(None);
+    }
+    let Some(response) = reply.fields("response")? else { return Ok(None) };
+    let [result] = response.list("results")? else { return Ok(None) };
+    let Some(error) = result.fields()?.fields("error")? else { return Ok(None) };
+    if error.text("code")? != DISCHARGE_REQUIRED {
+        return Ok(None);
+    }
+    error.fields("info")?.map(Challenge::read).transpose()
+}
+
+/// Never longer than Juju's own lifetime, even if the controller's clock is ahead of ours.
+fn keep_until(expiry: Option<SystemTime>, now: SystemTime) -> SystemTime {
+    let life = expiry.map_or(cache::LIFETIME, |expiry| expiry.duration_since(now).unwrap_or_default());
+    let life = life.min(cache::LIFETIME);
+    now + life - EXPIRY_MARGIN.min(life / 4)
+}
+
+/// Where `part`, a slice of `whole`, lies in it.
+fn range_in(whole: &str, part: &str) -> Option<Range<usize>> {
+    let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
+    let range = start..start.checked_add(part.len())?;
+    whole.get(range.clone()).map(|_| range)
+}
