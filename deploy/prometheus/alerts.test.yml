@@ -40,6 +40,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: 'cmr_gateway_renewals_total{controller="prod", result="failed"}'
+        values: 0+4x20
+    alert_rule_test:
+      - {alertname: CmrGatewayRenewalsFailing, eval_time: 5m}
+      - alertname: CmrGatewayRenewalsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, controller: prod, result: failed}
+            exp_annotations: {summary: "prod does not renew macaroons, so its relations are stalled."}
+
+  - interval: 1m
+    input_series:
       - series: 'cmr_gateway_controller_addresses{controller="prod", state="unhealthy"}'
         values: 1x40
     alert_rule_test:

@@ -22,6 +22,13 @@ groups:
         annotations:
           summary: "A discharge for {{ $labels.controller }} failed. Look for suspended relations in juju status."
 
+      - alert: CmrGatewayRenewalsFailing
+        expr: increase(cmr_gateway_renewals_total{result="failed"}[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.controller }} does not renew macaroons, so its relations are stalled."
+
       - alert: CmrGatewayAddressUnhealthy
         expr: cmr_gateway_controller_addresses{state="unhealthy"} > 0
         for: 30m
