@@ -17,6 +17,7 @@ mod overload;
 mod refusals;
 mod relations;
 mod reload;
+mod replay;
 mod replicas;
 mod rewrites;
 mod routing;
