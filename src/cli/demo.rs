@@ -1,5 +1,7 @@
 //! `demo`: two simulated controllers and a real gateway. A line is printed only once it has been seen to be true.
 
+mod kill;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -13,7 +15,7 @@ use super::sim::Shutdown;
 use crate::files;
 use crate::gateway::Gateway;
 use crate::sim::{
-    Consumer, Data, Fault, Joined, Offer, Offerer, Port, Relation, Remote, Routes, Saas, SaasStatus, Server,
+    Consumer, Data, Joined, Offer, Offerer, Port, Relation, Remote, Routes, Saas, SaasStatus, Server,
     eventually,
 };
 use crate::telemetry::{LogFormat, start_logging};
@@ -57,6 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let demo = Demo::start(offerer).await?;
     let relation = demo.relate().await?;
     demo.renew(&relation).await?;
+    demo.kill_in_mid_renewal().await?;
     demo.lose_a_node(&relation).await?;
     demo.refuse_a_stranger().await?;
 
@@ -65,7 +68,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let counts = demo.consumer.counts();
     ensure!(counts.is_unharmed(), "the relation was harmed: {counts:?}");
-    println!("\nAll of that was checked as it happened, and the relation was never suspended.");
+    println!("\nAll of that was checked as it happened, and no relation was ever suspended.");
     if args.keep {
         demo.keep_running(&relation).await?;
     }
@@ -105,7 +108,7 @@ struct Demo {
     front: Remote,
     admin: Port,
     config: PathBuf,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Demo {
@@ -115,7 +118,8 @@ impl Demo {
         let (config, keys_dir) = (folder.path().join("cmr-gateway.toml"), folder.path().join("keys"));
         let admin = Port::reserve(Port::ANY_ON_LOOPBACK)?;
         files::create(&folder.path().join("prod-ca.pem"), offerer.ca_pem().as_bytes(), files::PUBLIC)?;
-        files::create(&config, controller_config(&offerer, admin.address()).as_bytes(), files::PUBLIC)?;
+        let text = controller_config(&offerer, admin.address(), Port::ANY_ON_LOOPBACK);
+        files::create(&config, text.as_bytes(), files::PUBLIC)?;
         Keys::init(&keys_dir)?;
         let gateway = Gateway::start(&config).await?;
 
@@ -124,7 +128,7 @@ impl Demo {
         let front = Remote::new(&routes, vec![GATEWAY_ADDRESS.into()], Keys::load(&keys_dir)?.ca_pem())?;
         let (offer, consumer) =
             (offerer.world().offers.remove(0), Consumer::new(routes.clone(), RESTART_DELAY));
-        Ok(Self { offerer, offer, consumer, routes, gateway, front, admin, config, _folder: folder })
+        Ok(Self { offerer, offer, consumer, routes, gateway, front, admin, config, folder })
     }
 
     async fn relate(&self) -> anyhow::Result<Relation> {
@@ -148,11 +152,14 @@ impl Demo {
     }
 
     async fn renew(&self, relation: &Relation) -> anyhow::Result<()> {
-        let before = self.consumer.counts().discharges;
+        let before = self.offerer.books().discharges;
         self.offerer.expire_macaroons();
         self.exchange(relation, "renewed").await?;
-        ensure!(self.consumer.counts().discharges > before, "no macaroon was renewed");
-        println!("  The macaroons expire and are renewed, grant included. Data still flows.");
+        ensure!(self.offerer.books().discharges > before, "no macaroon was renewed");
+        ensure!(self.consumer.counts().discharges == 0, "the consumer had to renew a macaroon itself");
+        println!(
+            "  The macaroons expire and are renewed by the gateway, unseen by the consumer. Data still flows."
+        );
         Ok(())
     }
 
@@ -173,12 +180,12 @@ impl Demo {
             json!({"offer-uuid": self.offer.uuid, "macaroons": [details["macaroon"]], "bakery-version": 3});
         let stranger = self.front.anonymous(Some(&self.offer.model_uuid)).await?;
         let fault = stranger.call_renewing("WatchOfferStatus", item).await.err();
-        let code = fault.context("a caller with no grant was let through")?.code;
+        let fault = fault.context("a caller with no grant was let through")?;
         ensure!(
-            code == Fault::UNAUTHORIZED && calls() == before,
+            fault.message.contains("no grant") && calls() == before,
             "the gateway did not refuse a caller itself"
         );
-        println!("  A caller with no grant gets \"{code}\". The controller never sees the call.");
+        println!("  A caller with no grant is refused, and told why. The controller never sees the call.");
         Ok(())
     }
 
@@ -241,7 +248,7 @@ impl Demo {
     }
 }
 
-fn controller_config(offerer: &Offerer, admin: SocketAddr) -> String {
+fn controller_config(offerer: &Offerer, admin: SocketAddr, listen: SocketAddr) -> String {
     let (uuid, addresses) = (offerer.uuid(), json!(offerer.addresses()));
     format!(
         r#"[admin]
@@ -252,7 +259,7 @@ uuid = "{uuid}"
 addresses = {addresses}
 ca_cert = "prod-ca.pem"
 advertise = ["{GATEWAY_ADDRESS}"]
-listen = "127.0.0.1:0"
+listen = "{listen}"
 user_logins = true
 "#
     )
