@@ -1,4 +1,5 @@
-//! Everything that the soak runs: a controller of three nodes, two gateways under one name, and a consumer.
+//! Everything that the soak runs: a controller of three nodes, one consumer that reaches it through two gateways
+//! under one name, and another that reaches it through a hub and a site.
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ use crate::harness::*;
 pub const NODES: usize = 3;
 pub const RELATIONS: usize = 500;
 const RELATIONS_PER_SAAS: usize = 5;
+/// Of the relations, those that go through the hub.
+const LINKED: usize = 200;
 /// Only a failure takes this long, however busy the machine.
 const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -24,13 +27,22 @@ pub struct Estate {
     pub veteran: Gateway,
     /// From the consumer to the veteran.
     pub front_cable: Cable,
-    /// The replica that is killed and restarted.
-    pub spare: Gateway,
-    pub consumer: Consumer,
+    /// By [`Role`].
+    mortals: [Gateway; 3],
+    consumers: [Consumer; 2],
     /// With the data that the offerer should come to hold.
     relations: Vec<(Relation, Data)>,
     edits: u64,
-    _ports: [Port; 2],
+    _ports: [Port; 4],
+}
+
+/// The processes that are killed and restarted.
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// The veteran's replica.
+    Spare,
+    Hub,
+    Site,
 }
 
 impl Estate {
@@ -40,27 +52,42 @@ impl Estate {
         dns.set("nodes.test", &["127.0.0.1"]);
         let addresses: Vec<_> =
             node_cables.iter().map(|cable| format!("nodes.test:{}", cable.address().port())).collect();
-        let config = |port: &Port| {
-            controller_at(
-                "prod",
-                &offerer,
-                &addresses,
-                &format!("listen = '{}'\n{}", port.address(), dns.table()),
-            )
+        let ports = [(); 4].map(|()| Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+        let [at_veteran, at_spare, for_sites, at_hub] = ports.each_ref().map(Port::address);
+        let config = |entrance: String| {
+            controller_at("prod", &offerer, &addresses, &format!("{entrance}\n{}", dns.table()))
         };
-        let ports = [(); 2].map(|()| Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
-        let (veteran, folder) = (Gateway::start(&config(&ports[0])).await, Folder::empty());
-        folder.configure(&format!("keys_dir = {:?}\n{}", veteran.folder.path("keys"), config(&ports[1])));
-        let spare = Gateway::start_in(folder, "info").await;
+        let veteran = Gateway::start(&config(format!("listen = '{at_veteran}'"))).await;
+        let replica = |config: String| {
+            let folder = Folder::empty();
+            folder.configure(&format!("keys_dir = {:?}\n{config}", veteran.folder.path("keys")));
+            folder
+        };
+        let spare = Gateway::start_in(replica(config(format!("listen = '{at_spare}'"))), "info").await;
+        let hub = format!(
+            "[hub]\nlisten = '{for_sites}'\nadvertise = ['{for_sites}']\n[hub.sites.dc1.ports]\nprod = '{at_hub}'\n"
+        );
+        let hub = Gateway::start(&hub).await;
+        let site =
+            replica(config("links = ['public']".into()) + "[links.public]\ninvitation = 'public.invite'\n");
+        hub.folder
+            .succeed(&["invite", "dc1", "--output", site.path("public.invite").to_str().unwrap()])
+            .await;
+        let site = Gateway::start_in(site, "info").await;
 
-        let (routes, front_cable) = (Routes::default(), Cable::to(ports[0].address()));
-        routes.add("prod.test:17070", front_cable.address());
-        routes.add("prod.test:17070", ports[1].address());
-        let consumer = Consumer::new(routes, Duration::from_secs(1));
+        let front_cable = Cable::to(at_veteran);
+        let consumers = [&[front_cable.address(), at_spare][..], &[at_hub]].map(|sockets| {
+            let routes = Routes::default();
+            sockets.iter().for_each(|&socket| routes.add("prod.test:17070", socket));
+            Consumer::new(routes, Duration::from_secs(1))
+        });
         let details = veteran.folder.grant("prod", OFFER_URL, &[]).await;
         offerer.expire_macaroons();
+        // Every relation then needs a discharge for the very call that would suspend it.
+        offerer.edit(|world| world.expires_relation_macaroons = true);
         let mut relations = Vec::new();
-        for _ in 0..RELATIONS / RELATIONS_PER_SAAS {
+        while relations.len() < RELATIONS {
+            let consumer = &consumers[usize::from(relations.len() < LINKED)];
             let (saas, data) = (consumer.consume(&details).unwrap(), Data::of_unit_at("192.168.0.7"));
             relations.extend((0..RELATIONS_PER_SAAS).map(|_| (saas.relate(data.clone()), data.clone())));
         }
@@ -70,8 +97,8 @@ impl Estate {
             dns,
             veteran,
             front_cable,
-            spare,
-            consumer,
+            mortals: [spare, hub, site],
+            consumers,
             relations,
             edits: 0,
             _ports: ports,
@@ -103,44 +130,67 @@ impl Estate {
         self.await_that("all data to converge", || self.relations.iter().all(is_level)).await;
     }
 
-    /// Breaks every connection, and returns once the consumer has got this far into registering anew.
+    /// Breaks every connection, and returns once the controller has given so many of the discharges that follow.
     pub async fn start_reconnecting(&self, discharges: u64) {
-        let goal = self.consumer.counts().discharges + discharges;
+        let goal = self.offerer.books().discharges + discharges;
+        self.offerer.expire_macaroons();
         self.node_cables.iter().for_each(Cable::break_connections);
-        self.await_that("the consumer to reconnect", || self.consumer.counts().discharges >= goal).await;
+        self.await_that("the consumers to reconnect", || self.offerer.books().discharges >= goal).await;
     }
 
-    pub async fn stop_spare(&mut self, signal: Signal) {
-        self.spare.signal(signal);
-        let exit = tokio::time::timeout(PATIENCE, self.spare.process.wait()).await.unwrap().unwrap();
+    pub fn gateway(&self, role: Role) -> &Gateway {
+        &self.mortals[role as usize]
+    }
+
+    pub async fn stop(&mut self, role: Role, signal: Signal) {
+        let gateway = &mut self.mortals[role as usize];
+        gateway.signal(signal);
+        let exit = tokio::time::timeout(PATIENCE, gateway.process.wait()).await.unwrap().unwrap();
         assert_eq!(exit.success(), signal == Signal::TERM, "{exit}");
     }
 
-    pub async fn start_spare(&mut self) {
-        self.spare = Gateway::start_in(self.spare.folder.clone(), "info").await;
+    pub async fn restart(&mut self, role: Role) {
+        self.mortals[role as usize] = Gateway::start_in(self.gateway(role).folder.clone(), "info").await;
     }
 
-    /// What the veteran uses when it carries every relation, once it has at most this many descriptors.
+    /// Those of the consumer with direct routes, and of the one behind the hub.
+    pub fn counts(&self) -> [Counts; 2] {
+        self.consumers.each_ref().map(Consumer::counts)
+    }
+
+    /// Any suspension fails the soak, and so does a failed discharge, which on another call would have been one.
+    pub fn assert_unharmed(&self) {
+        for consumer in &self.consumers {
+            assert_eq!(consumer.take_failed_discharges(), [].into(), "failed discharges");
+            assert_unharmed(consumer);
+            assert_eq!(
+                consumer.counts().updaters_ended,
+                0,
+                "a consumer no longer follows the gateway's addresses"
+            );
+        }
+    }
+
+    /// What the veteran uses when it carries all of its consumer's relations, once it has at most this many descriptors.
     pub async fn measure(&mut self, most_descriptors: usize) -> Usage {
-        self.stop_spare(Signal::TERM).await;
+        self.stop(Role::Spare, Signal::TERM).await;
         self.converge().await;
         let usage = || Usage::of(self.veteran.process.id().unwrap());
         let what = format!("the descriptors to fall from {} to {most_descriptors}", usage().descriptors);
         self.await_that(&what, || usage().descriptors <= most_descriptors).await;
         let usage = usage();
-        self.start_spare().await;
+        self.restart(Role::Spare).await;
         usage
     }
 
     /// What a gateway at rest needs: two for each connection, and a few for itself and its health checks.
-    pub const DESCRIPTORS_AT_REST: usize = 2 * (RELATIONS / RELATIONS_PER_SAAS + 1) + 20;
+    pub const DESCRIPTORS_AT_REST: usize = 2 * ((RELATIONS - LINKED) / RELATIONS_PER_SAAS + 1) + 20;
 
     async fn await_that(&self, what: &str, condition: impl Fn() -> bool) {
         let deadline = Instant::now() + PATIENCE;
         while !condition() {
-            let counts = self.consumer.counts();
-            assert_eq!((counts.terminations, counts.losses), (0, 0), "terminations and losses");
-            assert!(Instant::now() < deadline, "gave up waiting for {what}: {counts:?}");
+            self.assert_unharmed();
+            assert!(Instant::now() < deadline, "gave up waiting for {what}: {:?}", self.counts());
             sleep(Duration::from_millis(20)).await;
         }
     }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::estate::{Estate, NODES};
+use super::estate::{Estate, NODES, Role};
 use crate::harness::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,12 +18,16 @@ pub enum Trouble {
     ConsumerCutOff,
     GatewayKilled,
     GatewayRestarted,
+    HubKilled,
+    HubRestarted,
+    SiteKilled,
+    SiteRestarted,
     Reloaded,
     DnsLost,
 }
 
 impl Trouble {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 13] = [
         Self::NodeKilled,
         Self::ControllerKilled,
         Self::NodeCutOff,
@@ -31,6 +35,10 @@ impl Trouble {
         Self::ConsumerCutOff,
         Self::GatewayKilled,
         Self::GatewayRestarted,
+        Self::HubKilled,
+        Self::HubRestarted,
+        Self::SiteKilled,
+        Self::SiteRestarted,
         Self::Reloaded,
         Self::DnsLost,
     ];
@@ -57,22 +65,27 @@ impl Trouble {
                 last(estate, brief).await;
                 estate.front_cable.set_silent(false);
             }
-            Self::GatewayKilled | Self::GatewayRestarted => {
-                estate
-                    .stop_spare(if self == Self::GatewayKilled { Signal::KILL } else { Signal::TERM })
-                    .await;
-                last(estate, brief).await;
-                estate.start_spare().await;
-            }
+            Self::GatewayKilled => stop(estate, Role::Spare, Signal::KILL, brief).await,
+            Self::GatewayRestarted => stop(estate, Role::Spare, Signal::TERM, brief).await,
+            Self::HubKilled => stop(estate, Role::Hub, Signal::KILL, brief).await,
+            Self::HubRestarted => stop(estate, Role::Hub, Signal::TERM, brief).await,
+            Self::SiteKilled => stop(estate, Role::Site, Signal::KILL, brief).await,
+            Self::SiteRestarted => stop(estate, Role::Site, Signal::TERM, brief).await,
             Self::Reloaded => {
                 let id = uuid::Uuid::from_u128(random.u128(..));
-                tokio::join!(reload(&estate.veteran, id), reload(&estate.spare, id));
+                tokio::join!(reload(&estate.veteran, id), reload(estate.gateway(Role::Spare), id));
             }
             // Longer than the TTL.
             Self::DnsLost => last(estate, brief + Duration::from_secs(1)).await,
         }
         estate.dns.set_outage(None);
     }
+}
+
+async fn stop(estate: &mut Estate, role: Role, signal: Signal, outage: Duration) {
+    estate.stop(role, signal).await;
+    last(estate, outage).await;
+    estate.restart(role).await;
 }
 
 async fn kill(estate: &mut Estate, nodes: std::ops::Range<usize>, outage: Duration) {
