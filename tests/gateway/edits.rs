@@ -35,7 +35,7 @@ async fn revoking_a_grant_closes_its_connections_and_no_others() {
     assert_eq!(gateway.folder.read("cmr-gateway.toml"), before);
     assert!(gateway.folder.succeed(&["revoke", "--id", &id.to_uppercase()]).await.contains("now revoked"));
     until("the connection to close", || !doomed.is_open()).await;
-    assert_eq!(scene.watch_offer(&details["macaroon"]).await.unwrap_err().code, Fault::UNAUTHORIZED);
+    scene.assert_watch_refused(&details["macaroon"]).await;
     exchange(&scene.offerer, &bystander, "later").await;
     assert_eq!(scene.consumer.counts(), Counts { logins: 1, ..Counts::default() });
 
@@ -58,7 +58,7 @@ async fn revoking_a_user_closes_that_users_connections_and_no_others() {
     }
     folder.succeed(&["revoke", "--user", "Alice@local", "--controller", "prod"]).await;
     until("the connection to close", || !doomed.is_open()).await;
-    assert_eq!(scene.watch_offer(&details["macaroon"]).await.unwrap_err().code, Fault::UNAUTHORIZED);
+    scene.assert_watch_refused(&details["macaroon"]).await;
     for connection in [admin, bystander] {
         connection.call("Pinger", "Ping", json!({})).await.unwrap();
     }

@@ -1,5 +1,7 @@
 //! Bad input gets Juju's answer and one log line. The controller never sees it, and nobody else notices.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -31,7 +33,24 @@ impl Trial {
     }
 
     async fn refuses_macaroons(&mut self, macaroons: Value, reason: &'static str) {
-        self.refuses(watch_offer(json!([self.item(macaroons)])), reason).await;
+        self.refuses_items(&[self.item(macaroons)], reason).await;
+    }
+
+    /// The refusal of an offer's watcher is a challenge with no macaroon, which `juju status` shows. On any other
+    /// call that would suspend the relation.
+    async fn refuses_items(&mut self, items: &[Value], reason: &'static str) {
+        let connection = self.scene.connect().await;
+        let answer = connection.exchange(2, watch_offer(json!(items))).await.unwrap();
+        let results = answer["results"].as_array().unwrap();
+        assert_eq!(results.len(), items.len());
+        for error in results.iter().map(|result| &result["error"]) {
+            assert!(error["code"] == Fault::DISCHARGE_REQUIRED && error["info"].is_null(), "{error}");
+        }
+        connection.call("Pinger", "Ping", json!({})).await.unwrap();
+        self.reasons.push(reason);
+
+        let params = json!({"relations": items});
+        self.refuses(request("CrossModelRelations", 3, "RegisterRemoteRelations", params), reason).await;
     }
 
     async fn closes_on(&mut self, message: String, reason: &'static str) {
@@ -103,8 +122,8 @@ async fn missing_forged_and_foreign_grants() {
     trial.refuses_macaroons(stamped(admin_token.trim()), "invalid_grant").await;
 
     // One bad item spoils the call.
-    let items = json!([trial.item(json!([granted])), trial.item(json!([bare]))]);
-    trial.refuses(watch_offer(items), "no_grant").await;
+    let items = [trial.item(json!([granted])), trial.item(json!([bare]))];
+    trial.refuses_items(&items, "no_grant").await;
     trial.finish().await;
 }
 
@@ -126,6 +145,33 @@ async fn a_grant_used_for_another_offer_model_or_user() {
     trial.refuses_macaroons(json!([with_condition(&as_admin, &stamp)]), "grant_mismatch").await;
     trial.refuses_macaroons(json!([granted, as_admin]), "grant_mismatch").await;
     trial.finish().await;
+}
+
+#[tokio::test]
+async fn a_refused_saas_shows_why_before_4_0_and_recovers_by_itself() {
+    for release in [Release::V2_9, Release::V3_6, Release::V4_0] {
+        let scene = Scene::start("").await;
+        let consumer =
+            Consumer::of_release(release, scene.gateway.routes.clone(), Duration::from_millis(100));
+        let (saas, relation) = relate(&scene.offerer, &consumer, &scene.grant().await).await;
+        let revoke = async |users: &[&str]| {
+            let users = toml_edit::value(toml_edit::Array::from_iter(users.iter().copied()));
+            scene.gateway.folder.edit(|config| config["controllers"]["prod"]["revoked_users"] = users);
+            scene.gateway.reload().await.unwrap();
+        };
+        revoke(&["alice"]).await;
+        let is_told = |status| {
+            matches!(status, SaasStatus::Error(Fault { code, message, .. })
+                if code == Fault::DISCHARGE_REQUIRED && message.contains("is revoked"))
+        };
+        until("the refusal", || is_told(saas.status())).await;
+        assert_eq!(is_told(saas.shown_status()), release != Release::V4_0, "{release:?}");
+
+        revoke(&[]).await;
+        exchange(&scene.offerer, &relation, "again").await;
+        assert_eq!(saas.shown_status(), SaasStatus::Active);
+        assert_unharmed(&consumer);
+    }
 }
 
 #[tokio::test]

@@ -50,15 +50,24 @@ async fn the_consumer_never_learns_the_controllers_addresses_or_ca() {
 
 #[tokio::test]
 async fn a_grant_outlives_every_macaroon_that_carries_it() {
-    let scene = Scene::start("").await;
+    outlive_macaroons(true).await;
+    outlive_macaroons(false).await;
+}
+
+async fn outlive_macaroons(renew: bool) {
+    let scene = Scene::start(&format!("renew = {renew}")).await;
     let details = scene.grant().await;
     scene.offerer.expire_macaroons();
     let (_, relation) = relate(&scene.offerer, &scene.consumer, &details).await;
     for round in 0..3 {
-        let before = scene.consumer.counts().discharges;
+        let before = scene.offerer.books().discharges;
         scene.offerer.expire_macaroons();
         exchange(&scene.offerer, &relation, &format!("round {round}")).await;
-        assert!(scene.consumer.counts().discharges > before);
+        assert!(scene.offerer.books().discharges > before);
+        assert_eq!(
+            scene.consumer.counts().discharges,
+            if renew { 0 } else { scene.offerer.books().discharges }
+        );
     }
     assert!(grant_in(&details["macaroon"]).is_some());
     assert_eq!(grant_in(&relation.macaroon()), grant_in(&details["macaroon"]));
@@ -68,7 +77,7 @@ async fn a_grant_outlives_every_macaroon_that_carries_it() {
 
 #[tokio::test]
 async fn the_firewaller_renews_with_v1_and_v2_macaroons() {
-    let scene = Scene::start("").await;
+    let scene = Scene::start("renew = false").await;
     let (_, relation) = scene.relate().await;
     scene.offerer.expire_macaroons();
     relation.publish_ingress(&["192.168.0.7/32"]).await.unwrap();

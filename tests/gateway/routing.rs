@@ -75,7 +75,7 @@ async fn allow_from_and_allow_offers_narrow_who_passes() {
         gateway.reload().await.unwrap();
     };
     set("allow_offers", "0ffe0ffe-0000-4000-8000-000000000001").await;
-    assert_eq!(scene.watch_offer(&macaroon).await.unwrap_err().code, Fault::UNAUTHORIZED);
+    scene.assert_watch_refused(&macaroon).await;
     set("allow_offers", &scene.offer().uuid).await;
     scene.watch_offer(&macaroon).await.unwrap();
 

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from juju.client import client
 from juju.client.connection import Connection
+from juju.controller import Controller
 from juju.errors import JujuAPIError
 from pymacaroons import Macaroon, Verifier  # type: ignore[import-untyped]
 from pymacaroons.serializers import JsonSerializer  # type: ignore[import-untyped]
@@ -57,6 +58,22 @@ async def login_names_only_the_gateway(scene: Scene) -> None:
     servers = [f"{server['value']}:{server['port']}" for node in connection.info["servers"] for server in node]
     assert servers == [ADVERTISED], servers
     assert connection.info["user-info"]["identity"] == "user-alice"
+
+
+async def controller_connect_works_and_keeps_to_the_gateway(scene: Scene) -> None:
+    """This is how `Model.consume` reaches another controller. Shown the controller model, it would switch endpoints."""
+    controller = Controller()
+    await controller.connect(
+        endpoint=scene.endpoint, username="alice", password="alice-password", cacert=scene.gateway_ca
+    )
+    try:
+        assert await controller.list_models() == []
+        assert [endpoint for endpoint, _ in controller.connection().endpoints] == [scene.endpoint]
+        details = await controller.get_consume_details(OFFER_URL)
+    finally:
+        await controller.disconnect()
+    assert details.external_controller.addrs == [ADVERTISED]
+    check_macaroon(scene, details, version=1)
 
 
 async def a_wrong_password_gets_the_controllers_own_error(scene: Scene) -> None:
@@ -143,6 +160,7 @@ def start(binary: str, stack: ExitStack) -> Scene:
 def main(binary: str) -> int:
     tests = [
         login_names_only_the_gateway,
+        controller_connect_works_and_keeps_to_the_gateway,
         a_wrong_password_gets_the_controllers_own_error,
         consume_details_name_the_gateway,
         a_v1_macaroon_holds_a_grant_and_still_verifies,

@@ -60,12 +60,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     offerer.addresses().iter().for_each(|address| println!("listening {address}"));
 
     let offers = offerer.world().offers;
-    let mut running = true;
+    let (mut running, mut printed_discharges) = (true, 0);
     while running {
         running = metronome.beat().await;
         let data = args.writes.data(metronome.serial);
         offerer.edit(|world| world.offers.iter_mut().for_each(|offer| offer.data.clone_from(&data)));
 
+        let discharges = offerer.books().discharges;
+        if std::mem::replace(&mut printed_discharges, discharges) != discharges {
+            args.writes.report(format_args!("counts discharges={discharges}"));
+        }
         let relations = offerer.books().relations.clone();
         for (token, joined) in
             relations.iter().filter(|(token, joined)| saved.relations.get(*token) != Some(joined))

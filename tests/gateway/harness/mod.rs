@@ -58,6 +58,13 @@ impl Scene {
         let item = json!({"offer-uuid": self.offer().uuid, "macaroons": [macaroon], "bakery-version": 3});
         self.connect().await.call_renewing("WatchOfferStatus", item).await
     }
+
+    /// [`Self::watch_offer`] must be refused, in the form that `juju status` shows: a challenge with no macaroon.
+    pub async fn assert_watch_refused(&self, macaroon: &Value) {
+        let Fault { code, message, info } = self.watch_offer(macaroon).await.unwrap_err();
+        assert_eq!((&*code, info), (Fault::DISCHARGE_REQUIRED, Value::Null), "{message}");
+        assert!(message.starts_with("cmr-gateway: "), "{message}");
+    }
 }
 
 /// A controller whose nodes also list a private address and a cluster-internal name, which no gateway dials.
