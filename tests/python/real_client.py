@@ -68,7 +68,7 @@ async def controller_connect_works_and_keeps_to_the_gateway(scene: Scene) -> Non
     )
     try:
         assert await controller.list_models() == []
-        assert [endpoint for endpoint, _ in controller.connection().endpoints] == [scene.endpoint]
+        assert (controller.connection().endpoint, controller.connection().endpoints) == (scene.endpoint, None)
         details = await controller.get_consume_details(OFFER_URL)
     finally:
         await controller.disconnect()

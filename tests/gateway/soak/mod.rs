@@ -39,9 +39,11 @@ async fn relations_outlive_random_faults() {
             deck.extend(Trouble::ALL);
             soak.random.shuffle(&mut deck);
         }
-        // A relation can be suspended only while it registers, so most faults strike then.
-        let moment = (soak.random.u8(..4) > 0).then(|| soak.random.u64(1..RELATIONS as u64 / 2));
-        soak.round(deck.pop().unwrap(), moment).await;
+        // A relation can be suspended only while it registers, so each fault strikes then at first, and mostly later.
+        let trouble = deck.pop().unwrap();
+        let is_calm = soak.rounds.contains_key(&trouble) && soak.random.u8(..4) == 0;
+        let moment = (!is_calm).then(|| soak.random.u64(1..RELATIONS as u64 / 2));
+        soak.round(trouble, moment).await;
     }
     let after = soak.estate.measure(Estate::DESCRIPTORS_AT_REST).await;
 
