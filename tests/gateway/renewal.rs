@@ -1,0 +1,52 @@
+//! The gateway renews macaroons, and says when the controller will not.
+
+use crate::harness::*;
+
+async fn metric(gateway: &Gateway, series: &str) -> u64 {
+    let (_, text) = gateway.admin("/metrics").await;
+    text.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap()
+}
+
+#[tokio::test]
+async fn a_consumer_of_any_release_never_has_to_ask_for_a_discharge() {
+    for release in [Release::V2_9, Release::V3_6, Release::V4_0] {
+        let scene = Scene::start("").await;
+        scene.offerer.edit(|world| world.release = release);
+        let details = scene.grant().await;
+        scene.offerer.expire_macaroons();
+        let (_, relation) = relate(&scene.offerer, &scene.consumer, &details).await;
+        let renewed = r#"cmr_gateway_renewals_total{controller="prod",result="renewed"}"#;
+        let before = metric(&scene.gateway, renewed).await;
+
+        scene.offerer.expire_macaroons();
+        exchange(&scene.offerer, &relation, "after expiry").await;
+        relation.publish_ingress(&["192.168.0.7/32"]).await.unwrap();
+        assert_eq!(relation.read_egress().await.unwrap(), scene.offer().egress);
+        assert!(before > 0 && metric(&scene.gateway, renewed).await > before);
+        assert_eq!((scene.consumer.counts().discharges, scene.consumer.counts().restarts), (0, 0));
+        assert_eq!(grant_in(&relation.macaroon()), grant_in(&details["macaroon"]));
+    }
+}
+
+#[tokio::test]
+async fn a_user_who_has_lost_access_is_named_until_it_is_back_and_is_no_outage() {
+    for renew in ["renew = true", "renew = false"] {
+        let scene = Scene::start(renew).await;
+        let (macaroon, offer) = (scene.grant().await["macaroon"].take(), scene.offer());
+        scene.offerer.expire_macaroons();
+        scene.offerer.edit_offer("pg", |offer| offer.consumers.clear());
+        assert!(scene.watch_offer(&macaroon).await.is_err());
+
+        let detail = scene.gateway.refusal("discharge_refused").await["detail"].to_string();
+        assert!(detail.contains("alice") && detail.contains(&offer.uuid), "{detail}");
+        let controller = scene.gateway.status().await["controllers"][0].take();
+        let lost = &controller["traffic"]["lost_access"][0];
+        assert_eq!((lost["user"].as_str(), lost["offer"].as_str()), (Some("alice"), Some(&*offer.uuid)));
+        assert_eq!(controller["upstream"]["unreachable_total"], 0);
+
+        scene.offerer.edit_offer("pg", |edited| edited.consumers = offer.consumers.clone());
+        scene.watch_offer(&macaroon).await.unwrap();
+        let status = scene.gateway.status().await;
+        assert_eq!(status["controllers"][0]["traffic"]["lost_access"], serde_json::json!([]));
+    }
+}
