@@ -95,6 +95,25 @@ async fn an_advertised_address_must_reach_this_gateway_and_the_right_controller(
 }
 
 #[tokio::test]
+async fn a_refusal_by_allow_from_is_not_blamed_on_a_firewall() {
+    let offerer = offerer(1);
+    let gateway = Gateway::start(&controller("prod", &offerer, "allow_from = [\"198.51.100.0/24\"]")).await;
+    let (own, closed) =
+        (gateway.bound("127.0.0.1:0").unwrap(), Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+    for (advertise, is_refused) in [(own, true), (closed.address(), false)] {
+        gateway
+            .folder
+            .edit(|config| config["controllers"]["prod"]["advertise"][0] = advertise.to_string().into());
+        let found = report(&gateway.folder, 0).await;
+        let row = &found["advertised"][0];
+        assert_eq!(row["outcome"], if is_refused { "not_allowed" } else { "no_answer" });
+        assert_eq!(row["detail"].to_string().contains("127.0.0.1 is not in"), is_refused);
+        assert_eq!(found["notes"].to_string().contains("`allow_from`"), is_refused);
+        assert_eq!(found["warnings"].to_string().contains("firewall"), !is_refused);
+    }
+}
+
+#[tokio::test]
 async fn a_running_gateway_adds_its_findings_and_the_macaroons_to_admit() {
     let dns = Dns::start().await;
     let scene =

@@ -40,6 +40,8 @@ pub enum Outcome {
     Resolved,
     Unresolved,
     NoAnswer,
+    /// The connection was accepted and closed, and `allow_from` leaves this machine out.
+    NotAllowed,
     /// Something answers that consumers would refuse, or that is another controller.
     Elsewhere,
 }
@@ -51,6 +53,7 @@ impl Outcome {
             Self::Resolved => "resolves",
             Self::Unresolved => "does not resolve",
             Self::NoAnswer => "does not answer",
+            Self::NotAllowed => "turns this machine away",
             Self::Elsewhere => "leads somewhere else",
         }
     }
@@ -117,12 +120,15 @@ async fn visit(
     if matches!(scope_of(&Host::Ip(ip)), Scope::LinkLocal | Scope::Unknown) {
         return says(Outcome::Elsewhere, &"the IP is unspecified, link-local or multicast");
     }
+    let mut source = None;
     let handshake = async {
         let config = tls::client_config(ca).map_err(std::io::Error::other)?;
         let socket = connect::tcp(SocketAddr::new(ip, address.port)).await?;
+        source = Some(socket.local_addr()?.ip().to_canonical());
         Tls::connect(config, tls::server_name(ca, &address.host), Stream::Tcp(socket)).await
     };
-    let stream = match timeout(2 * limit, handshake).await {
+    let outcome = timeout(2 * limit, handshake).await;
+    let stream = match outcome {
         Ok(Ok(stream)) => stream,
         // How rustls reports a wrong certificate, or a server that does not speak TLS.
         Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
@@ -131,7 +137,22 @@ async fn visit(
                 &format_args!("it has no certificate from this gateway's CA: {error}"),
             );
         }
-        Ok(Err(error)) => return says(Outcome::NoAnswer, &error),
+        // The gateway closes on a source that it does not allow, before TLS.
+        Ok(Err(error)) => {
+            return match source {
+                Some(source) if !controller.allows_source(source) => says(
+                    Outcome::NotAllowed,
+                    &format_args!("{source} is not in the controller's `allow_from`"),
+                ),
+                Some(source) if controller.allow_from.is_some() => says(
+                    Outcome::NoAnswer,
+                    &format_args!(
+                        "it closed the connection ({error}), as `allow_from` would if NAT changes {source} on the way"
+                    ),
+                ),
+                _ => says(Outcome::NoAnswer, &error),
+            };
+        }
         Err(_) => return says(Outcome::NoAnswer, &"timed out"),
     };
     let login = async {

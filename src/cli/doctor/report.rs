@@ -238,6 +238,10 @@ impl Report {
                 Outcome::Unresolved => {
                     (&mut self.warnings, " here; make sure that it does where it is dialled")
                 }
+                Outcome::NotAllowed => (
+                    &mut self.notes,
+                    ", because `allow_from` leaves it out; add it there to check the address from here",
+                ),
                 Outcome::NoAnswer if is_running => (
                     &mut self.warnings,
                     " from here; check `listen`, the firewall and any load balancer or hub, or test from outside, \
