@@ -80,3 +80,24 @@ fn only(names: &[&str], headers: &HeaderMap) -> HeaderMap {
     let wanted = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
     wanted.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_logins_4xx_is_final_at_once() {
+        for (status, of_offer, of_login) in [
+            (200, Reply::Final, Reply::Final),
+            (302, Reply::NoAnswer, Reply::NoAnswer),
+            (401, Reply::Refusal, Reply::Final),
+            (500, Reply::Refusal, Reply::Refusal),
+            (502, Reply::NoAnswer, Reply::NoAnswer),
+            (503, Reply::NoAnswer, Reply::NoAnswer),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let replies = ["/offeraccess/discharge", "/auth/discharge"].map(|path| judge(path, status));
+            assert_eq!(replies, [of_offer, of_login], "{status}");
+        }
+    }
+}

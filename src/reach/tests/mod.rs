@@ -1,10 +1,12 @@
 //! No test here opens a socket: addresses are data, or nodes of a network in memory on a paused clock.
 
+mod bursts;
 mod failover;
 mod health;
 mod learning;
 mod network;
 mod policy;
+mod requests;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -10,7 +10,9 @@ use futures_util::{FutureExt, SinkExt, StreamExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream,
+};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -45,6 +47,14 @@ pub struct Node {
     pub round_trip: Duration,
     /// How long every reply takes.
     pub slowness: Duration,
+    /// Handshakes take this long each, in one queue with the replies.
+    pub handshake_work: Duration,
+    pub busy_until: Option<Instant>,
+    /// Of the answer to a POST, if not 200.
+    pub status: Option<u16>,
+    pub requests: usize,
+    /// Those that carried a POST, and that the gateway has not closed.
+    pub http_connections: usize,
     pub fails_logins: bool,
     pub uuid: Option<&'static str>,
     pub servers: Vec<&'static str>,
@@ -197,7 +207,18 @@ async fn carry(
 }
 
 async fn serve(stream: DuplexStream, acceptor: TlsAcceptor, node: watch::Sender<Node>) -> Option<()> {
-    let mut socket = tokio_tungstenite::accept_async(acceptor.accept(stream).await.ok()?).await.ok()?;
+    let mut stream = BufReader::new(stream);
+    stream.fill_buf().await.ok()?.first()?;
+    let cost = node.borrow().handshake_work;
+    work(&node, cost).await;
+    let mut stream = BufReader::new(acceptor.accept(stream).await.ok()?);
+    if stream.fill_buf().await.ok()?.starts_with(b"POST") {
+        node.send_modify(|node| node.http_connections += 1);
+        while serve_post(&mut stream, &node).await.is_some() {}
+        node.send_modify(|node| node.http_connections -= 1);
+        return None;
+    }
+    let mut socket = tokio_tungstenite::accept_async(stream).await.ok()?;
     let mut replies = futures_util::stream::FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -209,10 +230,31 @@ async fn serve(stream: DuplexStream, acceptor: TlsAcceptor, node: watch::Sender<
     }
 }
 
+async fn work(node: &watch::Sender<Node>, cost: Duration) {
+    let done = node.borrow().busy_until.map_or(Instant::now(), |until| until.max(Instant::now())) + cost;
+    if done > Instant::now() {
+        node.send_modify(|node| node.busy_until = Some(done));
+        sleep_until(done).await;
+    }
+}
+
+async fn serve_post(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    shared: &watch::Sender<Node>,
+) -> Option<()> {
+    stream.read(&mut [0; 1024]).await.ok().filter(|&length| length > 0)?;
+    shared.send_modify(|node| node.requests += 1);
+    let node = shared.borrow().clone();
+    sleep(node.slowness).await;
+    let response = format!("HTTP/1.1 {} \r\ncontent-length: 0\r\n\r\n", node.status.unwrap_or(200));
+    stream.write_all(response.as_bytes()).await.ok()
+}
+
 async fn answer(request: Value, shared: &watch::Sender<Node>) -> Value {
     let (id, method, node) =
         (&request["request-id"], request["request"].as_str().unwrap(), shared.borrow().clone());
     shared.send_modify(|node| node.logins += usize::from(method == "Login"));
+    work(shared, Duration::ZERO).await;
     sleep(node.slowness).await;
     let listed = |node: &Node| -> Vec<String> {
         node.public_dns_address.iter().chain(&node.servers).map(|text| address(text).to_string()).collect()
