@@ -85,7 +85,7 @@ fn never_space_of<'a>(address: &HostPort, spaces: &'a [Space]) -> Option<&'a Nam
 
 fn read_addresses(table: &Table, spaces: &[Space]) -> Option<Vec<HostPort>> {
     table.require_list("addresses", r#"["203.0.113.10:17070"]"#)?.each(|item| {
-        let address = item.parse(|text| values::address(text, Some(DEFAULT_PORT)))?;
+        let address = item.parse(|text| values::dialled(text, Some(DEFAULT_PORT)))?;
         if let Some(space) = never_space_of(&address, spaces) {
             item.warn(
                 format!(r#"{address} is never dialled, because space {space} has use = "never""#),

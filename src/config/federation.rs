@@ -15,8 +15,9 @@ pub fn read_hub(table: &Table, sockets: &mut Sockets) -> Option<Hub> {
     let listen =
         table.require("listen", r#""0.0.0.0:443""#).and_then(|field| sockets.claim(&field, User::Other));
     let advertise = table.require_list("advertise", r#"["hub.example.com:443"]"#);
-    let advertise =
-        advertise.and_then(|field| field.list(|text| values::advertised(text, Some(DEFAULT_HUB_PORT))));
+    let advertise = advertise.and_then(|field| {
+        field.list(|text| values::dialable_elsewhere(values::dialled(text, Some(DEFAULT_HUB_PORT))?))
+    });
     let proxy_protocol_from = read_proxy_protocol_from(table);
     let sites = table.named("sites", |_, site| Some(read_ports(site, sockets)));
     let sites = sites.into_iter().map(|(name, ports)| (name, ports.unwrap_or_default())).collect();

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Invitation, Mistake, pem, text, values};
+use crate::net::HostPort;
 use crate::telemetry::Secret;
 
 /// Raised only for a change that older sites cannot ignore; they skip fields that they do not know.
@@ -23,7 +24,7 @@ impl Invitation {
             ));
         }
         let text = |field| file[field].as_str().map(str::trim).filter(|text| !text.is_empty());
-        let hub = |hub: &Value| values::address(hub.as_str()?.trim(), None).ok();
+        let hub = |hub: &Value| values::dialled(hub.as_str()?.trim(), None).ok();
         let hubs = file["hubs"].as_array().filter(|hubs| !hubs.is_empty());
         let token = text("token").filter(|token| token.chars().all(|c| c.is_ascii_graphic()));
         Ok(Self {
@@ -41,7 +42,7 @@ impl Invitation {
         let file = json!({
             "version": VERSION,
             "site": self.site,
-            "hubs": self.hubs,
+            "hubs": self.hubs.iter().map(HostPort::text_for_lookup).collect::<Vec<_>>(),
             "ca_cert": self.ca_pem,
             "token": self.token.expose(),
         });

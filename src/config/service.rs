@@ -33,7 +33,7 @@ pub fn read(
 }
 
 fn target(text: &str) -> Result<HostPort, Mistake> {
-    let target = values::address(text, None)?;
+    let target = values::dialled(text, None)?;
     match values::unusable(&target.host) {
         Some(flaw) => {
             Err(Mistake::new(format!("{target} is {flaw}"), "give the workload's own name or address"))

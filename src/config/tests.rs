@@ -155,6 +155,44 @@ fn a_rewrite_takes_its_services_address() {
 }
 
 #[test]
+fn a_final_dot_stays_only_where_a_gateway_looks_the_name_up() {
+    let config = read(&format!(
+        r#"
+        [controllers.prod]
+        uuid = "{UUID}"
+        ca_cert = "system"
+        addresses = ["juju.example."]
+        proxy = "http://proxy.example.:3128"
+        advertise = ["gw.example."]
+        aliases = ["old.example."]
+        listen = "0.0.0.0:17070"
+        [services.pg]
+        targets = ["pg.example.:5432"]
+        advertise = "gw.example.:5432"
+        allow_from = ["198.51.100.0/24"]
+        listen = "0.0.0.0:5432"
+        [hub]
+        listen = "0.0.0.0:443"
+        advertise = ["hub.example."]
+        "#
+    ));
+    let (prod, pg) = (&config.controllers["prod"], &config.services["pg"]);
+    let invited = Invitation { hubs: config.hub.as_ref().unwrap().advertise.clone(), ..invitation() };
+    let invited = Invitation::parse(&invited.render()).unwrap();
+    let looked_up =
+        [&prod.addresses[0], &prod.proxy.as_ref().unwrap().address, &pg.targets[0], &invited.hubs[0]];
+    assert_eq!(
+        looked_up.map(|address| address.host.name().unwrap()),
+        ["juju.example.", "proxy.example.", "pg.example.", "hub.example."]
+    );
+    let handed_out = [&prod.advertise[0], &prod.aliases[0], &pg.advertise];
+    assert_eq!(
+        handed_out.map(|address| address.host.name().unwrap()),
+        ["gw.example", "old.example", "gw.example"]
+    );
+}
+
+#[test]
 fn sockets_that_can_coexist_do() {
     let west = PROD.replace("prod", "west").replace("gw.", "west.");
     assert_eq!(read(&format!("{PROD}{west}")).controllers.len(), 2);

@@ -93,6 +93,18 @@ pub fn user(text: &str) -> Result<String, Mistake> {
 
 /// `host:port`, also inside the URL of an API endpoint.
 pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+    read_address(text, |authority| HostPort::parse(authority, default_port))
+}
+
+/// An address that a gateway looks up and dials, so a name keeps its final dot.
+pub fn dialled(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+    read_address(text, |authority| HostPort::parse_for_lookup(authority, default_port))
+}
+
+fn read_address(
+    text: &str,
+    parse: impl Fn(&str) -> Result<HostPort, BadAddress>,
+) -> Result<HostPort, Mistake> {
     let authority = match text.split_once("://") {
         Some((scheme, rest))
             if ["wss", "https", "tcp"].iter().any(|known| known.eq_ignore_ascii_case(scheme)) =>
@@ -103,7 +115,7 @@ pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistak
         Some(_) => return Err(Mistake::new("expected an address, found a URL", "write HOST:PORT")),
         None => text,
     };
-    HostPort::parse(authority, default_port).map_err(|error| {
+    parse(authority).map_err(|error| {
         let message = match error {
             BadAddress::Host => "the host is neither an IP address nor a DNS name",
             BadAddress::Port => "the port is not a number from 1 to 65535",
@@ -115,7 +127,10 @@ pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistak
 
 /// An address that others are told to dial.
 pub fn advertised(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
-    let address = address(text, default_port)?;
+    dialable_elsewhere(address(text, default_port)?)
+}
+
+pub fn dialable_elsewhere(address: HostPort) -> Result<HostPort, Mistake> {
     let flaw = unusable(&address.host).or(address.host.is_cluster_internal().then_some("cluster-internal"));
     match flaw {
         Some(flaw) => Err(Mistake::new(
@@ -201,7 +216,7 @@ pub fn proxy(text: &str) -> Result<Proxy, Mistake> {
     };
     let (credentials, authority) =
         rest.rsplit_once('@').map_or((None, rest), |(user, host)| (Some(user), host));
-    let address = address(authority.trim_end_matches('/'), default_port)
+    let address = dialled(authority.trim_end_matches('/'), default_port)
         .map_err(|mistake| Mistake::new(mistake.message, remedy))?;
     let credentials = credentials.map(|encoded| {
         let decoded = percent_encoding::percent_decode_str(encoded).decode_utf8();

@@ -16,7 +16,8 @@ pub enum BadAddress {
     NoPort,
 }
 
-/// An IP address (never IPv4-mapped) or a lower-case DNS name with no final dot.
+/// An IP address (never IPv4-mapped) or a lower-case DNS name. Only a name that the gateway itself looks up
+/// can have a final dot, from [`HostPort::parse_for_lookup`], and it is never displayed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Host {
     Ip(IpAddr),
@@ -45,7 +46,16 @@ impl Host {
 
     /// Whether this name means something only inside a Kubernetes cluster.
     pub fn is_cluster_internal(&self) -> bool {
-        matches!(self, Self::Name(name) if name.ends_with(".svc") || name.ends_with(".cluster.local"))
+        let name = self.name().unwrap_or_default().trim_end_matches('.');
+        name.ends_with(".svc") || name.ends_with(".cluster.local")
+    }
+
+    /// The name to look up, with its final dot if it has one.
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Ip(_) => None,
+            Self::Name(name) => Some(name),
+        }
     }
 }
 
@@ -53,7 +63,7 @@ impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ip(ip) => ip.fmt(f),
-            Self::Name(name) => name.fmt(f),
+            Self::Name(name) => name.trim_end_matches('.').fmt(f),
         }
     }
 }
@@ -97,6 +107,22 @@ impl HostPort {
                 .ok_or(BadAddress::Port)?,
         };
         Ok(Self { host, port })
+    }
+
+    /// As [`Self::parse`], but keeps a name's final dot, which keeps it from the DNS search list.
+    pub fn parse_for_lookup(text: &str, default_port: Option<u16>) -> Result<Self, BadAddress> {
+        let mut address = Self::parse(text, default_port)?;
+        if let Host::Name(name) = &mut address.host
+            && (text.ends_with('.') || text.contains(".:"))
+        {
+            name.push('.');
+        }
+        Ok(address)
+    }
+
+    /// The text from which [`Self::parse_for_lookup`] gives this address again.
+    pub fn text_for_lookup(&self) -> String {
+        self.host.name().map_or_else(|| self.to_string(), |name| format!("{name}:{}", self.port))
     }
 }
 
@@ -154,6 +180,19 @@ mod tests {
             ("[::ffff:10.0.0.1]:5", "10.0.0.1:5"),
         ] {
             assert_eq!(HostPort::parse(text, Some(17070)).unwrap().to_string(), canonical);
+        }
+    }
+
+    #[test]
+    fn a_final_dot_is_kept_for_the_lookup_and_never_displayed() {
+        for (text, kept, shown) in [
+            ("PG.db.svc.:1", "pg.db.svc.:1", "pg.db.svc:1"),
+            ("pg.db.svc.", "pg.db.svc.:1", "pg.db.svc:1"),
+            ("pg.db.svc", "pg.db.svc:1", "pg.db.svc:1"),
+        ] {
+            let address = HostPort::parse_for_lookup(text, Some(1)).unwrap();
+            assert_eq!((address.text_for_lookup(), address.to_string()), (kept.into(), shown.into()));
+            assert!(address.host.is_cluster_internal());
         }
     }
 

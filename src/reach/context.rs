@@ -1,7 +1,7 @@
 //! What the background tasks of one controller share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -33,8 +33,10 @@ impl Settings {
 }
 
 pub struct Context {
-    pub settings: Mutex<Arc<Settings>>,
+    settings: Mutex<Arc<Settings>>,
     pub learned: watch::Sender<Learned>,
+    /// The cache of the current controller has been read.
+    is_recalled: AtomicBool,
     pub cache_warning: Mutex<Option<String>>,
     /// A name, the learned addresses or some address's health has changed.
     pub changed: Notify,
@@ -56,16 +58,15 @@ pub struct Counters {
 
 impl Context {
     pub fn new(settings: Settings) -> Self {
-        let context = Self {
+        Self {
             settings: Mutex::new(Arc::new(settings)),
             learned: watch::Sender::default(),
+            is_recalled: AtomicBool::new(false),
             cache_warning: Mutex::default(),
             changed: Notify::new(),
             refreshed: Notify::new(),
             counters: Counters::default(),
-        };
-        context.recall();
-        context
+        }
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -92,18 +93,53 @@ impl Context {
         });
     }
 
-    /// Replaces the learned addresses with those in the cache.
-    pub fn recall(&self) {
-        let loaded = self.settings().cache.load();
-        self.note_cache(loaded.as_ref().err().map(ToString::to_string));
-        self.learned.send_replace(loaded.ok().flatten().unwrap_or_default());
+    /// Forgets what was learned if the settings are for another controller.
+    pub fn apply(&self, new: Arc<Settings>) {
+        // Under the lock of `learned`, so that one controller's addresses are never saved as another's.
+        self.learned.send_if_modified(|learned| {
+            let uuid = new.controller.uuid;
+            let is_other = std::mem::replace(&mut *self.settings.lock(), new).controller.uuid != uuid;
+            if is_other {
+                *learned = Learned::default();
+                self.is_recalled.store(false, Relaxed);
+            }
+            is_other
+        });
     }
 
-    /// Saves the learned addresses whenever they differ from what is on disk.
+    pub fn is_recalled(&self) -> bool {
+        self.is_recalled.load(Relaxed)
+    }
+
+    /// Takes the cached addresses, unless the controller itself has been quicker.
+    async fn recall(&self) {
+        let settings = self.settings();
+        let (uuid, cache) = (settings.controller.uuid, settings.cache.clone());
+        let loaded = tokio::task::spawn_blocking(move || cache.load()).await.unwrap_or(Ok(None));
+        self.note_cache(loaded.as_ref().err().map(ToString::to_string));
+        self.learned.send_modify(|learned| {
+            if self.settings().controller.uuid == uuid {
+                if *learned == Learned::default() {
+                    *learned = loaded.ok().flatten().unwrap_or_default();
+                }
+                self.is_recalled.store(true, Relaxed);
+            }
+        });
+        self.changed.notify_one();
+    }
+
+    /// Reads the cache, then saves the learned addresses whenever they differ from what is on disk.
     pub async fn keep_cache(self: Arc<Self>) {
         let mut changes = self.learned.subscribe();
         loop {
-            let (learned, cache) = (changes.borrow_and_update().clone(), self.settings().cache.clone());
+            let recalled = {
+                let learned = changes.borrow_and_update();
+                self.is_recalled().then(|| (learned.clone(), self.settings().cache.clone()))
+            };
+            let Some((learned, cache)) = recalled else {
+                self.recall().await;
+                continue;
+            };
             if learned != Learned::default() {
                 let saved = tokio::task::spawn_blocking(move || cache.save(&learned)).await;
                 self.note_cache(saved.ok().and_then(Result::err).map(|error| error.to_string()));

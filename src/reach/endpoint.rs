@@ -136,7 +136,6 @@ pub struct Lease {
 }
 
 impl Lease {
-    #[allow(dead_code)]
     pub fn node(&self) -> Node {
         Node(Arc::downgrade(&self.endpoint))
     }

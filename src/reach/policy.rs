@@ -162,16 +162,17 @@ pub fn candidates(
 pub fn names(controller: &Controller, learned: &[String]) -> BTreeSet<String> {
     let listings =
         listings(controller, learned).into_iter().filter(|listing| listing.rule == Rule::Resolving);
-    listings.filter_map(|listing| Some(listing.listed?.host.to_string())).collect()
+    listings.filter_map(|listing| Some(listing.listed?.host.name()?.to_owned())).collect()
 }
 
 /// One candidate for each distinct address, judged as far as that is possible without DNS.
 fn listings(controller: &Controller, learned: &[String]) -> Vec<Candidate> {
-    let configured = controller.addresses.iter().map(|address| (Source::Configured, address.to_string()));
+    let configured =
+        controller.addresses.iter().map(|address| (Source::Configured, address.text_for_lookup()));
     let learned = learned.iter().map(|text| (Source::Learned, text.clone()));
     let mut seen = BTreeSet::new();
     let listings = configured.chain(learned).map(|(source, text)| {
-        let listed = HostPort::parse(&text, Some(DEFAULT_PORT)).ok();
+        let listed = HostPort::parse_for_lookup(&text, Some(DEFAULT_PORT)).ok();
         let ((rule, space), ip) = match listed.as_ref().map(|listed| &listed.host) {
             None => ((Rule::Malformed, None), None),
             Some(&Host::Ip(ip)) => (judge(&controller.spaces, source, ip), Some(ip)),
@@ -192,7 +193,7 @@ fn expand(
     answers: &BTreeMap<String, Resolution>,
 ) -> Vec<Candidate> {
     let name = listing.listed.as_ref().filter(|_| listing.rule == Rule::Resolving);
-    let answer = name.and_then(|name| answers.get(&name.host.to_string()));
+    let answer = name.and_then(|name| answers.get(name.host.name()?));
     let Some(answer) = answer.filter(|answer| !answer.is_pending()) else { return vec![listing] };
     if answer.addresses.is_empty() {
         let proxy_resolves = controller.proxy.is_some() && listing.source == Source::Configured;

@@ -21,6 +21,8 @@ use crate::config::{CaCert, Controller};
 
 #[derive(Default)]
 pub struct Roster {
+    /// The candidates include those from the cache, which is read in the background.
+    pub has_cached: bool,
     lookups: BTreeMap<String, Lookup>,
     /// These outlive a change of resolver, until the new one has answers of its own.
     answers: BTreeMap<String, Resolution>,
@@ -54,6 +56,7 @@ impl Roster {
     /// Brings everything in line with the settings, the learned addresses, DNS and health.
     pub fn refresh(&mut self, context: &Arc<Context>) {
         let controller = context.settings().controller.clone();
+        self.has_cached = context.is_recalled();
         let learned = context.learned.borrow().addresses();
         self.follow_names(context, &controller, &learned);
         self.candidates = policy::candidates(&controller, &learned, &self.answers);

@@ -77,7 +77,7 @@ impl CandidateStatus {
         answers: &BTreeMap<String, Resolution>,
         vitals: Option<&Vitals>,
     ) -> Self {
-        let answer = candidate.listed.as_ref().and_then(|listed| answers.get(&listed.host.to_string()));
+        let answer = candidate.listed.as_ref().and_then(|listed| answers.get(listed.host.name()?));
         let dns_error =
             answer.and_then(|answer| answer.error.as_ref()).filter(|_| candidate.rule == Rule::Unresolved);
         let dns_failure = dns_error.map(|error| Failure::new(Stage::Dns, Cause::Other, error));

@@ -23,7 +23,7 @@ use crate::config::{self, CaCert, Controller};
 use crate::net::Tls;
 use crate::trust::tls::TlsError;
 
-/// How long a connection waits for a name's first answer, when there is nothing else to dial.
+/// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
 const FIRST_ANSWER: Duration = Duration::from_secs(1);
 /// How often addresses that are neither listed nor in use are dropped.
 const HOUSEKEEPING: Duration = Duration::from_secs(10);
@@ -93,10 +93,7 @@ impl Upstream {
         let same_controller = new.controller.uuid == old.controller.uuid;
 
         let mut roster = self.roster.lock();
-        *self.context.settings.lock() = new.clone();
-        if !same_controller {
-            self.context.recall();
-        }
+        self.context.apply(new.clone());
         if !same_controller || !still_trusts(&old.controller.ca_cert, &new.controller.ca_cert) {
             roster.forget_addresses();
         }
@@ -205,18 +202,20 @@ impl Upstream {
         let deadline = tokio::time::Instant::now() + FIRST_ANSWER;
         loop {
             let refreshed = self.context.refreshed.notified();
-            let why = {
+            let so_far = {
                 let roster = self.roster.lock();
-                let plan = roster.plan();
-                if !plan.is_empty() {
-                    return Ok(plan);
+                let plan =
+                    Some(roster.plan()).filter(|plan| !plan.is_empty()).ok_or_else(|| why_no_plan(&roster));
+                let awaits_cache = !roster.has_cached && roster.best().is_none();
+                let awaits_dns = plan.is_err() && roster.has(Rule::Resolving);
+                if !awaits_cache && !awaits_dns {
+                    return plan;
                 }
-                if !roster.has(Rule::Resolving) {
-                    return Err(why_no_plan(&roster));
-                }
-                why_no_plan(&roster)
+                plan
             };
-            tokio::time::timeout_at(deadline, refreshed).await.map_err(|_| why)?;
+            if tokio::time::timeout_at(deadline, refreshed).await.is_err() {
+                return so_far;
+            }
         }
     }
 }

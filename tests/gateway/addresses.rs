@@ -72,7 +72,8 @@ async fn a_corrupt_cache_is_a_warning_and_is_replaced() {
     let folder = Folder::new(&controller("prod", &offerer, "")).await;
     folder.write(&cache_of(&offerer), "{\"version\": 1, \"serv");
     let gateway = Gateway::start_in(folder.clone(), "info").await;
-    assert!(gateway.log().iter().any(|line| line["level"] == "WARN" && line.to_string().contains("corrupt")));
+    let warns = |line: &Value| line["level"] == "WARN" && line.to_string().contains("corrupt");
+    until("the warning", || gateway.log().iter().any(warns)).await;
     until("a new cache", || folder.read(&cache_of(&offerer)).contains("10.10.0.1")).await;
     upstream(&gateway, "the warning to go", |upstream| upstream["cache_warning"].is_null()).await;
 }
@@ -94,7 +95,7 @@ async fn a_cache_that_cannot_be_written_is_a_warning_and_learning_goes_on() {
 #[tokio::test]
 async fn the_last_answer_outlasts_a_dns_outage_but_not_the_names_removal() {
     let (dns, offerer) = (Dns::start().await, offerer(1));
-    let name = format!("juju.test:{}", offerer.address(0).port());
+    let name = format!("juju.test.:{}", offerer.address(0).port());
     dns.set("juju.test", &["127.0.0.1"]);
     let scene = scene(offerer, &[name], &dns.table()).await;
     let (_saas, relation) = scene.relate().await;

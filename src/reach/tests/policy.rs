@@ -123,3 +123,17 @@ fn only_the_best_of_very_many_are_dialled() {
     assert_eq!(found[0].rule, Rule::Configured);
     assert_eq!(found.iter().filter(|found| found.rule == Rule::TooMany).count(), 37);
 }
+
+#[test]
+fn a_configured_final_dot_reaches_the_lookup_but_not_the_status() {
+    let mut controller = controller(&[]);
+    controller.addresses.push(crate::net::HostPort::parse_for_lookup("juju.test.:1", None).unwrap());
+    let learned = ["juju.test:1".to_owned()];
+    assert_eq!(Vec::from_iter(names(&controller, &learned)), ["juju.test."]);
+    let answer = Resolution { addresses: vec![[10, 0, 0, 1].into()], error: None };
+    let found = candidates(&controller, &learned, &[("juju.test.".to_owned(), answer)].into());
+    assert_eq!(
+        (found.len(), &*found[0].text, found[0].target()),
+        (1, "juju.test:1", Some(address("10.0.0.1:1")))
+    );
+}
