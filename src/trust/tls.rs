@@ -1,5 +1,6 @@
 //! TLS settings for both sides of the gateway.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -18,6 +19,9 @@ use super::authority::{BACKDATING, LEAF_LIFETIME};
 use crate::config::{CaCert, OperatorTls};
 use crate::juju::SERVER_NAME;
 use crate::net::Host;
+
+/// A certificate cannot pass 64 KiB, and an IPv6 address takes 18 bytes of it.
+const MAX_IP_ADDRESSES: usize = 3000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -39,9 +43,9 @@ pub enum TlsError {
     Rustls(#[from] rustls::Error),
 }
 
-/// Serves `juju-apiserver` and `names` with a certificate from the gateway's CA, which renews itself.
+/// Serves `juju-apiserver` and `names` with certificates from the gateway's CA, which renew themselves.
 pub fn server_config(keys: &Arc<Keys>, names: &[Host]) -> Result<Arc<ServerConfig>, TlsError> {
-    serving(Arc::new(RenewingLeaf::new(keys, names, SystemTime::now())?))
+    serving(Arc::new(Leaves::new(keys, names, SystemTime::now())?))
 }
 
 /// Serves the operator's certificate, unless no consumer could ever accept it.
@@ -154,38 +158,61 @@ fn check_as_juju_would(chain: &[CertificateDer<'_>], ca: &CertificateDer<'_>) ->
     }
 }
 
+/// A certificate for each name, chosen by SNI, so that a caller sees no DNS name but the one it sent.
 #[derive(Debug)]
-struct RenewingLeaf {
+struct Leaves {
     keys: Arc<Keys>,
-    names: Vec<String>,
-    current: Mutex<(SystemTime, Arc<CertifiedKey>)>,
+    by_name: HashMap<String, Leaf>,
+    /// For `juju-apiserver`, and for names that are not served here.
+    plain: Leaf,
+    /// A client that dials an IP address sends no SNI.
+    by_ip: Leaf,
 }
 
-impl RenewingLeaf {
+impl Leaves {
     fn new(keys: &Arc<Keys>, hosts: &[Host], now: SystemTime) -> Result<Self, TlsError> {
-        let mut names: Vec<String> = hosts.iter().map(Host::to_string).collect();
-        names.push(SERVER_NAME.to_owned());
-        names.sort();
-        names.dedup();
-        let current = Mutex::new((now, issue(keys, &names, now)?));
-        Ok(Self { keys: keys.clone(), names, current })
+        let (ips, names): (BTreeSet<&Host>, _) = hosts.iter().partition(|host| matches!(host, Host::Ip(_)));
+        let names = names.into_iter().map(Host::to_string).filter(|name| name != SERVER_NAME);
+        let leaves = Self {
+            keys: keys.clone(),
+            by_name: names.map(|name| (name.clone(), Leaf::new([name]))).collect(),
+            plain: Leaf::new([]),
+            by_ip: Leaf::new(ips.into_iter().take(MAX_IP_ADDRESSES).map(Host::to_string)),
+        };
+        // So that keys which cannot issue fail the start or the reload, and not each handshake.
+        *leaves.plain.issued.lock() = Some((now, issue(keys, &leaves.plain.names, now)?));
+        Ok(leaves)
     }
 
-    fn at(&self, now: SystemTime) -> Arc<CertifiedKey> {
-        let mut current = self.current.lock();
-        if is_due(current.0, now) {
-            match issue(&self.keys, &self.names, now) {
-                Ok(leaf) => *current = (now, leaf),
+    fn at(&self, sni: Option<&str>, now: SystemTime) -> Option<Arc<CertifiedKey>> {
+        let leaf = sni.map_or(&self.by_ip, |name| self.by_name.get(name).unwrap_or(&self.plain));
+        let mut issued = leaf.issued.lock();
+        if issued.as_ref().is_none_or(|(time, _)| is_due(*time, now)) {
+            match issue(&self.keys, &leaf.names, now) {
+                Ok(key) => *issued = Some((now, key)),
                 Err(error) => tracing::error!(%error, "cannot renew the gateway's certificate"),
             }
         }
-        current.1.clone()
+        issued.as_ref().map(|(_, key)| key.clone())
     }
 }
 
-impl ResolvesServerCert for RenewingLeaf {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.at(SystemTime::now()))
+impl ResolvesServerCert for Leaves {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.at(hello.server_name(), SystemTime::now())
+    }
+}
+
+/// Issued when it is first asked for. Every one names `juju-apiserver`, which sites verify too.
+#[derive(Debug)]
+struct Leaf {
+    names: Vec<String>,
+    issued: Mutex<Option<(SystemTime, Arc<CertifiedKey>)>>,
+}
+
+impl Leaf {
+    fn new(names: impl IntoIterator<Item = String>) -> Self {
+        Self { names: names.into_iter().chain([SERVER_NAME.to_owned()]).collect(), issued: Mutex::default() }
     }
 }
 

@@ -57,15 +57,36 @@ async fn the_gateway_serves_jujus_name_and_its_own_with_the_ca() {
     assert!(handshake(server, JUJU_CA, SERVER_NAME).await.is_err());
 }
 
+#[tokio::test]
+async fn among_thousands_of_names_a_caller_sees_only_the_one_it_sent() {
+    let keys = Arc::new(Keys::generate().unwrap());
+    let hosts = (0..5000).flat_map(|n| [format!("tenant-{n}.example.com"), format!("2001:db8::{n}")]);
+    let hosts: Vec<Host> = hosts.map(|host| Host::parse(&host).unwrap()).collect();
+    let server = server_config(&keys, &hosts).unwrap();
+    let tenants_in = |leaf: &[u8]| memchr::memmem::find_iter(leaf, b"tenant-").count();
+    for (name, tenants) in [(SERVER_NAME, 0), ("2001:db8::1", 0), ("Tenant-4999.example.com", 1)] {
+        let chain = handshake(server.clone(), keys.ca_pem(), name).await.unwrap();
+        assert_eq!(tenants_in(&chain[0]), tenants, "{name}");
+    }
+
+    let now = SystemTime::now();
+    let leaves = Leaves::new(&keys, &hosts, now).unwrap();
+    for (sni, tenants) in [(None, 0), (Some("unknown.example.com"), 0), (Some("tenant-7.example.com"), 1)] {
+        let chain = &leaves.at(sni, now).unwrap().cert;
+        assert!(accepts(keys.ca_pem(), chain, now) && tenants_in(&chain[0]) == tenants, "{sni:?}");
+    }
+}
+
 #[test]
 fn the_leaf_is_valid_whenever_it_is_served() {
     let (keys, start) = (Arc::new(Keys::generate().unwrap()), SystemTime::now());
-    let leaf = RenewingLeaf::new(&keys, &[], start).unwrap();
-    assert!(Arc::ptr_eq(&leaf.at(start), &leaf.at(start + DAY * 14)));
+    let leaves = Leaves::new(&keys, &[], start).unwrap();
+    let leaf_at = |now| leaves.at(Some(SERVER_NAME), now).unwrap();
+    assert!(Arc::ptr_eq(&leaf_at(start), &leaf_at(start + DAY * 14)));
     for days in [0, 14, 15, 29, 31, 400, 30_000, 2] {
         let now = start + DAY * days;
         for peers_clock in [now - DAY / 4, now + DAY * 14] {
-            assert!(accepts(keys.ca_pem(), &leaf.at(now).cert, peers_clock), "day {days}");
+            assert!(accepts(keys.ca_pem(), &leaf_at(now).cert, peers_clock), "day {days}");
         }
     }
 }
