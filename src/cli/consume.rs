@@ -1,20 +1,21 @@
 //! `consume`: gives an offer file to a consuming controller.
 
-use std::collections::BTreeMap;
+mod outcome;
+
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::bail;
-use serde::Deserialize;
+use anyhow::{Context, bail};
 use serde_json::json;
 
+use self::outcome::{Change, Model, Request};
 use super::Usage;
 use super::login::{self, Account, Outcome, Results, Session};
 use super::offer_file::OfferFile;
 use crate::config::CaCert;
 use crate::juju::client::Facade;
-use crate::juju::offer_url::{OfferUrl, is_entity_name};
+use crate::juju::offer_url::is_entity_name;
 use crate::juju::store::Store;
 use crate::net::HostPort;
 use crate::telemetry::excerpt;
@@ -65,33 +66,36 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let account = Account::stored(&store, &stored, login::addresses_of(&stored, &args.addresses)?)?;
     let mut session = account.log_in_to_model(&store, owner.unwrap_or(account.user()), model).await?;
 
-    let status: Status = session.call(CLIENT, "FullStatus", json!({"patterns": []})).await?;
-    let saas = status.remote_applications.unwrap_or_default();
-    if let Some(other) = saas.get(alias).filter(|other| !other.is_of(&file.url)) {
-        // Juju would report success, keep the old offer and add the new one's endpoints to it.
-        let url = excerpt(&other.offer_url, 100);
-        bail!("{} already has a SAAS {alias}, for {url}; choose another name with --as", args.model);
-    }
-    let exists = saas.contains_key(alias);
-
-    describe(&file, controller, &args.model, alias, exists);
-    if let Some((twin, _)) = saas.iter().find(|(_, saas)| !exists && saas.is_of(&file.url)) {
-        println!(
-            "The SAAS {0} has the same offer URL. To move it and add none, pass --as {0}.",
-            excerpt(twin, 80)
-        );
-    }
+    let is_juju_4 = !session.server_version.starts_with("2.") && !session.server_version.starts_with("3.");
+    let request = Request { model: &args.model, alias, offer: &file.url, is_juju_4 };
+    let before = read_model(&mut session).await?;
+    let plan = request.plan(&before).map_err(anyhow::Error::msg)?;
+    describe(&file, controller, &args.model, alias, plan.state);
+    plan.notes.iter().for_each(|note| println!("{note}"));
     if !args.yes && !confirm()? {
         println!("Nothing was changed.");
         return Ok(ExitCode::FAILURE);
     }
-    consume(&mut session, &file, alias, exists).await?;
-    if exists {
-        println!("{}", steps_to_finish(&file, controller, alias));
-    } else {
-        println!("Added {alias}. Next: juju integrate -m {} APPLICATION {alias}", args.model);
+
+    let params = json!({"args": [file.consume_item(alias)]});
+    let results: Results<Outcome> = session.call(APPLICATION, "Consume", params).await?;
+    if let Some(error) = results.only()?.error {
+        bail!(request.refused(&before, &error.code, &excerpt(&error.message, 300)));
+    }
+    let after = read_model(&mut session).await.with_context(|| {
+        format!("the controller took the file, but what became of {alias} is unknown; see `juju status`")
+    })?;
+    let integrate = format!("Next: juju integrate -m {} APPLICATION {alias}", args.model);
+    match request.change(&before, &after).map_err(anyhow::Error::msg)? {
+        Change::Added => println!("Added {alias}. {integrate}"),
+        Change::Replaced => println!("Replaced the terminated SAAS {alias} with a new one. {integrate}"),
+        Change::Kept => println!("{}", steps_to_finish(&file, controller, alias)),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn read_model(session: &mut Session) -> anyhow::Result<Model> {
+    session.call(CLIENT, "FullStatus", json!({"patterns": []})).await
 }
 
 /// `[CONTROLLER:][OWNER/]MODEL`.
@@ -109,7 +113,7 @@ fn split_model<'a>(
 }
 
 /// Every field of the file that is shown has been checked to be plain text.
-fn describe(file: &OfferFile, controller: &str, model: &str, alias: &str, exists: bool) {
+fn describe(file: &OfferFile, controller: &str, model: &str, alias: &str, state: &str) {
     let addresses: Vec<String> = file.addresses.iter().map(ToString::to_string).collect();
     let ca = match &file.ca {
         CaCert::Pinned { roots, .. } => roots.iter().map(fingerprint).collect::<Vec<_>>().join(", "),
@@ -119,7 +123,7 @@ fn describe(file: &OfferFile, controller: &str, model: &str, alias: &str, exists
     println!("Controller:  {}", file.controller);
     println!("Addresses:   {}", addresses.join(", "));
     println!("CA SHA-256:  {ca}");
-    println!("SAAS:        {alias} in {model} ({})\n", if exists { "exists" } else { "new" });
+    println!("SAAS:        {alias} in {model} ({state})\n");
     println!(
         "Every SAAS from that controller, in every model of {controller}, will use these addresses and CA."
     );
@@ -139,21 +143,6 @@ fn confirm() -> anyhow::Result<bool> {
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
-}
-
-async fn consume(session: &mut Session, file: &OfferFile, alias: &str, exists: bool) -> anyhow::Result<()> {
-    let params = json!({"args": [file.consume_item(alias)]});
-    let results: Results<Outcome> = session.call(APPLICATION, "Consume", params).await?;
-    let Some(error) = results.only()?.error else { return Ok(()) };
-    // Juju 4 may refuse to reuse a SAAS, but only after it has stored the addresses, which is the point.
-    let reuses_saas = session.server_version.starts_with("2.") || session.server_version.starts_with("3.");
-    if exists && !reuses_saas && error.code == "already exists" {
-        return Ok(());
-    }
-    bail!(
-        "the controller did not add {alias}: {}\nIt may have stored the addresses and CA all the same.",
-        excerpt(&error.message, 300)
-    )
 }
 
 fn steps_to_finish(file: &OfferFile, controller: &str, alias: &str) -> String {
@@ -176,23 +165,4 @@ fn steps_to_finish(file: &OfferFile, controller: &str, alias: &str) -> String {
         "Stored the addresses and CA. {alias} keeps its relations and its old macaroon.\n\
          If it used other addresses until now, finish the move:\n{steps}"
     )
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct Status {
-    remote_applications: Option<BTreeMap<String, Saas>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-struct Saas {
-    offer_url: String,
-}
-
-impl Saas {
-    /// The status gives no UUID. Controllers' names are local, and Juju 4 respells owners.
-    fn is_of(&self, offer: &OfferUrl) -> bool {
-        self.offer_url.parse().is_ok_and(|url: OfferUrl| url.model == offer.model && url.offer == offer.offer)
-    }
 }

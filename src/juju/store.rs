@@ -97,10 +97,15 @@ impl Store {
     pub fn credentials(&self, controller: &StoredController) -> Result<Credentials, StoreError> {
         let name = &controller.name;
         let logged_out = || StoreError::LoggedOut(name.clone());
-        let account: Account = self.entry("accounts.yaml", name)?.ok_or_else(logged_out)?;
-        if account.kind.is_some_and(|kind| kind.starts_with("oauth2")) {
+        let account: Option<Account> = self.entry("accounts.yaml", name)?;
+        // Juju marks the account before 3.6.4, and the controller from then on.
+        let kind = account.as_ref().and_then(|account| account.kind.as_deref());
+        if kind.is_some_and(|kind| kind.starts_with("oauth2"))
+            || self.controllers.get(name).is_some_and(|entry| entry.oidc_login == Some(true))
+        {
             return Err(StoreError::BrowserLogin(name.clone()));
         }
+        let account = account.ok_or_else(logged_out)?;
         let user = account.user.filter(|user| !user.is_empty()).ok_or_else(logged_out)?;
         if let Some(password) = account.password.filter(|password| !password.is_empty()) {
             return Ok(Credentials::Password { user, password: Secret::new(password) });
@@ -187,6 +192,7 @@ struct ControllerEntry {
     ca_cert: Option<String>,
     public_hostname: Option<String>,
     proxy_config: Option<IgnoredAny>,
+    oidc_login: Option<bool>,
 }
 
 #[derive(Deserialize)]

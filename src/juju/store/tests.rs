@@ -100,3 +100,13 @@ fn the_model_cache_knows_owners() {
     assert_eq!(store.cached_model("east", "admin@local", "app"), MODEL.parse().ok());
     assert_eq!(store.cached_model("east", "bob", "app"), None);
 }
+
+#[test]
+fn a_browser_login_is_known_by_its_controller() {
+    let controllers = CLEAN.replace("  east:\n", "  east:\n    oidc-login: true\n");
+    for accounts in ["controllers: {east: {user: ann@example.com, access-token: abc}}", "controllers: {}"] {
+        let (store, _dir) = store_of(&[(CONTROLLERS, &controllers), ("accounts.yaml", accounts)]);
+        let found = store.credentials(&store.controller("east").unwrap());
+        assert!(matches!(found, Err(StoreError::BrowserLogin(_))), "{accounts}");
+    }
+}

@@ -67,3 +67,12 @@ async fn a_bad_file_reaches_no_controller() {
     fail(&folder, &format!("{CONSUME} --yes"), 2, "`addrs`").await;
     assert!(west.books().calls.is_empty());
 }
+
+#[tokio::test]
+async fn on_juju_4_a_second_name_for_an_offer_is_not_reported_as_added() {
+    let (west, folder) = consumers_side().await;
+    west.edit(|world| world.release = Release::V4_0);
+    assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("Added db"));
+    fail(&folder, &format!("{CONSUME} --as db2 --yes"), 1, "has this one as db").await;
+    assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("keeps its relations"));
+}
