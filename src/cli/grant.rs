@@ -1,5 +1,7 @@
 //! `grant`: an offer file, for `consume` to give to a consuming controller.
 
+mod access;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -88,7 +90,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let details = consume_details(&account, &args.offer, user).await?;
     let original = OfferFile::parse(&offer_file::render(details.get(), name, true)?);
-    check_offer(&args, controller, &original.map_err(anyhow::Error::msg).context("the controller's reply")?)?;
+    let original = original.map_err(anyhow::Error::msg).context("the controller's reply")?;
+    check_offer(&args, controller, &original)?;
+    let warning = access::warning(&account, &original, &serde_json::from_str(details.get())?, user).await;
 
     let mut result = Json::parse(details.get())?;
     let grant = match keys {
@@ -105,6 +109,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     write(&args, &offer_file::render(&result.to_string(), name, args.direct)?)?;
     report(&args, name, account.user(), grant);
+    warning.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,6 +1,7 @@
 //! Logging in to a controller as a user, for the commands that ask or tell it something.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -15,7 +16,7 @@ use crate::juju::offer_url::is_user_name;
 use crate::juju::store::{Store, StoredController};
 use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
 use crate::net::{Host, HostPort, Tls};
-use crate::reach::{self, Resolver};
+use crate::reach::{self, Resolver, Upstream};
 use crate::telemetry::Secret;
 
 /// An operator's laptop may be much further from the controller than the gateway is.
@@ -140,11 +141,25 @@ impl Account {
         })
     }
 
+    /// As a consuming controller does.
+    pub async fn log_in_anonymously(&self, model: ModelUuid) -> anyhow::Result<Session> {
+        let mut client = self.dial(&format!("/model/{model}/api")).await?;
+        let login = in_time(client.login(&Credentials::Anonymous)).await?;
+        Ok(Session { client, server_version: login.server_version })
+    }
+
+    /// For HTTP requests, at the addresses that the gateway would judge usable.
+    pub fn upstream(&self, state_dir: &Path) -> anyhow::Result<Arc<Upstream>> {
+        Ok(Upstream::start(self.controller.clone().into(), health(), self.resolver.clone(), state_dir)?)
+    }
+
+    async fn dial(&self, path: &str) -> anyhow::Result<Client<Tls>> {
+        Ok(reach::dial(&self.controller, health(), &self.resolver, self.state_dir.as_deref(), path).await?)
+    }
+
     async fn log_in_at(&self, path: &str) -> anyhow::Result<Session> {
         let (name, user) = (&self.controller.name, self.user());
-        let health = config::Health { timeout: STAGE_TIMEOUT, ..Default::default() };
-        let mut client =
-            reach::dial(&self.controller, health, &self.resolver, self.state_dir.as_deref(), path).await?;
+        let mut client = self.dial(path).await?;
         let remedy = match &self.stored_as {
             Some(stored) => format!("run `juju login -c {stored}` and try again"),
             None => "check --login and --password-file".into(),
@@ -160,6 +175,10 @@ impl Account {
             Err(error) => Err(error).with_context(|| format!("cannot log in to {name} as {user}")),
         }
     }
+}
+
+fn health() -> config::Health {
+    config::Health { timeout: STAGE_TIMEOUT, ..Default::default() }
 }
 
 pub struct Session {

@@ -31,7 +31,7 @@ pub struct OfferFile {
     pub url: OfferUrl,
     pub name: String,
     pub uuid: OfferUuid,
-    model: ModelUuid,
+    pub model: ModelUuid,
     description: String,
     endpoints: Vec<Endpoint>,
     macaroon: Value,

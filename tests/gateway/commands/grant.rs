@@ -113,3 +113,20 @@ async fn a_direct_file_names_usable_addresses_and_needs_no_keys() {
     succeed(&folder, &format!("{GRANT} --direct --force --address vpn.test")).await;
     assert_eq!(read_json(&folder, "pg.offer")["external-controller"]["addrs"], json!(["vpn.test:17070"]));
 }
+
+#[tokio::test]
+async fn a_file_for_a_user_who_may_not_consume_comes_with_a_warning() {
+    let prod = offerer(1);
+    prod.edit(|world| {
+        world.release = Release::V4_0;
+        world.add_user("carol");
+    });
+    let folder = folder_for(&prod, "").await;
+    for (user, is_warned) in [("alice", false), ("carol", true)] {
+        let output = folder.run(&["grant", "prod:admin/db.pg", "-o", user, "--user", user]).await;
+        assert!(output.code == Some(0) && folder.path(user).exists(), "{output:?}");
+        assert_eq!(output.stderr.contains("warning"), is_warned, "{output:?}");
+        let remedy = "does not let carol consume the offer; run `juju grant carol consume admin/db.pg`";
+        assert_eq!(output.stderr.contains(remedy), is_warned, "{output:?}");
+    }
+}
