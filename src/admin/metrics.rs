@@ -46,6 +46,9 @@ fn gateway(out: &mut Output, status: &Status) -> fmt::Result {
     out.flag("last_reload_successful", "Whether the files on disk are in force", &whole, |s| {
         s.reload.error.is_none()
     })?;
+    out.counter("log_lines_dropped", "Lines that the log's reader was too slow for", &whole, |status| {
+        status.log_lines_dropped_total
+    })?;
 
     let certificates = labelled(&status.certificates, |c| vec![("role", &c.role), ("name", &c.name)]);
     out.gauge("certificate_expiry_time_seconds", "When a certificate expires", &certificates, |c| c.expires)?;

@@ -16,7 +16,7 @@ use crate::net::HostPort;
 use crate::proxy::TrafficStatus;
 use crate::reach::UpstreamStatus;
 use crate::service::ServiceStatus;
-use crate::telemetry::{RecentRefusal, RefusalCount, Refusals, unix_seconds};
+use crate::telemetry::{RecentRefusal, RefusalCount, Refusals, dropped_log_lines, unix_seconds};
 use crate::trust::Keys;
 
 /// Raised only when a field goes or changes its meaning. Readers skip fields that they do not know.
@@ -48,6 +48,7 @@ pub struct Status {
     /// Newest first.
     pub recent_refusals: Vec<RecentRefusal>,
     pub refusal_counts: Vec<RefusalCount>,
+    pub log_lines_dropped_total: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,6 +107,7 @@ impl Status {
                 .collect(),
             recent_refusals: refusals.recent(),
             refusal_counts: refusals.counts(),
+            log_lines_dropped_total: dropped_log_lines(),
             ..Self::default()
         }
     }
@@ -143,6 +145,10 @@ impl Status {
     /// What needs attention but stops nothing yet.
     pub fn cautions(&self) -> Vec<String> {
         let mut cautions = self.warnings.clone();
+        if self.log_lines_dropped_total > 0 {
+            let lines = counted(self.log_lines_dropped_total, "line");
+            cautions.push(format!("the log has lost {lines}; check what reads the gateway's standard error"));
+        }
         for ControllerStatus { name, upstream, traffic, .. } in &self.controllers {
             if !traffic.unadmitted.is_empty() {
                 let macaroons = counted(traffic.unadmitted.len() as u64, "macaroon");

@@ -6,7 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::ConfigFile;
 use crate::gateway::{ApplyError, Gateway};
-use crate::telemetry::{LogFormat, start_logging};
+use crate::telemetry::{LogFormat, start_queued_logging};
 
 /// Serve. SIGHUP or a changed file reloads; SIGTERM drains
 #[derive(clap::Args)]
@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    start_logging(args.log_format, "info");
+    let _log = start_queued_logging(args.log_format, "info");
     keep_some_freed_memory();
     // First, because until then any of these would kill the process.
     let mut hangup = signal(SignalKind::hangup())?;

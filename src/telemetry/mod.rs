@@ -4,7 +4,7 @@ mod logging;
 mod refusals;
 mod secret;
 
-pub use logging::{LogFormat, start_logging};
+pub use logging::{LogFormat, dropped_log_lines, start_logging, start_queued_logging};
 pub use refusals::{Reason, RecentRefusal, RefusalCount, Refusals};
 pub use secret::Secret;
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -55,7 +55,7 @@ async fn a_drain_stops_readiness_then_calls_then_discharges() {
     let ((address, answers), service) =
         (valve(offerer.address(0)).await, Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
     let rest = format!(
-        "[services.db]\ntargets = '{}'\nadvertise = 'db.test:1'\nallow_from = '127.0.0.1'\nlisten = '{}'\n\
+        "renew = false\n[services.db]\ntargets = '{}'\nadvertise = 'db.test:1'\nallow_from = '127.0.0.1'\nlisten = '{}'\n\
          [health]\ntimeout = '60s'\n[limits]\ndrain_timeout = '60s'",
         workload.address(),
         service.address(),
@@ -114,7 +114,7 @@ async fn a_drain_answers_a_caller_that_had_only_connected() {
 
 /// Two gateways with the same configuration, but for the admin port, and the same keys.
 async fn pair(offerer: &Offerer) -> (Gateway, Gateway) {
-    let config = controller("prod", offerer, "user_logins = true");
+    let config = controller("prod", offerer, "user_logins = true\nrenew = false");
     let (first, folder) = (Gateway::start(&config).await, Folder::empty());
     folder.configure(&format!("keys_dir = {:?}\n{config}", first.folder.path("keys")));
     folder.write("keys/ca.pem", &first.folder.read("keys/ca.pem"));
@@ -163,4 +163,49 @@ async fn a_killed_gateway_resets_its_callers_so_that_juju_sees_no_normal_close()
     gateway.signal(Signal::KILL);
     let error = raw.0.get_mut().read_u8().await.unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+}
+
+#[tokio::test]
+async fn a_normal_exit_writes_the_last_log_lines() {
+    let gateway = Gateway::start(&controller("prod", &offerer(1), "")).await;
+    gateway.signal(Signal::TERM);
+    until("the last line", || !gateway.logged("stopped").is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_log_that_nobody_reads_costs_lines_and_holds_up_nothing() {
+    let (offerer, port) = (offerer(1), Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+    let folder = Folder::new(&controller("prod", &offerer, &format!("listen = '{}'", port.address()))).await;
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    let mut command = folder.command(&["run"]);
+    let mut process = command.stdout(pipe.try_clone().unwrap()).stderr(pipe).spawn().unwrap();
+    let pid = Pid::from_raw(process.id().unwrap().cast_signed()).unwrap();
+    poll("the start", async || (folder.run(&["status", "--ready"]).await.code == Some(0)).then_some(()))
+        .await;
+
+    // Each reload logs a line, and a line for each socket that it opens.
+    let (config, admin) = (folder.read("cmr-gateway.toml"), folder.config()["admin"]["listen"].clone());
+    let metrics = async || {
+        let mut stream = TcpStream::connect(admin.as_str().unwrap()).await.unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n").await.unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).await.unwrap();
+        answer
+    };
+    let mut round = 0;
+    poll("a dropped line", async || {
+        round += 1;
+        let ports: String = (1..=250).map(|n| format!("p{n} = '127.1.{}.{n}:0'\n", round % 250)).collect();
+        let hub = "[hub]\nlisten = '127.0.0.2:0'\nadvertise = 'hub.test:443'\n[hub.sites.dc1.ports]";
+        folder.write("cmr-gateway.toml", &format!("{config}\n{hub}\n{ports}"));
+        kill_process(pid, Signal::HUP).unwrap();
+        (!metrics().await.contains("cmr_gateway_log_lines_dropped_total 0\n")).then_some(())
+    })
+    .await;
+
+    assert!(folder.run(&["status"]).await.stdout.contains("the log has lost"));
+    let remote = Remote::at(port.address(), &folder.read("keys/ca.pem")).unwrap();
+    remote.anonymous(None).await.unwrap();
+    kill_process(pid, Signal::TERM).unwrap();
+    assert!(eventually("the exit", || process.try_wait().unwrap()).await.unwrap().success());
 }
