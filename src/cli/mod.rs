@@ -21,6 +21,7 @@ mod token;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
@@ -109,7 +110,13 @@ struct Usage(String);
 /// Runs the command that the process's arguments name, and returns its exit code.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    match runtime().map_err(Into::into).and_then(|runtime| runtime.block_on(cli.command.run())) {
+    let outcome = runtime().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(cli.command.run());
+        // Dropping the runtime would wait for ever for a file system that hangs.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    });
+    match outcome {
         Ok(code) => code,
         Err(error) => {
             let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();

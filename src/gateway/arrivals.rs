@@ -12,7 +12,7 @@ use super::generation::{Generation, Target};
 use crate::admin;
 use crate::config::Name;
 use crate::inspect::Refusal;
-use crate::link::Arrival;
+use crate::link::{Arrival, HubDrain};
 use crate::net::{Stream, proxy_header};
 use crate::proxy::Caller;
 use crate::telemetry::excerpt;
@@ -77,10 +77,15 @@ impl Running {
         }
     }
 
-    fn arrive_by_link(self: Arc<Self>, Arrival { link, target, peer, stream }: Arrival) {
+    fn arrive_by_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
         let generation = self.current();
         match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
-            Some(target) => self.dispatch(&generation, target, stream, peer, Some(link)),
+            // Only a controller's caller can be asking for a discharge, which no other hub would get.
+            Some(Target::Service(..)) if hub.is_replaced() => {
+                let detail = "a caller came through a hub that is draining, and this site has another";
+                self.refuse(&link, &Refusal::trouble("draining", detail), peer);
+            }
+            Some(target) => self.dispatch(&generation, target, stream, peer, Some((link, hub))),
             None => {
                 let name = excerpt(&target, 64);
                 let detail = format!(
@@ -97,7 +102,7 @@ impl Running {
         target: &Target,
         stream: Stream,
         peer: SocketAddr,
-        link: Option<Name>,
+        link: Option<(Name, HubDrain)>,
     ) {
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         if let Err(refusal) = self.spawn_for(generation, target.clone(), stream, peer, link) {
@@ -111,7 +116,7 @@ impl Running {
         target: Target,
         stream: Stream,
         peer: SocketAddr,
-        link: Option<Name>,
+        link: Option<(Name, HubDrain)>,
     ) -> Result<(), Refusal> {
         let limits = generation.config.limits;
         let admit =
@@ -126,9 +131,13 @@ impl Running {
             }
             Target::Controllers(port) => {
                 port.screen(peer.ip())?;
-                self.lasting.commons.requests.spawn(
-                    port.serve(stream, Caller { peer, link, accepted: Instant::now(), ticket: admit()? }),
-                );
+                let (link, hub) = link.unzip();
+                let caller = Caller { peer, link, accepted: Instant::now(), ticket: admit()? };
+                self.lasting.commons.requests.spawn(async move {
+                    port.serve(stream, caller).await;
+                    // Whatever still holds the stream is a relay, which could be given a challenge.
+                    hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
+                });
             }
             Target::Service(config, service) => {
                 // One that the service will refuse must not take another's place first.
@@ -147,17 +156,11 @@ impl Running {
             Target::Hub(hub) => {
                 self.lasting.commons.count_handshake(peer.ip(), &limits)?;
                 let mut ticket = admit()?;
-                // Whatever outlasts the handshake's limit has shown a site's token.
-                let evicted = async move {
-                    if timeout(limits.handshake_timeout, ticket.evicted()).await.is_err() {
-                        ticket.trust();
-                        std::future::pending::<()>().await;
-                    }
-                };
+                let evicted = ticket.evicted();
                 tokio::spawn(async move {
                     tokio::select! {
-                        () = hub.serve_link(stream, peer, limits.handshake_timeout) => {}
-                        () = evicted => {}
+                        () = hub.serve_link(stream, peer, limits.handshake_timeout, || ticket.trust()) => {}
+                        _ = evicted => {}
                     }
                 });
             }

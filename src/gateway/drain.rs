@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::Gateway;
-use super::generation::Target;
+use super::generation::{Generation, Target};
+use super::{Gateway, Running};
 use crate::proxy::Phase;
 
 /// A consumer that has just been given a challenge is about to ask for its discharge.
@@ -35,8 +35,17 @@ impl Gateway {
         for tracker in [&commons.relays, &commons.requests, &running.forwards] {
             tracker.close();
         }
-        let finished = async { tokio::join!(commons.relays.wait(), running.forwards.wait()) };
-        let has_finished = timeout_at(deadline - LAST_WORDS.min(limit / 2), finished).await.is_ok();
+        let last_words = LAST_WORDS.min(limit / 2);
+        let relays = async {
+            let have_ended = timeout_at(deadline - last_words, commons.relays.wait()).await.is_ok();
+            (have_ended, Instant::now())
+        };
+        let forwards = timeout_at(deadline - last_words, async {
+            running.close_site_ports(&generation).await;
+            running.forwards.wait().await;
+        });
+        let ((relays_have_ended, last_challenge), forwards) = tokio::join!(relays, forwards);
+        let has_finished = relays_have_ended && forwards.is_ok();
 
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
         generation.services.values().for_each(|service| service.close());
@@ -44,8 +53,9 @@ impl Gateway {
         let rest = async {
             tokio::join!(commons.relays.wait(), running.forwards.wait());
             if had_consumers {
-                sleep(LAST_DISCHARGES).await;
+                sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - last_words / 2)).await;
             }
+            generation.sites.values().for_each(|site| site.close());
             running.sockets.close_where(|address| address != generation.config.admin_listen).await;
             commons.requests.wait().await;
             join_all(generation.sites.values().map(|site| site.flush())).await;
@@ -55,5 +65,19 @@ impl Gateway {
         }
         running.sockets.close_where(|_| true).await;
         tracing::info!("stopped");
+    }
+}
+
+impl Running {
+    /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
+    async fn close_site_ports(&self, generation: &Generation) {
+        let close = generation.doors.iter().map(async |(&configured, door)| {
+            let Target::SitePort { hub, site, name } = &door.target else { return };
+            if hub.relays_ended(site, name).await {
+                sleep(LAST_DISCHARGES).await;
+            }
+            self.sockets.close_where(|address| address == configured).await;
+        });
+        join_all(close).await;
     }
 }

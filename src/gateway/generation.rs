@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::withdrawn::StoredAddresses;
 use super::{ApplyError, Lasting};
 use crate::config::{self, Config, Name};
 use crate::inspect::{Rules, SharedRules};
@@ -29,6 +30,7 @@ pub struct Generation {
     pub doors: BTreeMap<SocketAddr, Door>,
     /// What links may ask for, by link and name.
     pub linked: BTreeMap<Name, BTreeMap<Name, Target>>,
+    stored: StoredAddresses,
     resolver: Resolver,
     rules: Arc<SharedRules>,
 }
@@ -61,7 +63,7 @@ impl Target {
 }
 
 impl Generation {
-    /// Does all that can fail, and changes nothing that `old` is using.
+    /// Does all that can fail, and changes nothing that `old` is using. It may read files.
     pub fn prepare(
         config: Config,
         keys: Keys,
@@ -78,6 +80,7 @@ impl Generation {
                 per_source: config.limits.max_connections_per_source,
                 unproven: config.limits.max_strangers,
             },
+            stored: StoredAddresses::after(old.map(|old| &old.stored), &config),
             config: Arc::new(config),
             keys,
             backends: BTreeMap::new(),
@@ -217,7 +220,7 @@ impl Generation {
         }
     }
 
-    /// Gives the new settings to what was carried over, and ends the rest.
+    /// Gives the new settings to what was carried over, and ends the rest. It may read files.
     pub fn take_over_from(&self, old: &Self) {
         let config = &self.config;
         let report = |outcome: Result<(), tls::TlsError>| {
@@ -258,7 +261,13 @@ impl Generation {
         let lowered = (total < wanted).then(|| {
             format!("limits.max_connections is lowered from {wanted} to {total} to fit the open-file limit; raise that for more")
         });
-        self.config.warnings.iter().cloned().chain(lowered).collect()
+        self.config
+            .warnings
+            .iter()
+            .cloned()
+            .chain(lowered)
+            .chain(self.stored.warnings(&self.config))
+            .collect()
     }
 
     pub fn log_warnings(&self, old: Option<&Self>) {

@@ -6,6 +6,7 @@ mod generation;
 mod sockets;
 mod status;
 mod watch;
+mod withdrawn;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
+use tokio::task::JoinError;
 use tokio_util::task::TaskTracker;
 
 use self::generation::Generation;
@@ -55,11 +57,11 @@ pub struct Gateway(Arc<Running>);
 struct Running {
     path: PathBuf,
     started: SystemTime,
-    lasting: Lasting,
+    lasting: Arc<Lasting>,
     current: RwLock<Arc<Generation>>,
     sockets: Sockets,
     /// Held for the whole of a reload or a drain.
-    changing: tokio::sync::Mutex<()>,
+    changing: Arc<tokio::sync::Mutex<()>>,
     reloads: Mutex<ReloadStatus>,
     is_draining: AtomicBool,
     admission: Admission,
@@ -77,11 +79,18 @@ struct Lasting {
 
 impl Gateway {
     pub async fn start(path: &Path) -> Result<Self, ApplyError> {
-        let (config, keys) = load(path)?;
-        let lasting =
-            Lasting { commons: Arc::default(), findings: Findings::default(), arrivals: Default::default() };
+        let lasting = Arc::new(Lasting {
+            commons: Arc::default(),
+            findings: Findings::default(),
+            arrivals: Default::default(),
+        });
+        let (file, shared) = (path.to_owned(), lasting.clone());
+        let first = blocking(move || {
+            let (config, keys) = load(&file)?;
+            Generation::prepare(config, keys, None, &shared)
+        })
+        .await?;
         let sockets = Sockets::default();
-        let first = Generation::prepare(config, keys, None, &lasting)?;
         let opened = sockets.open(&first.doors).await?;
         let running = Arc::new(Running {
             path: path.to_owned(),
@@ -89,7 +98,7 @@ impl Gateway {
             lasting,
             current: RwLock::new(Arc::new(first)),
             sockets,
-            changing: tokio::sync::Mutex::new(()),
+            changing: Arc::default(),
             reloads: Mutex::default(),
             is_draining: AtomicBool::new(false),
             admission: Admission::default(),
@@ -128,7 +137,28 @@ impl Running {
     }
 
     async fn apply(self: &Arc<Self>) -> Result<(), ApplyError> {
-        let _changing = self.changing.lock().await;
+        let changing = self.changing.clone().lock_owned().await;
+        let running = self.clone();
+        let Some(new) = blocking(move || running.prepare()).await? else { return Ok(()) };
+        let opened = self.sockets.open(&new.doors).await;
+        let opened = opened.inspect_err(|_| self.sockets.resume(self))?;
+
+        let running = self.clone();
+        blocking(move || {
+            // Held here, because this runs to its end even if the reload is dropped for a drain.
+            let _changing = changing;
+            let old = running.current();
+            new.take_over_from(&old);
+            *running.current.write() = new.clone();
+            new.log_warnings(Some(&old));
+            running.sockets.serve(opened, &running);
+        })
+        .await;
+        Ok(())
+    }
+
+    /// Reads the files. `None` if they say what is already in force.
+    fn prepare(&self) -> Result<Option<Arc<Generation>>, ApplyError> {
         let old = self.current();
         // An empty file is a valid configuration, but far more often a copy that went wrong.
         if std::fs::metadata(&self.path).is_ok_and(|file| file.len() == 0) {
@@ -139,17 +169,19 @@ impl Running {
             return Err(ApplyError::OtherKeys);
         }
         if config == *old.config && keys == *old.keys {
-            return Ok(());
+            return Ok(None);
         }
-        let new = Arc::new(Generation::prepare(config, keys, Some(&old), &self.lasting)?);
-        let opened = self.sockets.open(&new.doors).await;
-        let opened = opened.inspect_err(|_| self.sockets.resume(self))?;
+        Ok(Some(Arc::new(Generation::prepare(config, keys, Some(&old), &self.lasting)?)))
+    }
+}
 
-        new.take_over_from(&old);
-        *self.current.write() = new.clone();
-        new.log_warnings(Some(&old));
-        self.sockets.serve(opened, self);
-        Ok(())
+/// For whatever touches a file, the system's roots included: a file system that hangs must stop no traffic.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(JoinError::try_into_panic) {
+        Ok(outcome) => outcome,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and will drop this.
+        Err(Err(_)) => std::future::pending().await,
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::Gateway;
+use super::{Gateway, blocking};
 use crate::config::Config;
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -24,10 +24,10 @@ impl Gateway {
     pub async fn follow_files(&self) {
         // The files may have changed since they were first read.
         let mut applied = None;
-        let (mut seen, mut next_retry) = (self.stamps(), Instant::now());
+        let (mut seen, mut next_retry) = (self.stamps().await, Instant::now());
         loop {
             sleep(INTERVAL).await;
-            let before = std::mem::replace(&mut seen, self.stamps());
+            let before = std::mem::replace(&mut seen, self.stamps().await);
             if before != seen {
                 // Someone may still be writing.
                 continue;
@@ -44,8 +44,9 @@ impl Gateway {
         }
     }
 
-    fn stamps(&self) -> Stamps {
-        stamps(&self.0.current().config)
+    async fn stamps(&self) -> Stamps {
+        let config = self.0.current().config.clone();
+        blocking(move || stamps(&config)).await
     }
 }
 

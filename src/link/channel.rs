@@ -60,6 +60,7 @@ struct State {
 
     channel_dropped: bool,
     pump_stopped: bool,
+    is_reset: bool,
     reader: Option<Waker>,
     writer: Option<Waker>,
     pump: Option<Waker>,
@@ -96,6 +97,7 @@ impl Channel {
             writing: Writing::Open,
             channel_dropped: false,
             pump_stopped: false,
+            is_reset: false,
             reader: None,
             writer: None,
             pump: None,
@@ -114,6 +116,9 @@ impl Channel {
 impl AsyncRead for Channel {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.state.lock();
+        if state.is_reset {
+            return Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset)));
+        }
         if state.inbound.is_empty() {
             state.end_read = state.end_received;
             if state.pump_stopped {
@@ -144,7 +149,7 @@ impl AsyncRead for Channel {
 impl AsyncWrite for Channel {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let state = &mut *self.0.state.lock();
-        if state.pump_stopped || state.writing != Writing::Open {
+        if state.pump_stopped || state.is_reset || state.writing != Writing::Open {
             return Poll::Ready(Err(gone(io::ErrorKind::BrokenPipe)));
         }
         if data.is_empty() {
@@ -174,7 +179,7 @@ impl AsyncWrite for Channel {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.state.lock();
-        if state.writing == Writing::Open {
+        if state.writing == Writing::Open && !state.is_reset {
             state.writing = Writing::ShutDown;
             wake(&mut state.pump);
         }
@@ -194,6 +199,17 @@ impl Drop for Channel {
 impl Pump {
     pub fn is_wanted(&self) -> bool {
         !self.0.state.lock().channel_dropped
+    }
+
+    /// Returns what makes the [`Channel`] fail as a reset socket does. What was written is still delivered.
+    pub fn resetter(&self) -> impl FnOnce() + use<> {
+        let shared = self.0.clone();
+        move || {
+            let state = &mut *shared.state.lock();
+            state.is_reset = true;
+            wake(&mut state.reader);
+            wake(&mut state.writer);
+        }
     }
 
     /// Runs until both ends have let go of the stream, or it breaks.

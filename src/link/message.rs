@@ -54,6 +54,9 @@ pub struct Notice {
     pub draining: bool,
     /// From a site: it also has a link to a hub that is not draining.
     pub other_hubs: bool,
+    /// From a site: when this hub drains, the site ends the relays that it carries and serves discharges.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ends_relays: bool,
 }
 
 impl Notice {

@@ -54,6 +54,8 @@ pub struct Session {
     peer: Mutex<Option<Notice>>,
     heard: LastHeard,
     doubted: Mutex<Option<Instant>>,
+    /// Cancelled by the first notice that says so.
+    pub peer_draining: CancellationToken,
     closed: CancellationToken,
     why_closed: OnceLock<String>,
 }
@@ -68,6 +70,7 @@ impl Session {
             peer: Mutex::new(None),
             heard,
             doubted: Mutex::new(None),
+            peer_draining: CancellationToken::new(),
             closed: CancellationToken::new(),
             why_closed: OnceLock::new(),
         })
@@ -150,6 +153,9 @@ impl Session {
                 match Notice::parse(&line) {
                     Ok(notice) => *self.peer.lock() = Some(notice),
                     Err(error) => return Some(error.to_string()),
+                }
+                if self.peer().is_some_and(|peer| peer.draining) {
+                    self.peer_draining.cancel();
                 }
                 on_notice();
             }

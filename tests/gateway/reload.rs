@@ -134,3 +134,37 @@ async fn a_changed_advertise_reaches_connected_consumers() {
     exchange(&scene.offerer, &relation, "moved").await;
     assert_unharmed(&scene.consumer);
 }
+
+#[tokio::test]
+async fn a_removed_address_is_warned_of_until_another_is_added() {
+    let gateway = &Scene::start("").await.gateway;
+    let warnings_with = async |addresses: &[&str]| {
+        let list = toml_edit::Array::from_iter(addresses.iter().copied());
+        gateway.folder.edit(|config| config["controllers"]["prod"]["advertise"] = toml_edit::value(list));
+        gateway.reload().await.unwrap();
+        gateway.status().await["warnings"].to_string()
+    };
+    assert!(!warnings_with(&["prod.test:17070", "old.test:17070"]).await.contains("aliases"));
+    let warnings = warnings_with(&["prod.test:17070"]).await;
+    assert!(warnings.contains("old.test:17070") && warnings.contains("`aliases`"), "{warnings}");
+    assert_eq!(gateway.log().iter().filter(|line| line.to_string().contains("`aliases`")).count(), 1);
+    assert!(!warnings_with(&["prod.test:17070", "new.test:17070"]).await.contains("aliases"));
+}
+
+#[tokio::test]
+async fn a_file_that_hangs_stops_neither_traffic_nor_the_exit() {
+    use rustix::fs::{CWD, Mode, OFlags};
+    let mut scene = Scene::start("").await;
+    let ((_saas, relation), folder) = (scene.relate().await, &scene.gateway.folder);
+    let (pipe, ca) = (folder.path("pipe"), folder.path("keys/ca.pem"));
+    rustix::fs::mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+    fs::rename(pipe, &ca).unwrap();
+    // This opens only once the gateway is reading, and then keeps it waiting.
+    let open =
+        || rustix::fs::open(&ca, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok();
+    let _writer = eventually("the gateway to read the file", open).await.unwrap();
+
+    exchange(&scene.offerer, &relation, "meanwhile").await;
+    scene.gateway.signal(rustix::process::Signal::TERM);
+    assert!(eventually("the exit", || scene.gateway.process.try_wait().unwrap()).await.unwrap().success());
+}

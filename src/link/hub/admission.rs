@@ -85,11 +85,18 @@ struct Admitted {
 }
 
 impl Hub {
-    /// Serves one connection on the hub's own port, until it is refused or its link ends.
-    pub async fn serve_link(&self, stream: Stream, peer: SocketAddr, handshake_timeout: Duration) {
+    /// Serves one connection on the hub's own port, until it is refused or its link ends. Calls
+    /// `on_verified` as soon as the caller has shown a site's token.
+    pub async fn serve_link(
+        &self,
+        stream: Stream,
+        peer: SocketAddr,
+        handshake_timeout: Duration,
+        on_verified: impl FnOnce(),
+    ) {
         let deadline = Instant::now() + handshake_timeout;
         let (wire, heard) = Wire::new(stream);
-        match timeout_at(deadline, self.greet(wire)).await.unwrap_or(Err(Denied::Timeout)) {
+        match timeout_at(deadline, self.greet(wire, on_verified)).await.unwrap_or(Err(Denied::Timeout)) {
             Ok((tls, admitted)) if admitted.hello.purpose == Purpose::Serve => {
                 self.keep_link(tls, admitted, heard, peer, deadline).await;
             }
@@ -100,7 +107,11 @@ impl Hub {
         }
     }
 
-    async fn greet(&self, wire: Wire) -> Result<(TlsStream<Wire>, Admitted), Denied> {
+    async fn greet(
+        &self,
+        wire: Wire,
+        on_verified: impl FnOnce(),
+    ) -> Result<(TlsStream<Wire>, Admitted), Denied> {
         let acceptor = TlsAcceptor::from(self.state.lock().tls.clone());
         let mut tls = acceptor.accept(wire).await.map_err(Denied::from_tls)?;
         let head = hello::read_head(&mut tls).await.map_err(|_| Denied::Left)?;
@@ -108,6 +119,7 @@ impl Hub {
             Hello::parse(&head).map_err(Denied::from).and_then(|hello| self.state.lock().admit(hello));
         match verdict {
             Ok(admitted) => {
+                on_verified();
                 let answer = Answer::Welcome(admitted.welcome.clone()).render();
                 hello::write_head(&mut tls, &answer).await.map_err(|_| Denied::Left)?;
                 Ok((tls, admitted))

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Hub, Link, Port};
 use crate::link::channel::Channel;
-use crate::link::message::Opening;
+use crate::link::message::{Notice, Opening};
 use crate::link::meter::shorten_queue;
 use crate::link::session::MAX_STREAMS;
 use crate::net::{self, Stream};
@@ -32,7 +32,9 @@ enum Unserved {
     Draining,
     #[error("every link of this site has {MAX_STREAMS} callers")]
     Full,
-    #[error("the site declined it: the target does not list this link in `links`, or a limit is reached")]
+    #[error(
+        "the site declined it: the target does not list this link in `links`, a limit is reached, or one end is draining"
+    )]
     Declined,
     #[error("the site did not answer in {} s", GIVE_UP.as_secs())]
     Unanswered,
@@ -52,9 +54,10 @@ impl Unserved {
 impl Hub {
     /// Serves one connection on the port that `site` has for `target`, until it ends.
     pub async fn serve_caller(&self, site: &str, target: &str, stream: Stream, peer: SocketAddr) {
-        let port = self.state.lock().sites.get(site).and_then(|site| Some(site.ports.get(target)?.1.clone()));
         // Without one, a reload has just removed it.
-        let Some(port) = port else { return };
+        let Some(port) = self.port(site, target) else { return };
+        let may_be_relay = !self.draining.load(Relaxed) || !self.ends_relays(site);
+        let _relay = may_be_relay.then(|| port.relays.token());
         let serve = async {
             let opening = Opening::Caller { target: target.to_owned(), peer };
             // Boxed, so that an idle caller does not keep the memory of its opening.
@@ -68,6 +71,12 @@ impl Hub {
             }
         };
         port.removed.run_until_cancelled(serve).await;
+    }
+
+    fn ends_relays(&self, site: &str) -> bool {
+        let state = self.state.lock();
+        let mut links = state.sites.get(site).into_iter().flat_map(|site| &site.links);
+        links.all(|link| link.session.peer().is_some_and(|site| site.ends_relays))
     }
 
     /// Asks one link after another, without giving up on those that are slow. The first to accept wins.
@@ -108,7 +117,9 @@ impl Hub {
             (streams >= MAX_STREAMS.into(), overdue, is_draining, streams)
         });
         let best = best.ok_or(Unserved::NoLink)?;
-        if self.draining.load(Relaxed) && best.session.peer().is_some_and(|site| site.other_hubs) {
+        // An older site would start relays that last until this hub stops.
+        let is_better_elsewhere = |site: Notice| site.other_hubs && !site.ends_relays;
+        if self.draining.load(Relaxed) && best.session.peer().is_some_and(is_better_elsewhere) {
             return Err(Unserved::Draining);
         }
         if best.session.open_streams() >= MAX_STREAMS.into() {

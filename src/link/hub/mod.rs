@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use self::admission::Denied;
 use super::meter::Books;
@@ -60,6 +61,8 @@ struct Link {
 #[derive(Default)]
 struct Port {
     removed: CancellationToken,
+    /// The callers that may be relays, and so may yet need this port for a discharge.
+    relays: TaskTracker,
     connections: AtomicU64,
     connections_total: AtomicU64,
 }
@@ -97,11 +100,24 @@ impl Hub {
         Ok(())
     }
 
-    /// From now on, takes a caller only if its site has no other hub. The callers that are already
-    /// here may need a new connection for a discharge.
+    /// Asks the sites to end their relays. Callers still pass, since a consumer asks for a discharge at
+    /// the very address that gave it the challenge.
     pub fn drain(&self) {
         self.draining.store(true, Relaxed);
         self.changes.send_replace(());
+    }
+
+    /// After [`Hub::drain`], waits until no caller of this port can be given a challenge. Returns whether
+    /// the port has ever had a caller.
+    pub async fn relays_ended(&self, site: &str, target: &str) -> bool {
+        let Some(port) = self.port(site, target) else { return false };
+        port.relays.close();
+        port.relays.wait().await;
+        port.connections_total.load(Relaxed) > 0
+    }
+
+    fn port(&self, site: &str, target: &str) -> Option<Arc<Port>> {
+        Some(self.state.lock().sites.get(site)?.ports.get(target)?.1.clone())
     }
 
     /// Ends every link and caller, and accepts no more.

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::dial::{DialError, Greeted};
-use super::{Arrival, Shared};
+use super::{Arrival, HubDrain, Shared};
 use crate::link::channel::{Channel, Pump};
 use crate::link::hello::Purpose;
 use crate::link::message::{Notice, Opening};
@@ -136,15 +136,19 @@ impl Keeper {
         control_opened: &mut Option<oneshot::Sender<Channel>>,
     ) {
         let link = &self.site.dialer.link.name;
+        let (is_relay, relayed) = oneshot::channel();
         let pump = match Opening::parse(&request) {
             Ok(Opening::Control) => {
                 let (channel, pump) = Channel::new(Arc::default());
                 control_opened.take().and_then(|opened| opened.send(channel).ok()).map(|()| pump)
             }
+            Ok(Opening::Caller { .. }) if self.site.is_closed.load(Relaxed) => None,
             Ok(Opening::Caller { target, peer }) => {
                 let (channel, pump) = Channel::new(session.meter.clone());
                 let stream = Stream::Other(Box::new(channel));
-                (self.site.deliver)(Arrival { link: link.clone(), target, peer, stream });
+                let is_replaced = session.peer_draining.is_cancelled() && self.has_other_hubs();
+                let hub = HubDrain { is_replaced, is_relay };
+                (self.site.deliver)(Arrival { link: link.clone(), target, peer, stream, hub });
                 let accepted = Some(pump).filter(Pump::is_wanted);
                 accepted.inspect(|_| _ = self.site.books.streams.fetch_add(1, Relaxed))
             }
@@ -157,8 +161,31 @@ impl Keeper {
         *response.status_mut() = if pump.is_some() { StatusCode::OK } else { StatusCode::FORBIDDEN };
         // If this fails, the hub has already given the caller to another link.
         if let (Ok(send), Some(pump)) = (respond.send_response(response, pump.is_none()), pump) {
-            tokio::spawn(pump.run(send, request.into_body()));
+            let (reset, hub_draining, receive) =
+                (pump.resetter(), session.peer_draining.clone(), request.into_body());
+            tokio::spawn(async move {
+                let reset_on_drain = async {
+                    if relayed.await.is_ok() {
+                        hub_draining.cancelled().await;
+                        reset();
+                    }
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    biased;
+                    () = reset_on_drain => {}
+                    () = pump.run(send, receive) => {}
+                }
+            });
         }
+    }
+
+    fn has_other_hubs(&self) -> bool {
+        self.site
+            .state
+            .lock()
+            .sessions()
+            .any(|(address, other)| *address != self.address && other.peer().is_some_and(|hub| !hub.draining))
     }
 
     async fn control(&self, control: oneshot::Receiver<Channel>, session: &Arc<Session>) -> String {
@@ -167,9 +194,8 @@ impl Keeper {
         };
         let own = || Notice {
             draining: self.site.draining.load(Relaxed),
-            other_hubs: self.site.state.lock().sessions().any(|(address, other)| {
-                *address != self.address && other.peer().is_some_and(|hub| !hub.draining)
-            }),
+            other_hubs: self.has_other_hubs(),
+            ends_relays: true,
         };
         session.exchange_notices(control, self.site.changes.subscribe(), own, || self.set_up(session)).await
     }

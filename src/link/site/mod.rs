@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -39,6 +39,26 @@ pub struct Arrival {
     pub peer: SocketAddr,
     /// Shut it down to close it. Dropped without that, it reaches the caller as a reset.
     pub stream: Stream,
+    pub hub: HubDrain,
+}
+
+/// What a drain of its hub means for one caller. The hub cannot tell a relay from a discharge request, so
+/// the site ends the relays, and the hub stays for their discharges.
+pub struct HubDrain {
+    is_replaced: bool,
+    is_relay: oneshot::Sender<()>,
+}
+
+impl HubDrain {
+    /// Whether the hub is draining, and the site has another that is not.
+    pub fn is_replaced(&self) -> bool {
+        self.is_replaced
+    }
+
+    /// Resets the stream once the hub drains, or now if it does. No effect on one that has been dropped.
+    pub fn reset_stream_on_drain(self) {
+        let _ = self.is_relay.send(());
+    }
 }
 
 /// The links of one `[links.*]` table. Dropping it ends them.
@@ -54,6 +74,7 @@ struct Shared {
     books: Arc<Books>,
     state: Mutex<State>,
     draining: AtomicBool,
+    is_closed: AtomicBool,
     /// Tells every link that its notice, or the set of wanted addresses, may have changed.
     changes: watch::Sender<()>,
     stopped: CancellationToken,
@@ -89,6 +110,7 @@ impl Site {
             books: Arc::default(),
             state: Mutex::default(),
             draining: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
             changes: watch::Sender::default(),
             stopped: CancellationToken::new(),
         });
@@ -103,6 +125,11 @@ impl Site {
     pub fn drain(&self) {
         self.shared.draining.store(true, Relaxed);
         self.shared.changes.send_replace(());
+    }
+
+    /// Declines every new caller, as a closed socket would, so that none is accepted and then cut off.
+    pub fn close(&self) {
+        self.shared.is_closed.store(true, Relaxed);
     }
 
     /// Waits a moment for what closed streams still hold, such as close frames, to reach the hub.

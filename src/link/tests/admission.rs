@@ -101,7 +101,11 @@ async fn garbage_and_other_versions_are_refused_but_a_health_check_is_not() {
     TcpStream::connect(hub.address).await.unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
     refusal(&hub.refusals, "link_tls").await;
     let (_mute, stream) = tokio::io::duplex(1);
-    hub.hub.serve_link(Stream::Other(Box::new(stream)), hub.address, Duration::from_millis(1)).await;
+    hub.hub
+        .serve_link(Stream::Other(Box::new(stream)), hub.address, Duration::from_millis(1), || {
+            panic!("no token was shown")
+        })
+        .await;
     refusal(&hub.refusals, "handshake_timeout").await;
 }
 

@@ -43,10 +43,12 @@ async fn a_draining_site_gets_callers_only_while_it_is_the_last() {
     drop(new);
     assert_closed(held).await;
     assert_eq!(hub.answerer().await.unwrap(), "old");
+    old.site.close();
+    assert_eq!(hub.answerer().await, None);
 }
 
 #[tokio::test]
-async fn a_draining_hub_takes_callers_only_while_it_is_the_last() {
+async fn a_site_can_decline_a_draining_hubs_callers_while_it_has_another() {
     let keys = new_keys();
     let (old, new) = (TestHub::start(&keys).await, TestHub::start(&keys).await);
     let mut link = old.invite("dc1");
@@ -67,7 +69,8 @@ async fn a_draining_hub_takes_callers_only_while_it_is_the_last() {
     };
     old.hub.drain();
     await_serving(false).await;
-    refusal(&old.refusals, "draining").await;
+    refusal(&old.refusals, "link_declined").await;
+    assert!(old.call("dc1", "pg").await.is_some());
     assert!(new.answerer().await.is_some() && echoes(&mut held).await);
 
     new.hub.close();

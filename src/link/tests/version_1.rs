@@ -80,9 +80,11 @@ fn the_requests_that_open_streams() {
 
 #[test]
 fn the_notices() {
-    let notice = Notice { draining: true, other_hubs: false };
+    let notice = Notice { draining: true, other_hubs: false, ends_relays: false };
     assert_eq!(notice.render(), b"{\"draining\":true,\"other_hubs\":false}\n");
     assert_eq!(Notice::parse(b"{\"later\":[1],\"draining\":true}\n").unwrap(), notice);
+    let line = Notice { ends_relays: true, ..notice }.render();
+    assert_eq!(line, b"{\"draining\":true,\"other_hubs\":false,\"ends_relays\":true}\n");
 }
 
 #[test]

@@ -68,7 +68,7 @@ impl TestHub {
         tokio::spawn(async move {
             while let Ok((socket, peer)) = listener.accept().await {
                 let hub = serving.clone();
-                tokio::spawn(async move { hub.serve_link(Stream::Tcp(socket), peer, PATIENCE).await });
+                tokio::spawn(async move { hub.serve_link(Stream::Tcp(socket), peer, PATIENCE, || {}).await });
             }
         });
         Self { hub, keys: keys.clone(), address, refusals }
@@ -118,10 +118,11 @@ pub struct TestSite {
 }
 
 impl TestSite {
-    /// Greets each caller with `REPLICA LINK TARGET PEER`, and declines the target `unserved`.
+    /// Greets each caller with `REPLICA LINK TARGET PEER`, and declines the target `unserved`. Like
+    /// a service, `prod` is also declined when its hub is draining and there is another.
     pub fn start(replica: &'static str, link: config::Link) -> Self {
-        let deliver = move |Arrival { link, target, peer, mut stream }| {
-            if target != "unserved" {
+        let deliver = move |Arrival { link, target, peer, mut stream, hub }| {
+            if target != "unserved" && !(target == "prod" && hub.is_replaced()) {
                 let greeting = format!("{replica} {link} {target} {peer}");
                 tokio::spawn(async move {
                     stream.write_all(&[&[greeting.len() as u8], greeting.as_bytes()].concat()).await?;

@@ -17,6 +17,8 @@ use crate::harness::*;
 const PROD: &str = "127.0.0.2:0";
 const PG: &str = "127.0.0.3:0";
 const LINKED: &str = "links = [\"public\"]";
+/// Consumers ask for their own discharges, so that those cross the link too.
+const PASSING_ON: &str = "links = [\"public\"]\nrenew = false";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A hub, and a site `dc1` that has the controller `prod` and the service `pg` only behind its link.
@@ -73,7 +75,7 @@ fn targets(offerer: &Offerer, workload: &Server) -> String {
          allow_from = [\"127.0.0.0/8\"]\n{LINKED}\n",
         workload.address()
     );
-    controller("prod", offerer, LINKED) + &service
+    controller("prod", offerer, PASSING_ON) + &service
 }
 
 /// A site's folder, ready to run. `config` may start with more keys of `[links.public]`.
