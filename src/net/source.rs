@@ -1,4 +1,4 @@
-//! What counts as one caller, and how often it may do something.
+//! What counts as one caller, and how often or how long it may do something.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -34,16 +34,7 @@ pub struct Allowances {
 
 impl Allowances {
     pub fn spend(&mut self, source: Source, per_minute: u32, now: Instant) -> bool {
-        if self.next_sweep.is_none_or(|sweep| now >= sweep) {
-            self.whole_at.retain(|_, whole_at| *whole_at > now);
-            self.whole_at.shrink_to_fit();
-            self.next_sweep = Some(now + Duration::from_secs(10));
-        }
-        // Refusing newcomers here would let a flood of sources lock everyone out.
-        if self.whole_at.len() >= MAX_SOURCES && !self.whole_at.contains_key(&source) {
-            return true;
-        }
-        let whole_at = self.whole_at.entry(source).or_insert(now);
+        let Some(whole_at) = self.entry(source, now) else { return true };
         let after = (*whole_at).max(now) + cost(per_minute);
         let is_allowed = after <= now + MINUTE;
         if is_allowed {
@@ -56,6 +47,25 @@ impl Allowances {
         if let Some(whole_at) = self.whole_at.get_mut(&source) {
             *whole_at = whole_at.checked_sub(cost(per_minute)).unwrap_or(*whole_at);
         }
+    }
+
+    /// For what is paid for afterwards and never refused. Returns when the allowance is whole again, which is
+    /// later for each charge, so those who wait for it take turns.
+    pub fn charge(&mut self, source: Source, cost: Duration, now: Instant) -> Instant {
+        let Some(whole_at) = self.entry(source, now) else { return now + cost };
+        *whole_at = ((*whole_at).max(now) + cost).min(now + MINUTE);
+        *whole_at
+    }
+
+    /// `None` if the table is full. Refusing newcomers then would let a flood of sources lock everyone out.
+    fn entry(&mut self, source: Source, now: Instant) -> Option<&mut Instant> {
+        if self.next_sweep.is_none_or(|sweep| now >= sweep) {
+            self.whole_at.retain(|_, whole_at| *whole_at > now);
+            self.whole_at.shrink_to_fit();
+            self.next_sweep = Some(now + Duration::from_secs(10));
+        }
+        let has_room = self.whole_at.len() < MAX_SOURCES || self.whole_at.contains_key(&source);
+        has_room.then(|| self.whole_at.entry(source).or_insert(now))
     }
 }
 

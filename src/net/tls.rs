@@ -85,14 +85,16 @@ impl Tls {
         self.records.output.len()
     }
 
-    /// Reads once, and hands over all the plaintext that this gives. The end of the stream is an error.
+    /// Reads once, and little unless `may_read_much`. Hands over all the plaintext that this gives.
+    /// The end of the stream is an error.
     pub fn poll_receive(
         &mut self,
         cx: &mut Context<'_>,
+        may_read_much: bool,
         mut take: impl FnMut(&[u8]),
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            return self.poll_decrypt(cx, LARGE_READ, &mut take);
+            return self.poll_decrypt(cx, if may_read_much { LARGE_READ } else { SMALL_READ }, &mut take);
         }
         take(&std::mem::take(&mut self.unread));
         Poll::Ready(Ok(()))
@@ -117,6 +119,9 @@ impl Tls {
     /// the connection, and the peer might never see them.
     pub async fn finish(&mut self, last_words: &[u8]) -> io::Result<()> {
         self.write_all(last_words).await?;
+        self.flush().await?;
+        // Not before: a peer that has missed them must see an error, not an orderly end.
+        self.reset_on_close(false);
         self.shutdown().await?;
         tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await.map(drop)
     }

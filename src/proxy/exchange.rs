@@ -3,8 +3,11 @@
 use std::time::SystemTime;
 
 use super::books::Books;
-use super::frames::{BadFrame, Outbox, Reader, Received, Role};
+use super::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 use crate::inspect::{Discharge, Refusal, Session, Verdict};
+
+/// Inspecting more than this could keep a runtime thread from other connections for too long.
+const LARGE: usize = 256 << 10;
 
 /// Why a relay ends.
 pub enum End {
@@ -14,6 +17,21 @@ pub enum End {
     /// Its place went to another connection, so there is no time for a slow goodbye. Holds the limit's key.
     Evicted(&'static str),
     Stopping,
+}
+
+/// What the session must decide on.
+enum Input {
+    Request(Vec<u8>),
+    Reply(Vec<u8>),
+    Discharge(u64, Discharge),
+}
+
+/// An input that is too large to inspect on a runtime thread.
+struct Deferred {
+    input: Input,
+    size: usize,
+    /// What came behind it in the same read.
+    rest: Vec<u8>,
 }
 
 pub struct Exchange {
@@ -27,6 +45,7 @@ pub struct Exchange {
     pub own_answers: usize,
     /// The discharge requests to make: each call's id, and where to post.
     pub to_discharger: Vec<(u64, String)>,
+    deferred: Option<Box<Deferred>>,
 }
 
 impl Exchange {
@@ -40,15 +59,39 @@ impl Exchange {
             to_controller: Outbox::new(Role::Client),
             own_answers: 0,
             to_discharger: Vec::new(),
+            deferred: None,
         }
     }
 
+    /// What has been received and not yet inspected.
     pub fn held(&self) -> usize {
-        self.from_consumer.held() + self.from_controller.held() + self.session.held()
+        let deferred = self.deferred.as_deref().map_or(0, |deferred| match &deferred.input {
+            Input::Request(message) | Input::Reply(message) => message.len() + deferred.rest.len(),
+            Input::Discharge(..) => 0,
+        });
+        self.from_consumer.held() + self.from_controller.held() + deferred
+    }
+
+    pub fn request_progress(&self) -> Option<Progress> {
+        self.from_consumer.progress()
+    }
+
+    /// The size of what waits for [`Exchange::inspect_deferred`]. Until then, no new read may begin.
+    pub fn deferred_size(&self) -> Option<usize> {
+        self.deferred.as_ref().map(|deferred| deferred.size)
+    }
+
+    /// This can take a second.
+    pub fn inspect_deferred(&mut self, now: SystemTime) -> Result<(), End> {
+        let Some(deferred) = self.deferred.take() else { return Ok(()) };
+        let Deferred { input, rest, .. } = *deferred;
+        let go_on = if let Input::Request(_) = input { Self::consumer_sent } else { Self::controller_sent };
+        self.inspect(input, now)?;
+        go_on(self, &rest, now)
     }
 
     pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
-        loop {
+        while !self.set_aside(bytes) {
             let (limit, key) = self.session.request_limit();
             let message = match self.from_consumer.next(&mut bytes, limit) {
                 Ok(None) => return Ok(()),
@@ -65,29 +108,59 @@ impl Exchange {
                 }
             };
             self.books.count_call();
-            let verdict = self.session.request(&message, now, &mut self.books);
-            self.apply(verdict, &message, |exchange| &mut exchange.to_controller)?;
+            self.take(message.len(), Input::Request(message), now)?;
         }
+        Ok(())
     }
 
     pub fn controller_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
-        loop {
+        while !self.set_aside(bytes) {
             match self.from_controller.next(&mut bytes, self.session.rules().shared.limits.max_message) {
                 Ok(None) => return Ok(()),
                 Ok(Some(Received::Message(message))) => {
-                    let verdict = self.session.reply(&message, now, &mut self.books);
-                    self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)?;
+                    self.take(message.len(), Input::Reply(message), now)?
                 }
                 Ok(Some(Received::Ping(payload))) => self.to_controller.pong(&payload),
                 Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit("max_message"))),
                 Ok(Some(Received::Close)) | Err(BadFrame::Protocol) => return Err(End::ControllerLost),
             }
         }
+        Ok(())
     }
 
     pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), End> {
-        let verdict = self.session.discharged(id, discharge, now, &mut self.books);
-        self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
+        // The call is written again, with its new macaroons.
+        self.take(self.session.held(), Input::Discharge(id, discharge), now)
+    }
+
+    /// Keeps `bytes` for later if they must wait behind a deferred message.
+    fn set_aside(&mut self, bytes: &[u8]) -> bool {
+        self.deferred.as_mut().map(|deferred| deferred.rest.extend_from_slice(bytes)).is_some()
+    }
+
+    fn take(&mut self, size: usize, input: Input, now: SystemTime) -> Result<(), End> {
+        if size <= LARGE {
+            return self.inspect(input, now);
+        }
+        self.deferred = Some(Box::new(Deferred { input, size, rest: Vec::new() }));
+        Ok(())
+    }
+
+    fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), End> {
+        match input {
+            Input::Request(message) => {
+                let verdict = self.session.request(&message, now, &mut self.books);
+                self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
+            }
+            Input::Reply(message) => {
+                let verdict = self.session.reply(&message, now, &mut self.books);
+                self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
+            }
+            Input::Discharge(id, discharge) => {
+                let verdict = self.session.discharged(id, discharge, now, &mut self.books);
+                self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
+            }
+        }
     }
 
     fn apply(

@@ -11,7 +11,11 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpC
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL_PAYLOAD: usize = 125;
 /// How far a frame's stated length is believed before its bytes arrive.
-const MAX_RESERVED: usize = 512 << 10;
+const MAX_RESERVED: usize = 16 << 10;
+/// A message has advanced when it has grown by this much. Otherwise a byte now and then would keep it for ever.
+const PROGRESS_STEP: usize = 16 << 10;
+/// What is encrypted in one go.
+const PIECE: usize = 128 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Received {
@@ -41,6 +45,14 @@ pub struct Reader {
     /// `Some` between a message's first frame and its last.
     message: Option<Vec<u8>>,
     control: Vec<u8>,
+    finished: usize,
+}
+
+/// Changes whenever an unfinished message advances, or another takes its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    message: usize,
+    steps: usize,
 }
 
 struct Frame {
@@ -52,12 +64,25 @@ struct Frame {
 
 impl Reader {
     pub fn new(role: Role) -> Self {
-        Self { role, header: [0; MAX_HEADER], header_len: 0, frame: None, message: None, control: Vec::new() }
+        Self {
+            role,
+            header: [0; MAX_HEADER],
+            header_len: 0,
+            frame: None,
+            message: None,
+            control: Vec::new(),
+            finished: 0,
+        }
     }
 
-    /// The memory taken by a partly received message.
+    /// What has arrived of an unfinished message. Spare capacity is untouched, and so takes no memory.
     pub fn held(&self) -> usize {
-        self.message.as_ref().map_or(0, Vec::capacity)
+        self.message.as_ref().map_or(0, Vec::len)
+    }
+
+    /// `None` between messages.
+    pub fn progress(&self) -> Option<Progress> {
+        Some(Progress { message: self.finished, steps: self.message.as_ref()?.len() / PROGRESS_STEP })
     }
 
     /// Consumes `input` up to the end of the next message, or else all of it.
@@ -84,7 +109,10 @@ impl Reader {
                 return Ok(None);
             }
             match frame.opcode {
-                OpCode::Data(_) if frame.is_final => return Ok(self.message.take().map(Received::Message)),
+                OpCode::Data(_) if frame.is_final => {
+                    self.finished = self.finished.wrapping_add(1);
+                    return Ok(self.message.take().map(Received::Message));
+                }
                 OpCode::Data(_) => {}
                 OpCode::Control(Control::Close) => return Ok(Some(Received::Close)),
                 OpCode::Control(Control::Ping) => {
@@ -131,11 +159,13 @@ impl Reader {
 pub struct Outbox {
     role: Role,
     bytes: Vec<u8>,
+    /// How many of them have been passed on.
+    given: usize,
 }
 
 impl Outbox {
     pub fn new(role: Role) -> Self {
-        Self { role, bytes: Vec::new() }
+        Self { role, bytes: Vec::new(), given: 0 }
     }
 
     pub fn message(&mut self, payload: &[u8]) {
@@ -151,7 +181,29 @@ impl Outbox {
         self.push(OpCode::Control(Control::Close), &[&code.to_be_bytes(), reason.as_bytes()].concat());
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Nothing is freed before the last piece has been given.
+    pub fn held(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Hands the next piece to `send`, so that a large message is never encrypted in one go.
+    pub fn give<T>(&mut self, send: impl FnOnce(&[u8]) -> T) -> T {
+        let end = self.bytes.len().min(self.given + PIECE);
+        let outcome = send(&self.bytes[self.given..end]);
+        self.given = end;
+        if end == self.bytes.len() {
+            *self = Self::new(self.role);
+        }
+        outcome
+    }
+
+    /// All that has not been given.
     pub fn take(&mut self) -> Vec<u8> {
+        self.bytes.drain(..std::mem::take(&mut self.given));
         std::mem::take(&mut self.bytes)
     }
 
@@ -252,6 +304,32 @@ mod tests {
         let bytes = written(fragments(&[vec![0; 60], vec![0; 41]]));
         assert_eq!(read(&bytes[..bytes.len() - 41], 7, 100), Err(BadFrame::TooLarge));
         assert_eq!(read(&[&[0x82, 0xff][..], &[0xff; 12]].concat(), 7, 100), Err(BadFrame::TooLarge));
+    }
+
+    #[test]
+    fn only_bytes_that_have_arrived_are_held_or_count_as_progress() {
+        let bytes = written(fragments(&[vec![0; 1 << 20]]));
+        let mut reader = Reader::new(Role::Server);
+        let mut feed = |mut input: &[u8]| {
+            assert_eq!(reader.next(&mut input, usize::MAX), Ok(None));
+            (reader.held(), reader.progress().unwrap())
+        };
+        let (held, begun) = feed(&bytes[..MAX_HEADER]);
+        assert_eq!(held, 0);
+        assert_eq!(feed(&[0; PROGRESS_STEP - 1]), (PROGRESS_STEP - 1, begun));
+        assert_ne!(feed(&[0]).1, begun);
+    }
+
+    #[test]
+    fn the_outbox_gives_bounded_pieces_in_order() {
+        let (mut outbox, mut sent) = (Outbox::new(Role::Client), Vec::new());
+        let large: Vec<u8> = (0..3 * PIECE).map(|n| (n % 251) as u8).collect();
+        outbox.message(&large);
+        outbox.give(|piece| sent.extend_from_slice(piece));
+        assert_eq!(sent.len(), PIECE);
+        outbox.message(b"next");
+        sent.extend(outbox.take());
+        assert!(read(&sent, 4096, usize::MAX) == Ok([large, b"next".to_vec()].map(Received::Message).into()));
     }
 
     #[test]

@@ -5,11 +5,14 @@ mod books;
 mod budget;
 mod exchange;
 pub mod frames;
+mod large;
 mod migration;
 mod port;
+mod pump;
 mod relay;
 mod renewals;
 mod routes;
+mod throttle;
 mod traffic;
 mod upgrade;
 
@@ -40,6 +43,8 @@ pub struct Commons {
     pub requests: TaskTracker,
     budget: budget::Budget,
     allowances: [Mutex<Allowances>; 3],
+    strangers_time: Mutex<Allowances>,
+    large: large::Queue,
 }
 
 #[derive(Clone, Copy)]

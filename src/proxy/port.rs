@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::relay::Relay;
 use super::routes::Visit;
+use super::throttle::Throttle;
 use super::{Backend, Caller, Commons};
 use crate::config::{Limits, Name};
 use crate::inspect::Refusal;
@@ -73,9 +74,12 @@ impl Port {
 
     pub async fn serve(self: Arc<Self>, stream: Stream, caller: Caller) {
         let source = caller.peer.ip();
+        let mut throttle = Throttle::new(source.into());
+        let evicted = caller.ticket.evicted();
+        let conversation = std::pin::pin!(self.converse(stream, caller));
         let outcome = tokio::select! {
-            full = caller.ticket.evicted() => Err(Refusal::limit(full.0)),
-            outcome = self.converse(stream, caller) => outcome,
+            full = evicted => Err(Refusal::limit(full.0)),
+            outcome = throttle.pace(&self.commons.strangers_time, conversation) => outcome,
         };
         match outcome {
             // A task of its own, so that the handshake's much larger state is freed.

@@ -19,7 +19,7 @@ fn ping_of_length(length: usize) -> String {
 }
 
 impl Scene {
-    async fn raw(&self, details: Option<&Value>) -> Raw {
+    pub(super) async fn raw(&self, details: Option<&Value>) -> Raw {
         let mut raw = Raw::login(&self.seen_from(2), &self.model_path()).await.unwrap();
         if let Some(details) = details {
             raw.show_grant(details).await.unwrap();
@@ -93,18 +93,48 @@ async fn stranger_max_message() {
 async fn max_buffered_gives_strangers_a_quarter_and_never_stops_a_small_call() {
     let scene = Scene::with_limits("max_message = 300000\nmax_buffered = 400000").await;
     let details = scene.grant().await;
+    let mut grantee = scene.raw(Some(&details)).await;
+    grantee.hold(300_000).await.unwrap();
     assert_names(scene.raw(None).await.hold(100_001).await.unwrap_err(), "max_buffered");
     let mut stranger = scene.raw(None).await;
-    stranger.hold(100_000).await.unwrap();
+    stranger.hold(99_000).await.unwrap();
 
-    let mut grantee = scene.raw(Some(&details)).await;
-    grantee.hold(200_000).await.unwrap();
-    assert_names(scene.raw(Some(&details)).await.hold(100_001).await.unwrap_err(), "max_buffered");
-    let mut last = scene.raw(Some(&details)).await;
-    last.hold(100_000).await.unwrap();
+    scene.raw(None).await.hold(16_000).await.unwrap();
+    scene.assert_refused("max_buffered", 1).await;
+}
 
-    scene.raw(None).await.hold(16 << 10).await.unwrap();
-    scene.assert_refused("max_buffered", 2).await;
+#[tokio::test]
+async fn max_buffered_closes_the_hoarder_and_counts_no_bare_header() {
+    let scene = Scene::with_limits("max_message = 300000\nmax_buffered = 400000").await;
+    let details = scene.grant().await;
+    let mut hoarder = scene.raw(Some(&details)).await;
+    hoarder.hold(300_000).await.unwrap();
+    let mut claimants = Vec::new();
+    for _ in 0..4 {
+        let mut claimant = scene.raw(Some(&details)).await;
+        claimant.0.get_mut().write_all(&fragment(true, 300_000)[..14]).await.unwrap();
+        claimants.push(claimant);
+    }
+    scene.grantee_from(3, &details).await.exchange(ID, ping_of_length(200_000)).await.unwrap();
+    let (code, reason) = soon(hoarder.closed()).await;
+    assert_eq!(code, 1011);
+    assert_names(reason, "max_buffered");
+    scene.assert_refused("max_buffered", 1).await;
+}
+
+#[tokio::test]
+async fn handshake_timeout_closes_a_stalled_message_but_not_an_idle_connection() {
+    let scene = Scene::with_limits("handshake_timeout = '2s'").await;
+    let details = scene.grant().await;
+    let idle = scene.grantee_from(2, &details).await;
+    idle.exchange(ID, ping_of_length(200_000)).await.unwrap();
+    let mut stalled = scene.raw(Some(&details)).await;
+    stalled.0.get_mut().write_all(&fragment(true, 100)).await.unwrap();
+    let (code, reason) = soon(stalled.closed()).await;
+    assert_eq!(code, 1011);
+    assert_names(reason, "handshake_timeout");
+    ping(&idle).await.unwrap();
+    scene.assert_refused("handshake_timeout", 1).await;
 }
 
 /// Waits on every watcher, and returns the one refusal. The others still get their events.

@@ -1,6 +1,7 @@
 //! Every limit at its edge: the last that is allowed passes, and the next is refused by name.
 
 mod connections;
+mod large;
 mod messages;
 mod rates;
 

@@ -18,7 +18,7 @@ async fn max_handshakes_per_minute() {
 
 #[tokio::test]
 async fn max_discharges_per_minute() {
-    let scene = Scene::with_limits("max_discharges_per_minute = 2").await;
+    let scene = Scene::start("renew = false\n[limits]\nmax_discharges_per_minute = 2").await;
     let details = scene.grant().await;
     scene.offerer.expire_macaroons();
     for _ in 0..2 {

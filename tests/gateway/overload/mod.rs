@@ -2,6 +2,7 @@
 //! `tests/overload/run` makes the image and the private network, and runs these one at a time.
 
 mod arena;
+mod fairness;
 
 use std::time::{Duration, Instant};
 
