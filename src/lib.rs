@@ -13,27 +13,29 @@ mod fuzz;
 
 mod sim;
 
-mod gateway;
+mod runtime;
 
-mod admin;
+mod status;
 
+mod controller;
 mod link;
-mod proxy;
 mod service;
 
 mod inspect;
 
-mod reach;
-
-mod trust;
+mod keys;
 
 mod config;
 
 mod juju;
 
-mod files;
 mod net;
 mod telemetry;
+
+mod clock;
+mod files;
+mod secret;
+mod text;
 
 pub use cli::main;
 

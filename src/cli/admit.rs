@@ -10,7 +10,7 @@ use super::status::Gateways;
 use crate::config::edit::Edit;
 use crate::config::{self, Admitted, Name};
 use crate::juju::{ModelUuid, OfferUuid};
-use crate::telemetry::printable;
+use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -7,10 +7,11 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::ConfigFile;
-use crate::admin;
+use crate::clock::unix_seconds;
 use crate::config::{self, Config, Invalid, Mistake, Problem};
-use crate::telemetry::{printable, unix_seconds};
-use crate::trust::{Keys, KeysError, tls};
+use crate::keys::{Keys, KeysError, tls};
+use crate::status;
+use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -88,7 +89,7 @@ fn examine(config: &Config, path: &Path) -> Verdict {
         }
     }
     let now = unix_seconds(SystemTime::now());
-    let certificates = admin::certificates(config, keys.as_ref());
+    let certificates = status::certificates(config, keys.as_ref());
     verdict.warnings.extend(certificates.iter().filter_map(|certificate| certificate.warning(now)));
     verdict
 }
@@ -103,6 +104,6 @@ fn contents(config: &Config) -> String {
     ];
     let present = counts.into_iter().filter(|&(count, _)| count > 0);
     let parts: Vec<String> =
-        present.map(|(count, noun)| admin::report::counted(count as u64, noun)).collect();
+        present.map(|(count, noun)| status::report::counted(count as u64, noun)).collect();
     if parts.is_empty() { "nothing to serve yet".into() } else { parts.join(", ") }
 }

@@ -17,9 +17,9 @@ use crate::config::CaCert;
 use crate::juju::client::Facade;
 use crate::juju::offer_url::is_entity_name;
 use crate::juju::store::Store;
+use crate::keys::tls::fingerprint;
 use crate::net::HostPort;
-use crate::telemetry::excerpt;
-use crate::trust::tls::fingerprint;
+use crate::text::excerpt;
 
 const APPLICATION: Facade = Facade { name: "Application", versions: &[15, 16, 17, 18, 19, 20] };
 const CLIENT: Facade = Facade { name: "Client", versions: &[2, 3, 4, 5, 6, 7, 8] };

@@ -13,13 +13,13 @@ use tempfile::TempDir;
 
 use super::sim::Shutdown;
 use crate::files;
-use crate::gateway::Gateway;
+use crate::keys::Keys;
+use crate::runtime::Gateway;
 use crate::sim::{
     Consumer, Data, Joined, Offer, Offerer, Port, Relation, Remote, Routes, Saas, SaasStatus, Server,
     eventually,
 };
 use crate::telemetry::{LogFormat, start_logging};
-use crate::trust::Keys;
 
 // These are only data. The simulated consumer's routes lead to loopback, and the gateway dials nothing else.
 const OWN_ADDRESSES: [&str; 2] =

@@ -15,16 +15,17 @@ use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Resul
 use super::offer_file::{self, OfferFile};
 use super::{ConfigFile, Usage};
 use crate::config::{Auth, Config, Controller};
+use crate::controller::upstream::{self, Resolver, Verdict};
 use crate::files;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::inspect::{Front, Rules, SharedRules};
 use crate::juju::canonical_user;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::offer_url::OfferUrl;
+use crate::keys::{Grant, Keys};
 use crate::net::HostPort;
-use crate::reach::{self, Resolver, Verdict};
-use crate::telemetry::{LogFormat, excerpt, printable, start_logging};
-use crate::trust::{Grant, Keys};
+use crate::telemetry::{LogFormat, start_logging};
+use crate::text::{excerpt, printable};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -176,7 +177,7 @@ async fn direct_addresses(
     }
     let resolver = Resolver::new(&config.dns_servers);
     let candidates =
-        reach::diagnose(controller, config.health, &resolver, &config.state_dir).await?.candidates;
+        upstream::diagnose(controller, config.health, &resolver, &config.state_dir).await?.candidates;
     let mut addresses = Vec::new();
     for candidate in candidates.iter().filter(|candidate| candidate.verdict == Verdict::Eligible) {
         let address = login::address(&candidate.address)?;

@@ -17,9 +17,9 @@ use crate::files;
 use crate::juju::DEFAULT_PORT;
 use crate::juju::address::{Scope, scope_of};
 use crate::juju::store::{Store, StoredController};
+use crate::keys::Keys;
 use crate::net::{Host, HostPort};
-use crate::telemetry::printable;
-use crate::trust::Keys;
+use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -9,8 +9,9 @@ use anyhow::{Context, bail};
 use super::{ConfigFile, Usage};
 use crate::config::Invitation;
 use crate::files;
-use crate::telemetry::{LogFormat, Secret, start_logging};
-use crate::trust::{self, Keys, SiteToken};
+use crate::keys::{self, Keys, SiteToken};
+use crate::secret::Secret;
+use crate::telemetry::{LogFormat, start_logging};
 
 const EXAMPLES: &str = "\
 Example:
@@ -54,7 +55,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         bail!(Usage(format!("{file} has no site {0}; add [hub.sites.{0}] with its ports{known}", args.site)));
     };
     let keys = Keys::load(&config.keys_dir)?;
-    let claims = SiteToken { id: trust::new_id(), site: site.to_string() };
+    let claims = SiteToken { id: keys::new_id(), site: site.to_string() };
     let invitation = Invitation {
         site: site.clone(),
         hubs: hub.advertise.clone(),

@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 
 use super::Usage;
 use crate::config::{self, Auth, CaCert, Config, Controller};
+use crate::controller::upstream::{self, Resolver, Upstream};
 use crate::juju::client::{Client, ClientError, Credentials, Facade};
 use crate::juju::offer_url::is_user_name;
 use crate::juju::store::{Store, StoredController};
 use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
 use crate::net::{Host, HostPort, Tls};
-use crate::reach::{self, Resolver, Upstream};
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 /// An operator's laptop may be much further from the controller than the gateway is.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -154,7 +154,8 @@ impl Account {
     }
 
     async fn dial(&self, path: &str) -> anyhow::Result<Client<Tls>> {
-        Ok(reach::dial(&self.controller, health(), &self.resolver, self.state_dir.as_deref(), path).await?)
+        Ok(upstream::dial(&self.controller, health(), &self.resolver, self.state_dir.as_deref(), path)
+            .await?)
     }
 
     async fn log_in_at(&self, path: &str) -> anyhow::Result<Session> {

@@ -15,7 +15,6 @@ mod offers;
 mod revoke;
 mod rotate_key;
 mod run;
-mod sim;
 mod status;
 mod token;
 
@@ -26,7 +25,8 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::{self, Config};
-use crate::telemetry::printable;
+use crate::sim::command as sim;
+use crate::text::printable;
 
 /// A proxy that makes Juju cross-model relations work across clouds.
 #[derive(Parser)]

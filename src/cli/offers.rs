@@ -10,7 +10,7 @@ use super::ConfigFile;
 use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Results};
 use super::offer_file::Endpoint;
 use crate::juju::OfferUuid;
-use crate::telemetry::printable;
+use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:

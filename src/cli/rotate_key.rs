@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::ConfigFile;
-use crate::trust::{Keys, Rotation};
+use crate::keys::{Keys, Rotation};
 
 const EXAMPLES: &str = "\
 Examples:

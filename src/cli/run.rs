@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::ConfigFile;
-use crate::gateway::{ApplyError, Gateway};
+use crate::runtime::{ApplyError, Gateway};
 use crate::telemetry::{LogFormat, start_queued_logging};
 
 /// Serve. SIGHUP or a changed file reloads; SIGTERM drains

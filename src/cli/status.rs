@@ -10,10 +10,12 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::{ConfigFile, Usage};
-use crate::admin::{Endpoint, FetchError, Status, report};
+use crate::clock::unix_seconds;
 use crate::config;
-use crate::telemetry::{Secret, printable, unix_seconds};
-use crate::trust::{self, AdminToken, Keys};
+use crate::keys::{self, AdminToken, Keys};
+use crate::secret::Secret;
+use crate::status::{Endpoint, FetchError, Status, report};
+use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -157,5 +159,5 @@ impl Gateways {
 fn own_token(config: &ConfigFile) -> Option<Secret> {
     let keys = Keys::load(&config::locate(&config.path).ok()?.keys_dir).ok()?;
     let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
-    keys.sign(&AdminToken { id: trust::new_id(), expires }).ok().map(Secret::new)
+    keys.sign(&AdminToken { id: keys::new_id(), expires }).ok().map(Secret::new)
 }

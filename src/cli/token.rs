@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::ConfigFile;
-use crate::telemetry::unix_seconds;
-use crate::trust::{self, AdminToken, Keys};
+use crate::clock::unix_seconds;
+use crate::keys::{self, AdminToken, Keys};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,7 +31,7 @@ struct Lifetime(Option<Duration>);
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let keys = Keys::load(&args.config.load()?.keys_dir)?;
     let expires = args.lifetime.0.map(|lifetime| SystemTime::now() + lifetime);
-    let claims = AdminToken { id: trust::new_id(), expires: expires.map(unix_seconds) };
+    let claims = AdminToken { id: keys::new_id(), expires: expires.map(unix_seconds) };
     println!("{}", keys.sign(&claims)?);
     let end =
         expires.map_or("it is revoked".into(), |end| humantime::format_rfc3339_seconds(end).to_string());

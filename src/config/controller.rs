@@ -8,7 +8,7 @@ use super::sockets::{SharedSettings, Sockets, User};
 use super::{Admitted, Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, values};
 use crate::juju::{DEFAULT_PORT, OfferUuid};
 use crate::net::{Host, HostPort, Networks};
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 /// Juju shuffles its stored list, then reconnects until that matches the advertised order: n! times.
 const MOST_USEFUL_ADVERTISED: usize = 3;

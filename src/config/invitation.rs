@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Invitation, Mistake, pem, text, values};
 use crate::net::HostPort;
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 /// Raised only for a change that older sites cannot ignore; they skip fields that they do not know.
 const VERSION: u64 = 1;

@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::net::{Host, HostPort, Networks, Proxy};
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 /// The operator's name for a controller, service, site or link. Safe as a metric label and in a path.
 pub type Name = Arc<str>;

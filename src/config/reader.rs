@@ -12,7 +12,7 @@ use toml_edit::{Document, Item, TableLike, Value};
 
 use super::problem::{closest, suggest};
 use super::{Config, Invalid, Mistake, Name, Problem, text, values};
-use crate::telemetry::excerpt;
+use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
 const TOP_LEVEL_KEYS: [&str; 4] = ["version", "keys_dir", "state_dir", "revoked_ids"];

@@ -9,7 +9,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::*;
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 pub const UUID: &str = "0ffe0ffe-0000-4000-8000-00000000000a";
 pub const PROD: &str = r#"[controllers.prod]

@@ -10,7 +10,7 @@ use super::reader::Field;
 use super::{Mistake, Name};
 use crate::juju::canonical_user;
 use crate::net::{BadAddress, Host, HostPort, Networks, Proxy};
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 

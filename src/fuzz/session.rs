@@ -15,7 +15,7 @@ use crate::config;
 use crate::inspect::workload::Findings;
 use crate::inspect::{Discharge, Event, Path, RenewalCache, Rules, Session, SharedRules, Verdict, Witness};
 use crate::juju::envelope::reply_id;
-use crate::trust::{Grant, Keys};
+use crate::keys::{Grant, Keys};
 
 const MODEL: &str = "11111111-1111-4111-8111-111111111111";
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";

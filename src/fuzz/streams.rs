@@ -10,9 +10,9 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::OpCode;
 use crate::link::hello::{self, Answer, Hello};
 use crate::link::message::{Notice, Opening};
 use crate::link::record::{Decoder, Record};
+use crate::net::frames::{BadFrame, Outbox, Reader, Received, Role};
 use crate::net::proxy_header;
-use crate::proxy::frames::{BadFrame, Outbox, Reader, Received, Role};
-use crate::telemetry::printable;
+use crate::text::printable;
 
 /// A size for reads, taken from the input so that the fuzzer varies it.
 fn piece(input: &[u8]) -> usize {

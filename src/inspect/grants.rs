@@ -7,8 +7,9 @@ use crate::config::{Admitted, Auth};
 use crate::juju::json::{Json, Malformed, Object, Opening};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ModelUuid, OfferUuid, canonical_user};
-use crate::telemetry::{Secret, excerpt};
-use crate::trust::{Grant, TokenError};
+use crate::keys::{Grant, TokenError};
+use crate::secret::Secret;
+use crate::text::excerpt;
 
 const MAX_MACAROONS: usize = 16;
 /// Enough for a macaroon with its discharge.

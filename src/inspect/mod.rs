@@ -21,7 +21,7 @@ pub use rules::{Front, Rules, SharedRules};
 pub use session::{Path, Session, Verdict};
 
 use crate::juju::{ControllerUuid, ModelUuid};
-use crate::trust::Grant;
+use crate::keys::Grant;
 
 /// What a session tells the connection that owns it, which logs and counts.
 pub enum Event<'a> {

@@ -5,7 +5,7 @@ use crate::config::Auth;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
-use crate::trust::{Grant, new_id};
+use crate::keys::{Grant, new_id};
 
 /// What the operator may add to a grant.
 #[derive(Default)]

@@ -6,7 +6,8 @@
 use super::methods::{Method, Reply};
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED, NOT_IMPLEMENTED, TRY_AGAIN, UNAUTHORIZED};
 use crate::juju::json::{Json, Malformed};
-use crate::telemetry::{Reason, excerpt};
+use crate::telemetry::Reason;
+use crate::text::excerpt;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{detail}")]

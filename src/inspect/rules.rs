@@ -7,9 +7,9 @@ use super::Refusal;
 use super::workload::Findings;
 use crate::config::{self, Config, Limits, Rewrite};
 use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
+use crate::keys::Keys;
 use crate::net::HostPort;
-use crate::telemetry::excerpt;
-use crate::trust::Keys;
+use crate::text::excerpt;
 
 pub struct Rules {
     pub controller: Arc<config::Controller>,

@@ -11,7 +11,7 @@ use super::methods::Reply;
 use super::{Pass, Refusal, Rules, grants, workload};
 use crate::config::Auth;
 use crate::juju::{ModelUuid, OfferUuid, envelope};
-use crate::trust::Grant;
+use crate::keys::Grant;
 
 /// The path that the connection was upgraded on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

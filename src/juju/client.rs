@@ -13,7 +13,8 @@ use tokio_tungstenite::tungstenite::{self, Message};
 
 use super::address::Server;
 use super::{ANONYMOUS_TAG, ControllerUuid};
-use crate::telemetry::{Secret, excerpt};
+use crate::secret::Secret;
+use crate::text::excerpt;
 
 /// Room for the full status of a large model.
 const MAX_MESSAGE: usize = 32 << 20;

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::client::Credentials;
 use super::{ControllerUuid, ModelUuid, canonical_user};
 use crate::net::Host;
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 const CONTROLLERS: &str = "controllers.yaml";
 

@@ -4,7 +4,8 @@ use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::telemetry::{Secret, excerpt};
+use crate::secret::Secret;
+use crate::text::excerpt;
 
 /// The protocol versions that this release speaks.
 pub const VERSIONS: &[u32] = &[1];

@@ -15,7 +15,8 @@ use super::SessionStatus;
 use super::channel::{Channel, MAX_OUTBOUND};
 use super::message::Notice;
 use super::meter::{Books, LastHeard, Meter};
-use crate::telemetry::{excerpt, unix_seconds};
+use crate::clock::unix_seconds;
+use crate::text::excerpt;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// After this much silence a link is the last choice for new callers.

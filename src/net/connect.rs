@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::HostPort;
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 const MAX_RESPONSE_HEAD: usize = 16 << 10;
 

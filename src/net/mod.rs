@@ -4,6 +4,7 @@ mod address;
 mod admission;
 pub mod connect;
 pub mod copy;
+pub mod frames;
 mod listener;
 pub mod proxy_header;
 mod source;

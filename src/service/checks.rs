@@ -14,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::dial;
 use super::pool::Pool;
 use crate::config::Health;
+use crate::controller::upstream::{Resolution, Resolver, jittered};
 use crate::net::{Host, HostPort};
-use crate::reach::{Resolution, Resolver, jittered};
 
 /// The work ends when this is dropped.
 pub struct Checks {

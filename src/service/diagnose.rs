@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::dial;
 use super::pool::why_refused;
 use crate::config;
+use crate::controller::upstream::{LookupError, Resolver};
 use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
 use crate::net::{Host, HostPort};
-use crate::reach::{LookupError, Resolver};
 
 /// One IP of a configured target, or a name that has none.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

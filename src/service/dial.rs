@@ -73,7 +73,7 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
-    use crate::reach::Resolution;
+    use crate::controller::upstream::Resolution;
 
     /// Port 1 is silent, port 2 refuses, and any other answers.
     async fn pretend(address: SocketAddr) -> io::Result<()> {

@@ -21,8 +21,8 @@ pub use status::{ServiceStatus, TargetState, TargetStatus};
 use self::checks::Checks;
 use self::pool::Pool;
 use crate::config;
+use crate::controller::upstream::Resolver;
 use crate::net::{Stream, copy};
-use crate::reach::Resolver;
 use crate::telemetry::{Reason, Refusals};
 
 pub struct Service {

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{TargetState, TargetStatus};
 use crate::config::Name;
+use crate::controller::upstream::{HealthState, Resolution, Streak};
 use crate::juju::address::{Scope, scope_of};
 use crate::net::{Host, HostPort};
-use crate::reach::{HealthState, Resolution, Streak};
 
 pub struct Pool {
     service: Name,

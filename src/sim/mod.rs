@@ -3,6 +3,7 @@
 //! They judge the gateway, so they share none of its macaroon, checking or rewriting code. Where they
 //! disagree with Juju, they are wrong.
 
+pub(crate) mod command;
 mod consumer;
 mod data;
 mod fault;

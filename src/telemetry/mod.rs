@@ -2,46 +2,6 @@
 
 mod logging;
 mod refusals;
-mod secret;
 
 pub use logging::{LogFormat, dropped_log_lines, start_logging, start_queued_logging};
 pub use refusals::{Reason, RecentRefusal, RefusalCount, Refusals};
-pub use secret::Secret;
-
-/// Makes a peer's text safe for a terminal or a log line: nothing in it moves the cursor or reorders text.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        let reorders = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}
-
-/// [`printable`], cut to a length that is safe to keep.
-pub fn excerpt(text: &str, max_chars: usize) -> String {
-    match text.char_indices().nth(max_chars) {
-        Some((end, _)) => printable(&text[..end]) + "…",
-        None => printable(text),
-    }
-}
-
-/// Whole seconds since 1970, which is how status reports give times.
-pub fn unix_seconds(time: std::time::SystemTime) -> u64 {
-    time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_secs())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn peers_text_cannot_steer_a_terminal() {
-        assert_eq!(printable("é\x1b[2J\nx\u{202e}"), "é\\u{1b}[2J\\nx\\u{202e}");
-        assert_eq!(excerpt("ééééé", 3), "ééé…");
-    }
-}

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{excerpt, unix_seconds};
+use crate::clock::unix_seconds;
+use crate::text::excerpt;
 
 const RECENT_KEPT: usize = 100;
 const LOG_WINDOW: Duration = Duration::from_secs(10);

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::juju::canonical_user;
 use crate::juju::offer_url::OfferUrl;
-use crate::telemetry::excerpt;
+use crate::text::excerpt;
 
 /// The part of `Client.FullStatus` that lists SAAS.
 #[derive(Deserialize)]

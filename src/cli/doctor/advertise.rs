@@ -11,13 +11,13 @@ use tokio::time::timeout;
 
 use super::AT_ONCE;
 use crate::config::{CaCert, Config, Controller, Hub, Invitation, Link};
+use crate::controller::upstream::Resolver;
 use crate::juju::address::{Scope, scope_of};
 use crate::juju::client::{Client, ClientError, Credentials};
+use crate::keys::{self, Keys, SiteToken, tls};
 use crate::link;
 use crate::net::{Host, HostPort, Stream, Tls, connect};
-use crate::reach::Resolver;
-use crate::telemetry::Secret;
-use crate::trust::{self, Keys, SiteToken, tls};
+use crate::secret::Secret;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Advertised {
@@ -176,7 +176,7 @@ async fn visit(
 async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Advertised> {
     let as_site = async {
         let (keys, site) = (keys?, hub.sites.keys().next()?.clone());
-        let token = Secret::new(keys.sign(&SiteToken { id: trust::new_id(), site: site.to_string() }).ok()?);
+        let token = Secret::new(keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()?);
         let invitation =
             Invitation { site, hubs: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
         link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone())

@@ -14,11 +14,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use self::report::{ControllerReport, GatewayReport, LinkReport, Report, ServiceReport};
 use super::status::Gateways;
 use super::{ConfigFile, Usage};
-use crate::admin;
+use crate::clock::unix_seconds;
 use crate::config::{Config, Name};
-use crate::reach::{self, Resolver};
-use crate::telemetry::unix_seconds;
-use crate::trust::Keys;
+use crate::controller::upstream::{self, Resolver};
+use crate::keys::Keys;
+use crate::status;
 use crate::{link, service};
 
 const EXAMPLES: &str = "\
@@ -56,7 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut report = examine(&config, &resolver).await?;
     progress("Checking the advertised addresses...");
     report.advertised = advertise::check_all(&config, keys.as_ref().ok(), &resolver).await;
-    report.certificates = admin::certificates(&config, keys.as_ref().ok());
+    report.certificates = status::certificates(&config, keys.as_ref().ok());
     report.gateways = match args.gateways.ask(&args.config).await {
         Ok(answers) => answers.into_iter().map(|answer| GatewayReport::new(answer, &config)).collect(),
         Err(error) => {
@@ -113,7 +113,7 @@ async fn examine(config: &Config, resolver: &Resolver) -> anyhow::Result<Report>
     progress("Checking what the gateway dials...");
 
     let controllers = stream::iter(config.controllers.values()).map(async |controller| {
-        let found = reach::diagnose(controller, config.health, resolver, &config.state_dir).await?;
+        let found = upstream::diagnose(controller, config.health, resolver, &config.state_dir).await?;
         tick("controller", &controller.name);
         anyhow::Ok(ControllerReport::new(controller, found))
     });

@@ -3,15 +3,15 @@
 use serde::Serialize;
 
 use super::advertise::{Advertised, Outcome};
-use crate::admin::{CertificateStatus, FetchError};
 use crate::cli::status::Answer;
 use crate::config::{Config, Controller};
+use crate::controller::UnadmittedStatus;
+use crate::controller::upstream::{self, CandidateStatus, Source, Verdict};
 use crate::inspect::workload::Finding;
 use crate::juju::ControllerUuid;
 use crate::link;
-use crate::proxy::UnadmittedStatus;
-use crate::reach::{self, CandidateStatus, Source, Verdict};
 use crate::service::TargetDiagnosis;
+use crate::status::{CertificateStatus, FetchError};
 
 const FORMAT_VERSION: u32 = 1;
 const DAY: u64 = 24 * 60 * 60;
@@ -39,7 +39,7 @@ pub struct ControllerReport {
     pub uuid: ControllerUuid,
     pub healthy: bool,
     #[serde(flatten)]
-    pub found: reach::Diagnosis,
+    pub found: upstream::Diagnosis,
 }
 
 #[derive(Serialize)]
@@ -88,7 +88,7 @@ pub struct Unadmitted {
 }
 
 impl ControllerReport {
-    pub fn new(controller: &Controller, found: reach::Diagnosis) -> Self {
+    pub fn new(controller: &Controller, found: upstream::Diagnosis) -> Self {
         let healthy = found.candidates.iter().any(CandidateStatus::is_healthy);
         Self { name: controller.name.to_string(), uuid: controller.uuid, healthy, found }
     }

@@ -7,9 +7,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use tabwriter::TabWriter;
 
 use super::report::{ControllerReport, GatewayReport, LinkReport, Report, ServiceReport};
-use crate::admin::report::{counted, milliseconds};
-use crate::reach::{Stage, Verdict};
-use crate::telemetry::printable;
+use crate::controller::upstream::{Stage, Verdict};
+use crate::status::report::{counted, milliseconds};
+use crate::text::printable;
 
 pub fn write(report: &Report, out: impl Write) -> io::Result<()> {
     let mut page = Page::default();

@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 
 use crate::cli::login::{Account, Results};
 use crate::cli::offer_file::OfferFile;
+use crate::controller::upstream::Reply;
 use crate::juju::canonical_user;
 use crate::juju::client::Facade;
 use crate::juju::json::Json;
 use crate::juju::macaroon::{Challenge, Macaroon};
 use crate::juju::offer_url::OfferUrl;
-use crate::reach::Reply;
 
 const CROSS_MODEL_RELATIONS: Facade = Facade { name: "CrossModelRelations", versions: &[2, 3] };
 const TIMEOUT: Duration = Duration::from_secs(10);

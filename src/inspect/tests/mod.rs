@@ -14,7 +14,7 @@ use super::{Event, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRul
 use crate::config;
 use crate::juju::json::Json;
 use crate::juju::macaroon;
-use crate::trust::{Grant, Keys};
+use crate::keys::{Grant, Keys};
 
 // As in tests/wire/.
 const CONTROLLER: &str = "c0c0c0c0-0000-4000-8000-000000000001";

@@ -8,10 +8,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Mention;
+use crate::clock::unix_seconds;
 use crate::juju::OfferUuid;
 use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
 use crate::net::{Host, HostPort};
-use crate::telemetry::{excerpt, unix_seconds};
+use crate::text::excerpt;
 
 /// For one unit or application.
 const MAX_NOTES_OF_A_KIND: usize = 8;

@@ -15,14 +15,15 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::{Hub, Link, SiteState, State};
+use crate::keys::{SiteToken, TokenError};
 use crate::link::channel::Channel;
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
 use crate::link::message::{Notice, Opening};
 use crate::link::meter::{Books, LastHeard, Wire};
 use crate::link::session::{Session, configured, ended};
 use crate::net::Stream;
-use crate::telemetry::{Reason, Secret};
-use crate::trust::{SiteToken, TokenError};
+use crate::secret::Secret;
+use crate::telemetry::Reason;
 
 /// Links of one site to one hub.
 pub const MAX_LINKS: usize = 64;

@@ -21,10 +21,11 @@ use super::meter::Books;
 use super::session::Session;
 use super::{HubStatus, PortStatus, SiteLinkStatus, SiteStatus};
 use crate::config::{self, Name};
+use crate::keys::Keys;
+use crate::keys::tls::{self, TlsError};
 use crate::net::Host;
-use crate::telemetry::{Refusals, Secret};
-use crate::trust::Keys;
-use crate::trust::tls::{self, TlsError};
+use crate::secret::Secret;
+use crate::telemetry::Refusals;
 
 pub struct Hub {
     state: Mutex<State>,

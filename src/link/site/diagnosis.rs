@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::dial::{self, DialError, Dialer};
 use crate::config;
+use crate::controller::upstream::Resolver;
+use crate::keys::tls::TlsError;
 use crate::link::hello::Purpose;
 use crate::net::HostPort;
-use crate::reach::Resolver;
-use crate::trust::tls::TlsError;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Diagnosis {

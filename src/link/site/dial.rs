@@ -13,12 +13,12 @@ use tokio_rustls::client::TlsStream;
 
 use super::verify;
 use crate::config;
+use crate::controller::upstream::{LookupError, Resolver};
+use crate::keys::tls::TlsError;
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
 use crate::link::meter::{LastHeard, Wire};
 use crate::net::connect::{self, ConnectError};
 use crate::net::{Host, HostPort, Stream};
-use crate::reach::{LookupError, Resolver};
-use crate::trust::tls::TlsError;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Between the IPs of a proxy's name.

@@ -22,10 +22,10 @@ use super::meter::Books;
 use super::session::Session;
 use super::{HubAddressStatus, LinkStatus};
 use crate::config::{self, Name};
+use crate::controller::upstream::{LookupError, Resolver};
+use crate::keys::tls::TlsError;
 use crate::net::{HostPort, Stream};
-use crate::reach::{LookupError, Resolver};
 use crate::telemetry::Refusals;
-use crate::trust::tls::TlsError;
 
 /// How long a stopping site waits for its last bytes to reach the hub.
 const FLUSH: Duration = Duration::from_secs(1);

@@ -9,8 +9,8 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
 use crate::config::CaCert;
 use crate::juju::SERVER_NAME;
+use crate::keys::tls::{self, TlsError};
 use crate::net::Host;
-use crate::trust::tls::{self, TlsError};
 
 /// Trusts the invitation's CA alone.
 pub fn client_config(ca_pem: &str) -> Result<Arc<ClientConfig>, TlsError> {

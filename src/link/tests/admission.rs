@@ -8,11 +8,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsConnector;
 
 use super::world::*;
+use crate::keys::{AdminToken, tls};
 use crate::link::diagnose;
 use crate::link::hello::{Answer, read_head};
 use crate::net::{Host, HostPort, Proxy, Stream};
-use crate::telemetry::Secret;
-use crate::trust::{AdminToken, tls};
+use crate::secret::Secret;
 
 #[tokio::test]
 async fn each_site_gets_its_own_callers_with_their_addresses() {

@@ -6,7 +6,7 @@ use crate::link::hello::{Answer, Hello, Purpose, VERSIONS, Welcome, read_head};
 use crate::link::message::{Notice, Opening};
 use crate::link::record::{Decoder, Record};
 use crate::link::window;
-use crate::telemetry::Secret;
+use crate::secret::Secret;
 
 const HELLO: &str = "GET /cmr-gateway/link HTTP/1.1\r\nHost: hub.example.com:443\r\nConnection: Upgrade\r\n\
     Upgrade: cmr-gateway-link\r\nCmr-Versions: 1\r\nCmr-Purpose: serve\r\nCmr-Release: 0.1.0\r\n\

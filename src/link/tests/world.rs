@@ -10,11 +10,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{self, Invitation};
+use crate::controller::upstream::Resolver;
+use crate::keys::{Keys, SiteToken};
 use crate::link::{Arrival, Hub, Site};
 use crate::net::Stream;
-use crate::reach::Resolver;
-use crate::telemetry::{Refusals, Secret};
-use crate::trust::{Keys, SiteToken};
+use crate::secret::Secret;
+use crate::telemetry::Refusals;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Only ever data.

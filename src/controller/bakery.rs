@@ -1,0 +1,103 @@
+//! Asks the controller's macaroon bakery, for the gateway or for a consumer. A consumer's discharge that
+//! fails suspends a relation, so it is tried for a long while: the consumer waits without a timeout.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Request, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::routes::Answer;
+use super::{Backend, upgrade};
+use crate::controller::upstream::{Node, Reply, Upstream};
+use crate::inspect::Refusal;
+
+const MAX_REQUEST_BODY: usize = 16 << 10;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Outlasts a controller's restart. A challenge lives three minutes, so a much later answer is of no use.
+const DISCHARGE_PATIENCE: Duration = Duration::from_secs(150);
+
+const REQUEST_HEADERS: &[&str] =
+    &["content-type", "accept", "cookie", "user-agent", "bakery-protocol-version"];
+const RESPONSE_HEADERS: &[&str] =
+    &["content-type", "set-cookie", "www-authenticate", "bakery-protocol-version"];
+
+pub async fn forward(
+    request: Request<Incoming>,
+    host: &HeaderValue,
+    backend: &Backend,
+    body_deadline: Instant,
+    is_discharge: bool,
+) -> Result<Answer, Refusal> {
+    let (head, body) = request.into_parts();
+    let body = timeout_at(body_deadline, Limited::new(body, MAX_REQUEST_BODY).collect()).await;
+    let body = body.map_err(|_| Refusal::limit("handshake_timeout"))?;
+    let body =
+        body.map_err(|_| Refusal::denied("malformed", "the request's body is broken or over 16 KiB"))?;
+
+    let mut outgoing = Request::new(Full::new(body.to_bytes()));
+    *outgoing.method_mut() = head.method;
+    *outgoing.uri_mut() = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+    *outgoing.headers_mut() = only(REQUEST_HEADERS, &head.headers);
+    outgoing.headers_mut().insert(header::HOST, host.clone());
+
+    let patience = if is_discharge { DISCHARGE_PATIENCE } else { PATIENCE };
+    let answer = timeout(patience, ask(&backend.upstream, None, &outgoing)).await;
+    if is_discharge {
+        backend.traffic.discharges_total.fetch_add(1, Relaxed);
+        let has_failed = !answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
+        backend.traffic.discharge_failures_total.fetch_add(has_failed.into(), Relaxed);
+    }
+    answer.map_err(|_| upgrade::unreachable(upgrade::NO_ANSWER))
+}
+
+/// The controller's answer, which may be a refusal. `first` is the node to ask first. This tries until some
+/// node answers, so the caller sets the deadline. `request` needs a `Host`, and a URI that is only a path.
+pub async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> Answer {
+    let path = request.uri().path();
+    // Boxed, so that a connection which may renew does not carry a TLS handshake's state while it idles.
+    let mut answer = Box::pin(upstream.request(first, request, |status| judge(path, status))).await;
+    *answer.headers_mut() = only(RESPONSE_HEADERS, answer.headers());
+    answer.extensions_mut().clear();
+    answer.map(Full::new)
+}
+
+fn judge(path: &str, status: StatusCode) -> Reply {
+    match status.as_u16() {
+        200..=299 => Reply::Final,
+        // A step of a login, such as "interaction required", or a password that must not be tried again.
+        400..=499 if path.starts_with("/auth/") => Reply::Final,
+        // The bakery gives 500 for a refusal too.
+        400..=500 => Reply::Refusal,
+        _ => Reply::NoAnswer,
+    }
+}
+
+fn only(names: &[&str], headers: &HeaderMap) -> HeaderMap {
+    let wanted = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
+    wanted.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_logins_4xx_is_final_at_once() {
+        for (status, of_offer, of_login) in [
+            (200, Reply::Final, Reply::Final),
+            (302, Reply::NoAnswer, Reply::NoAnswer),
+            (401, Reply::Refusal, Reply::Final),
+            (500, Reply::Refusal, Reply::Refusal),
+            (502, Reply::NoAnswer, Reply::NoAnswer),
+            (503, Reply::NoAnswer, Reply::NoAnswer),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let replies = ["/offeraccess/discharge", "/auth/discharge"].map(|path| judge(path, status));
+            assert_eq!(replies, [of_offer, of_login], "{status}");
+        }
+    }
+}

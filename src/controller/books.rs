@@ -1,0 +1,120 @@
+//! One relayed connection's entries in the logs, counters and status, closed when it is dropped.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use super::traffic::Presence;
+use super::{Backend, Rate};
+use crate::clock::unix_seconds;
+use crate::inspect::{Event, Pass, Refusal, RenewalCache, RenewalOutcome, Witness};
+use crate::keys::Grant;
+use crate::text::excerpt;
+
+pub struct Books {
+    pub backend: Arc<Backend>,
+    source: IpAddr,
+    presences: Vec<Arc<Presence>>,
+    last_activity: u64,
+    pub met_wrong_controller: bool,
+}
+
+impl Books {
+    pub fn open(backend: Arc<Backend>, source: IpAddr) -> Self {
+        backend.traffic.connections_total.fetch_add(1, Relaxed);
+        let last_activity = unix_seconds(SystemTime::now());
+        Self { backend, source, presences: Vec::new(), last_activity, met_wrong_controller: false }
+    }
+
+    pub fn count_call(&self) {
+        self.backend.traffic.calls_total.fetch_add(1, Relaxed);
+    }
+
+    pub fn note_activity(&mut self, now: SystemTime) {
+        let now = unix_seconds(now);
+        if std::mem::replace(&mut self.last_activity, now) != now {
+            self.presences.iter().for_each(|presence| presence.last_activity.store(now, Relaxed));
+        }
+    }
+
+    pub fn refuse(&self, refusal: &Refusal) {
+        self.backend.refuse(refusal, self.source);
+    }
+
+    fn audit(&self, grant: &Grant, what: &str) {
+        tracing::info!(
+            target: "audit",
+            controller = &*self.backend.name,
+            grant = grant.id,
+            offer = %grant.offer,
+            user = excerpt(&grant.user, 200),
+            label = grant.label.as_deref().map(|label| excerpt(label, 200)),
+            source = %self.source,
+            "{what}"
+        );
+    }
+
+    fn first_use(&mut self, pass: &Pass) {
+        let presence = self.backend.traffic.join(pass, self.source, self.last_activity);
+        // Macaroons with no grant are told apart, yet several of them are one consumer.
+        if self.presences.iter().any(|known| Arc::ptr_eq(known, &presence)) {
+            self.backend.traffic.leave(&presence);
+        } else {
+            self.presences.reserve_exact(1);
+            self.presences.push(presence);
+        }
+        if let Some(grant) = pass.grant() {
+            self.audit(grant, "grant used");
+        }
+    }
+}
+
+impl Witness for Books {
+    fn saw(&mut self, event: Event<'_>) {
+        match event {
+            Event::Refused(refusal) => self.refuse(refusal),
+            Event::FirstUse(pass) => self.first_use(pass),
+            Event::Issued(grant) => {
+                self.backend.traffic.grants_issued_total.fetch_add(1, Relaxed);
+                self.audit(grant, "grant issued");
+            }
+            Event::Unadmitted(macaroon) => {
+                let (fingerprint, offer, source) =
+                    (macaroon.fingerprint.clone(), macaroon.offer, self.source);
+                if self.backend.traffic.note_unadmitted(macaroon, source, self.last_activity) {
+                    let controller = &*self.backend.name;
+                    tracing::info!(target: "audit", controller, fingerprint, %offer, %source, "macaroon to admit");
+                }
+            }
+            Event::LoginAccepted => self.backend.refund(Rate::FailedLogins, self.source),
+            Event::WrongController => self.met_wrong_controller = true,
+            Event::Renewal(outcome, pass) => {
+                self.backend.traffic.renewals_total[outcome as usize].fetch_add(1, Relaxed);
+                match outcome {
+                    RenewalOutcome::Renewed => self.backend.traffic.note_access(pass),
+                    RenewalOutcome::Refused => self.backend.note_refused_discharge(pass, self.source),
+                    RenewalOutcome::Failed => {}
+                }
+            }
+            Event::Redirected(model, target) => {
+                self.backend.traffic.note_redirect(model, target, self.source)
+            }
+        }
+    }
+
+    fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {
+        work(&mut self.backend.renewals.lock());
+    }
+
+    fn may_try_login(&mut self) -> bool {
+        self.backend.spend(Rate::FailedLogins, self.source).is_ok()
+    }
+}
+
+impl Drop for Books {
+    fn drop(&mut self) {
+        self.backend.traffic.connections_ended.fetch_add(1, Relaxed);
+        self.presences.iter().for_each(|presence| self.backend.traffic.leave(presence));
+    }
+}

@@ -1,0 +1,185 @@
+//! The bytes of one relay in both directions: frames in, verdicts applied, frames out. No sockets.
+
+use std::time::SystemTime;
+
+use super::books::Books;
+use crate::inspect::{Discharge, Refusal, Session, Verdict};
+use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
+
+/// Inspecting more than this could keep a runtime thread from other connections for too long.
+const LARGE: usize = 256 << 10;
+
+/// Why a relay ends.
+pub enum End {
+    ConsumerLeft,
+    ControllerLost,
+    Refused(Refusal),
+    /// Its place went to another connection, so there is no time for a slow goodbye. Holds the limit's key.
+    Evicted(&'static str),
+    Stopping,
+}
+
+/// What the session must decide on.
+enum Input {
+    Request(Vec<u8>),
+    Reply(Vec<u8>),
+    Discharge(u64, Discharge),
+}
+
+/// An input that is too large to inspect on a runtime thread.
+struct Deferred {
+    input: Input,
+    size: usize,
+    /// What came behind it in the same read.
+    rest: Vec<u8>,
+}
+
+pub struct Exchange {
+    pub session: Session,
+    pub books: Books,
+    from_consumer: Reader,
+    from_controller: Reader,
+    pub to_consumer: Outbox,
+    pub to_controller: Outbox,
+    /// Replies of our own since the consumer last kept up. Nothing upstream slows these down.
+    pub own_answers: usize,
+    /// The discharge requests to make: each call's id, and where to post.
+    pub to_discharger: Vec<(u64, String)>,
+    deferred: Option<Box<Deferred>>,
+}
+
+impl Exchange {
+    pub fn new(session: Session, books: Books) -> Self {
+        Self {
+            session,
+            books,
+            from_consumer: Reader::new(Role::Server),
+            from_controller: Reader::new(Role::Client),
+            to_consumer: Outbox::new(Role::Server),
+            to_controller: Outbox::new(Role::Client),
+            own_answers: 0,
+            to_discharger: Vec::new(),
+            deferred: None,
+        }
+    }
+
+    /// What has been received and not yet inspected.
+    pub fn held(&self) -> usize {
+        let deferred = self.deferred.as_deref().map_or(0, |deferred| match &deferred.input {
+            Input::Request(message) | Input::Reply(message) => message.len() + deferred.rest.len(),
+            Input::Discharge(..) => 0,
+        });
+        self.from_consumer.held() + self.from_controller.held() + deferred
+    }
+
+    pub fn request_progress(&self) -> Option<Progress> {
+        self.from_consumer.progress()
+    }
+
+    /// The size of what waits for [`Exchange::inspect_deferred`]. Until then, no new read may begin.
+    pub fn deferred_size(&self) -> Option<usize> {
+        self.deferred.as_ref().map(|deferred| deferred.size)
+    }
+
+    /// This can take a second.
+    pub fn inspect_deferred(&mut self, now: SystemTime) -> Result<(), End> {
+        let Some(deferred) = self.deferred.take() else { return Ok(()) };
+        let Deferred { input, rest, .. } = *deferred;
+        let go_on = if let Input::Request(_) = input { Self::consumer_sent } else { Self::controller_sent };
+        self.inspect(input, now)?;
+        go_on(self, &rest, now)
+    }
+
+    pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
+        while !self.set_aside(bytes) {
+            let (limit, key) = self.session.request_limit();
+            let message = match self.from_consumer.next(&mut bytes, limit) {
+                Ok(None) => return Ok(()),
+                Ok(Some(Received::Message(message))) => message,
+                Ok(Some(Received::Ping(payload))) => {
+                    self.own_answers += 1;
+                    self.to_consumer.pong(&payload);
+                    continue;
+                }
+                Ok(Some(Received::Close)) => return Err(End::ConsumerLeft),
+                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(key))),
+                Err(BadFrame::Protocol) => {
+                    return Err(End::Refused(Refusal::denied("malformed", "not a valid WebSocket frame")));
+                }
+            };
+            self.books.count_call();
+            self.take(message.len(), Input::Request(message), now)?;
+        }
+        Ok(())
+    }
+
+    pub fn controller_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
+        while !self.set_aside(bytes) {
+            match self.from_controller.next(&mut bytes, self.session.rules().shared.limits.max_message) {
+                Ok(None) => return Ok(()),
+                Ok(Some(Received::Message(message))) => {
+                    self.take(message.len(), Input::Reply(message), now)?
+                }
+                Ok(Some(Received::Ping(payload))) => self.to_controller.pong(&payload),
+                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit("max_message"))),
+                Ok(Some(Received::Close)) | Err(BadFrame::Protocol) => return Err(End::ControllerLost),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), End> {
+        // The call is written again, with its new macaroons.
+        self.take(self.session.held(), Input::Discharge(id, discharge), now)
+    }
+
+    /// Keeps `bytes` for later if they must wait behind a deferred message.
+    fn set_aside(&mut self, bytes: &[u8]) -> bool {
+        self.deferred.as_mut().map(|deferred| deferred.rest.extend_from_slice(bytes)).is_some()
+    }
+
+    fn take(&mut self, size: usize, input: Input, now: SystemTime) -> Result<(), End> {
+        if size <= LARGE {
+            return self.inspect(input, now);
+        }
+        self.deferred = Some(Box::new(Deferred { input, size, rest: Vec::new() }));
+        Ok(())
+    }
+
+    fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), End> {
+        match input {
+            Input::Request(message) => {
+                let verdict = self.session.request(&message, now, &mut self.books);
+                self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
+            }
+            Input::Reply(message) => {
+                let verdict = self.session.reply(&message, now, &mut self.books);
+                self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
+            }
+            Input::Discharge(id, discharge) => {
+                let verdict = self.session.discharged(id, discharge, now, &mut self.books);
+                self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
+            }
+        }
+    }
+
+    fn apply(
+        &mut self,
+        verdict: Verdict,
+        message: &[u8],
+        onward: fn(&mut Self) -> &mut Outbox,
+    ) -> Result<(), End> {
+        match verdict {
+            Verdict::Forward => onward(self).message(message),
+            Verdict::Rewrite(text) => onward(self).message(text.as_bytes()),
+            Verdict::Answer(text) => {
+                self.own_answers += 1;
+                self.to_consumer.message(text.as_bytes());
+            }
+            Verdict::Renew { id, target } => self.to_discharger.push((id, target)),
+            Verdict::Discard => {}
+            Verdict::Close(refusal) => return Err(End::Refused(refusal)),
+        }
+        Ok(())
+    }
+}

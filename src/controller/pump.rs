@@ -1,0 +1,321 @@
+//! Moves a relay's bytes, in turns short enough that other connections do not notice.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, SystemTime};
+
+use tokio::time::{Instant, timeout};
+
+use super::budget::{Held, Share};
+use super::exchange::{End, Exchange};
+use super::renewals::Renewals;
+use super::throttle::Throttle;
+use super::{Caller, Commons, Phase, Standing};
+use crate::inspect::{Path, Refusal};
+use crate::net::Tls;
+use crate::net::frames::{Outbox, Progress};
+
+/// Juju takes a normal close for "finished" and never restarts its address updater.
+const CLOSE_AS_TROUBLE: u16 = 1011;
+const CLOSE_NORMALLY: u16 = 1000;
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_UNREAD_ANSWERS: usize = 64;
+/// After this long the pump lets other tasks run. The read that it has begun is finished first.
+const TURN: Duration = Duration::from_millis(1);
+/// Shorter, because it is paid for only afterwards, and a source may have thousands of connections.
+const STRANGERS_TURN: Duration = Duration::from_micros(100);
+
+pub struct Pump {
+    consumer: Tls,
+    controller: Tls,
+    pub exchange: Exchange,
+    renewals: Renewals,
+    pub caller: Caller,
+    share: Share,
+    throttle: Throttle,
+    /// How far the consumer's unfinished message has come, and when. `None` while the consumer is not read.
+    unfinished: Option<(Progress, Instant)>,
+    is_draining: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Idle,
+    Finished,
+    Interrupted,
+}
+
+impl Pump {
+    pub fn new(
+        consumer: Tls,
+        controller: Tls,
+        exchange: Exchange,
+        renewals: Renewals,
+        caller: Caller,
+    ) -> Self {
+        let source = caller.peer.ip().into();
+        let (share, throttle) = (exchange.books.backend.commons.budget.share(source), Throttle::new(source));
+        Self {
+            consumer,
+            controller,
+            exchange,
+            renewals,
+            caller,
+            share,
+            throttle,
+            unfinished: None,
+            is_draining: false,
+        }
+    }
+
+    pub fn commons(&self) -> &Arc<Commons> {
+        &self.exchange.books.backend.commons
+    }
+
+    /// Takes one turn. It is ready when there is more to do, or it must be woken before `alarm`.
+    pub fn poll(&mut self, cx: &mut Context<'_>, alarm: Option<Instant>) -> Poll<Result<(), End>> {
+        let started = Instant::now();
+        let turn = self.take_turn(cx, started)?;
+        // Otherwise idle connections would keep each other in debt, by waking at the end of each pause.
+        if turn != Turn::Idle {
+            self.charge(started);
+        }
+        // Judged from the turn's start: a pause that kept it from reading may have ended since.
+        let needs_alarm = self.alarm(started).is_some_and(|at| alarm.is_none_or(|alarm| at < alarm));
+        if turn == Turn::Interrupted || needs_alarm { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    pub fn inspect_deferred(&mut self) -> Result<(), End> {
+        let started = Instant::now();
+        self.exchange.inspect_deferred(SystemTime::now())?;
+        self.charge(started);
+        Ok(())
+    }
+
+    fn charge(&mut self, started: Instant) {
+        if self.exchange.session.is_stranger() {
+            self.throttle.charge(
+                &self.exchange.books.backend.commons.strangers_time,
+                started,
+                Instant::now(),
+            );
+        } else {
+            self.throttle.lift();
+        }
+    }
+
+    /// Each leg is read only while the other keeps up.
+    fn take_turn(&mut self, cx: &mut Context<'_>, started: Instant) -> Result<Turn, End> {
+        let now = SystemTime::now();
+        let mut turn = Turn::Idle;
+        let is_paused = self.throttle.paused_until(started).is_some();
+        loop {
+            let exchange = &mut self.exchange;
+            let is_stranger = exchange.session.is_stranger();
+            let to_controller =
+                send(&mut self.controller, cx, &mut exchange.to_controller, End::ControllerLost)?;
+            let to_consumer = send(&mut self.consumer, cx, &mut exchange.to_consumer, End::ConsumerLeft)?;
+            if to_consumer == Sent::All {
+                exchange.own_answers = 0;
+                if self.is_draining && !exchange.session.is_busy() && exchange.deferred_size().is_none() {
+                    return Err(End::Stopping);
+                }
+            }
+
+            let mut has_moved = to_controller == Sent::Piece || to_consumer == Sent::Piece;
+            let reads_consumer = to_controller == Sent::All
+                && exchange.own_answers < MAX_UNREAD_ANSWERS
+                && exchange.deferred_size().is_none()
+                && !(is_paused || self.is_draining);
+            if reads_consumer {
+                has_moved |= receive(&mut self.consumer, cx, !is_stranger, End::ConsumerLeft, |bytes| {
+                    self.throttle.count_received(bytes.len());
+                    exchange.consumer_sent(bytes, now)
+                })?;
+            }
+            if to_consumer == Sent::All && exchange.deferred_size().is_none() {
+                has_moved |= receive(&mut self.controller, cx, true, End::ControllerLost, |bytes| {
+                    exchange.controller_sent(bytes, now)
+                })?;
+            }
+            for (id, target) in std::mem::take(&mut exchange.to_discharger) {
+                self.renewals.start(id, target);
+            }
+            if exchange.deferred_size().is_none()
+                && let Some((id, discharge)) = self.renewals.poll_next(cx)
+            {
+                exchange.discharged(id, discharge, now)?;
+                has_moved = true;
+            }
+
+            let progress = exchange.request_progress().filter(|_| reads_consumer);
+            if progress != self.unfinished.map(|(progress, _)| progress) {
+                self.unfinished = progress.map(|progress| (progress, started));
+            }
+            self.keep_books(cx.waker(), now, started)?;
+            if !has_moved {
+                return Ok(turn);
+            }
+            turn = Turn::Finished;
+            let longest = if is_stranger { STRANGERS_TURN } else { TURN };
+            if self.exchange.deferred_size().is_some() || started.elapsed() > longest {
+                return Ok(Turn::Interrupted);
+            }
+        }
+    }
+
+    fn keep_books(&mut self, waker: &Waker, now: SystemTime, started: Instant) -> Result<(), End> {
+        let Exchange { session, to_consumer, to_controller, .. } = &self.exchange;
+        let (is_stranger, limit) = (session.is_stranger(), session.rules().shared.limits.max_buffered);
+        if self.caller.ticket.is_stranger() && !is_stranger {
+            self.caller.ticket.trust();
+        }
+        let (kept, unsent) = (session.held(), to_controller.held().max(self.controller.backlog()));
+        // A call that is kept for a renewal is there twice until it has been sent. That alone must not close it.
+        let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
+        let bytes = self.exchange.held() + calls + to_consumer.held().max(self.consumer.backlog());
+        if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
+            return Err(End::Refused(Refusal::limit("max_buffered")));
+        }
+        self.exchange.books.note_activity(now);
+        Ok(())
+    }
+
+    /// When the pump must be polled even if nothing happens.
+    pub fn alarm(&self, now: Instant) -> Option<Instant> {
+        self.deadline().map(|(at, _)| at).into_iter().chain(self.throttle.paused_until(now)).min()
+    }
+
+    pub fn check_deadline(&self, now: Instant) -> Result<(), End> {
+        match self.deadline() {
+            Some((at, key)) if at <= now => Err(End::Refused(Refusal::limit(key))),
+            _ => Ok(()),
+        }
+    }
+
+    /// When the connection must have got further, and the key that says so.
+    fn deadline(&self) -> Option<(Instant, &'static str)> {
+        let session = &self.exchange.session;
+        let limits = &session.rules().shared.limits;
+        let login = (!session.has_tried_login()).then_some((limits.handshake_timeout, "handshake_timeout"));
+        // On /api the address updater stays a stranger for ever.
+        let must_show_grant = session.is_stranger() && session.path() != Path::Controller;
+        let grant = must_show_grant.then_some((limits.stranger_timeout, "stranger_timeout"));
+        let stall = self.unfinished.map(|(_, since)| (since + limits.handshake_timeout, "handshake_timeout"));
+        login
+            .into_iter()
+            .chain(grant)
+            .map(|(limit, key)| (self.caller.accepted + limit, key))
+            .chain(stall)
+            .min()
+    }
+
+    pub fn adopt(&mut self, standing: Standing) -> Result<(), End> {
+        match standing.phase {
+            Phase::Serving => {}
+            Phase::Draining => self.is_draining = true,
+            Phase::Stopped => return Err(End::Stopping),
+        }
+        self.caller.check(&standing.rules.controller).map_err(End::Refused)?;
+        for answer in self.exchange.session.adopt(standing.rules).map_err(End::Refused)? {
+            self.exchange.to_consumer.message(answer.as_bytes());
+        }
+        Ok(())
+    }
+
+    pub async fn close(self, end: End) {
+        let Self {
+            mut consumer, mut controller, mut exchange, renewals, caller, share, mut throttle, ..
+        } = self;
+        drop(renewals);
+        let refusal = match &end {
+            End::Refused(refusal) => Some(refusal.clone()),
+            End::Evicted(key) => Some(Refusal::limit(key)),
+            End::ControllerLost => {
+                Some(Refusal::trouble("upstream_lost", "the connection to the controller was lost"))
+            }
+            End::ConsumerLeft | End::Stopping => None,
+        };
+        let is_backlog_over_budget = (consumer.backlog() > 0 || !exchange.to_consumer.is_empty())
+            && refusal.as_ref().is_some_and(|refusal| refusal.reason.0 == "max_buffered");
+        refusal.iter().for_each(|refusal| exchange.books.refuse(refusal));
+        if matches!(end, End::ConsumerLeft) {
+            exchange.to_consumer.close(CLOSE_NORMALLY, "");
+        } else {
+            let why = refusal.as_ref().map_or("no longer served here; reconnect", |refusal| &refusal.detail);
+            for answer in exchange.session.abandon(why) {
+                exchange.to_consumer.message(answer.as_bytes());
+            }
+            exchange.to_consumer.close(CLOSE_AS_TROUBLE, why);
+        }
+        exchange.to_controller.close(CLOSE_NORMALLY, "");
+        let (commons, is_stranger) = (exchange.books.backend.commons.clone(), exchange.session.is_stranger());
+
+        // The controller needs no more than one attempt, and nor does a consumer that has left. Waiting for
+        // one that is not reading would keep its backlog in memory, outside the budget.
+        try_once(&mut controller, &mut exchange.to_controller).await;
+        drop((controller, share));
+        if matches!(end, End::ConsumerLeft | End::Evicted(_)) || is_backlog_over_budget {
+            let has_close_frame = try_once(&mut consumer, &mut exchange.to_consumer).await;
+            consumer.reset_on_close(!has_close_frame);
+            return;
+        }
+        let last_words = exchange.to_consumer.take();
+        drop(exchange);
+        let goodbye = pin!(consumer.finish(&last_words));
+        let _ = if is_stranger {
+            // It may go on sending, and all of that is read.
+            timeout(GOODBYE_TIMEOUT, throttle.pace(&commons.strangers_time, goodbye)).await
+        } else {
+            timeout(GOODBYE_TIMEOUT, goodbye).await
+        };
+        drop(caller);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sent {
+    All,
+    /// The peer keeps up, and there is more.
+    Piece,
+    Blocked,
+}
+
+fn send(leg: &mut Tls, cx: &mut Context<'_>, outbox: &mut Outbox, if_broken: End) -> Result<Sent, End> {
+    match poll_piece(leg, cx, outbox).map_err(|_| if_broken)? {
+        Poll::Ready(()) if outbox.is_empty() => Ok(Sent::All),
+        Poll::Ready(()) => Ok(Sent::Piece),
+        Poll::Pending => Ok(Sent::Blocked),
+    }
+}
+
+fn poll_piece(leg: &mut Tls, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<std::io::Result<()>> {
+    ready!(leg.poll_send(cx, &[]))?;
+    outbox.give(|piece| leg.poll_send(cx, piece))
+}
+
+/// Sends what can go without waiting, and returns whether that was all.
+async fn try_once(leg: &mut Tls, outbox: &mut Outbox) -> bool {
+    let sent = poll_fn(|cx| Poll::Ready(poll_piece(leg, cx, outbox))).await;
+    matches!(sent, Poll::Ready(Ok(()))) && outbox.is_empty()
+}
+
+/// Returns whether anything was read. What came before a failure is still taken.
+fn receive(
+    leg: &mut Tls,
+    cx: &mut Context<'_>,
+    may_read_much: bool,
+    if_broken: End,
+    mut take: impl FnMut(&[u8]) -> Result<(), End>,
+) -> Result<bool, End> {
+    let mut taken = Ok(());
+    let polled = leg.poll_receive(cx, may_read_much, |bytes| {
+        if taken.is_ok() {
+            taken = take(bytes);
+        }
+    });
+    taken?;
+    Ok(polled.map_err(|_| if_broken)?.is_ready())
+}

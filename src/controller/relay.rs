@@ -1,0 +1,111 @@
+//! One consumer connection tied to one controller connection, from the upgrade to the close.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use futures_util::future::OptionFuture;
+use http::HeaderValue;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::task::{spawn_blocking, yield_now};
+use tokio::time::{Instant, sleep_until};
+
+use super::books::Books;
+use super::exchange::{End, Exchange};
+use super::pump::Pump;
+use super::renewals::Renewals;
+use super::{Backend, Caller, Standing};
+use crate::controller::upstream::Lease;
+use crate::inspect::{Path, Session};
+use crate::net::Tls;
+
+/// The controller's side of a relay that is about to begin.
+pub struct Prepared {
+    pub backend: Arc<Backend>,
+    pub path: Path,
+    pub host: HeaderValue,
+    pub controller: Tls,
+    pub lease: Lease,
+}
+
+pub struct Relay {
+    pump: Pump,
+    standing: watch::Receiver<Standing>,
+    lease: Lease,
+}
+
+impl Relay {
+    pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
+        let Prepared { backend, path, host, controller, lease } = prepared;
+        // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
+        consumer.reset_on_close(true);
+        consumer.limit_kernel_backlog();
+        let mut standing = backend.standing.subscribe();
+        // A reload may have come since the upgrade was allowed.
+        standing.mark_changed();
+        let session = Session::new(backend.rules(), path, caller.peer.ip());
+        let renewals = Renewals::new(backend.upstream.clone(), lease.node(), host);
+        let exchange = Exchange::new(session, Books::open(backend, caller.peer.ip()));
+        let pump = Pump::new(consumer, controller, exchange, renewals, caller);
+        Box::new(Self { pump, standing, lease })
+    }
+
+    pub async fn run(mut self: Box<Self>) {
+        let end = loop {
+            let place = match self.relay().await {
+                Ok(place) => place,
+                Err(end) => break end,
+            };
+            let inspection = spawn_blocking(move || {
+                let outcome = self.pump.inspect_deferred();
+                drop(place);
+                (self, outcome)
+            });
+            // If the runtime is shutting down, the relay has been dropped and the consumer is reset.
+            let Ok((relay, outcome)) = inspection.await else { return };
+            self = relay;
+            if let Err(end) = outcome {
+                break end;
+            }
+        };
+        let exchange = &self.pump.exchange;
+        if matches!(end, End::ControllerLost)
+            || exchange.session.awaits_login_reply()
+            || exchange.books.met_wrong_controller
+        {
+            self.lease.report_failure();
+        }
+        // Boxed, so that its state costs nothing during the connection's long life.
+        Box::pin(self.pump.close(end)).await;
+    }
+
+    /// Relays until the end, or until a large message has its place to be inspected.
+    async fn relay(&mut self) -> Result<Option<OwnedSemaphorePermit>, End> {
+        let commons = self.pump.commons().clone();
+        // Outside the loop, so that it keeps its place in the queue.
+        let mut queued = None;
+        loop {
+            if queued.is_none() {
+                queued = self.pump.exchange.deferred_size().map(|size| Box::pin(commons.large.enter(size)));
+            }
+            let alarm = self.pump.alarm(Instant::now());
+            tokio::select! {
+                biased;
+                _ = self.standing.changed() => self.pump.adopt(self.standing.borrow_and_update().clone())?,
+                () = self.lease.lost() => return Err(End::ControllerLost),
+                full = self.pump.caller.ticket.evicted() => return Err(End::Evicted(full.0)),
+                () = until(alarm) => self.pump.check_deadline(Instant::now())?,
+                Some(place) = OptionFuture::from(queued.as_mut()) => return Ok(place),
+                turn = poll_fn(|cx| self.pump.poll(cx, alarm)) => turn?,
+            }
+            // Unlike waking itself, this lets the runtime look for other connections' input first.
+            yield_now().await;
+        }
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,216 @@
+//! What one controller's consumers are doing, for status and metrics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::migration::{self, MigrationStatus};
+use crate::inspect::{Pass, Rules, StoredMacaroon};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
+use crate::text::excerpt;
+
+/// Callers make up what these lists hold, so they must not grow with it.
+const MAX_LISTED: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
+/// A suspended relation asks no more, so its entry has to outlast the wait for an operator.
+const LOST_ACCESS_LISTED_SECONDS: u64 = 24 * 3600;
+const MAX_REDIRECTED_SOURCES: usize = 64;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TrafficStatus {
+    pub connections: u64,
+    pub connections_total: u64,
+    pub calls_total: u64,
+    pub discharges_total: u64,
+    pub discharge_failures_total: u64,
+    pub grants_issued_total: u64,
+    pub consumers: Vec<ConsumerStatus>,
+    pub unadmitted: Vec<UnadmittedStatus>,
+    pub renewals_total: u64,
+    pub renewals_refused_total: u64,
+    pub renewals_failed_total: u64,
+    pub lost_access: Vec<LostAccessStatus>,
+    pub migrations: Vec<MigrationStatus>,
+}
+
+/// A user for whom the controller has refused a discharge, and has given none since.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LostAccessStatus {
+    #[serde(flatten)]
+    pub consumer: Consumer,
+    pub last_seen: u64,
+}
+
+/// The open connections from one address that use one grant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ConsumerStatus {
+    #[serde(flatten)]
+    pub consumer: Consumer,
+    pub connections: usize,
+    pub last_activity: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Consumer {
+    pub offer: Option<OfferUuid>,
+    /// Absent outside `enforce` for a consumer that has none.
+    pub grant: Option<String>,
+    pub label: Option<String>,
+    pub user: Option<String>,
+    pub source: IpAddr,
+}
+
+/// A stored offer macaroon that was seen with no grant. Nothing vouches for its claims.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UnadmittedStatus {
+    pub fingerprint: String,
+    pub model: ModelUuid,
+    pub offer: OfferUuid,
+    pub user: String,
+    pub source: IpAddr,
+    pub last_seen: u64,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    pub connections_total: AtomicU64,
+    pub connections_ended: AtomicU64,
+    pub calls_total: AtomicU64,
+    pub discharges_total: AtomicU64,
+    pub discharge_failures_total: AtomicU64,
+    pub grants_issued_total: AtomicU64,
+    /// With the number of connections.
+    consumers: Mutex<BTreeMap<Consumer, (Arc<Presence>, usize)>>,
+    /// By `RenewalOutcome`.
+    pub renewals_total: [AtomicU64; 3],
+    unadmitted: Recent<String, UnadmittedStatus>,
+    lost_access: Recent<(Option<OfferUuid>, Option<String>), LostAccessStatus>,
+    /// Where models have moved to, and the consumers that were sent there.
+    redirects: Recent<ModelUuid, (ControllerUuid, BTreeSet<IpAddr>)>,
+}
+
+struct Recent<K, V>(Mutex<LruCache<K, V>>);
+
+impl<K: Hash + Eq, V> Default for Recent<K, V> {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(MAX_LISTED)))
+    }
+}
+
+impl Consumer {
+    fn of(pass: &Pass, source: IpAddr) -> Self {
+        Self {
+            offer: pass.offer(),
+            grant: pass.grant().map(|grant| grant.id.clone()),
+            label: pass.grant().and_then(|grant| grant.label.as_deref()).map(|label| excerpt(label, 200)),
+            user: pass.user().map(|user| excerpt(user, 200)),
+            source,
+        }
+    }
+}
+
+/// Shared by the connections of one consumer.
+pub struct Presence {
+    consumer: Consumer,
+    pub last_activity: AtomicU64,
+}
+
+impl Traffic {
+    /// To be paired with [`Traffic::leave`].
+    pub fn join(&self, pass: &Pass, source: IpAddr, now: u64) -> Arc<Presence> {
+        let consumer = Consumer::of(pass, source);
+        let mut consumers = self.consumers.lock();
+        let (presence, connections) = consumers
+            .entry(consumer.clone())
+            .or_insert_with(|| (Arc::new(Presence { consumer, last_activity: now.into() }), 0));
+        *connections += 1;
+        presence.last_activity.store(now, Relaxed);
+        presence.clone()
+    }
+
+    pub fn leave(&self, presence: &Presence) {
+        let mut consumers = self.consumers.lock();
+        if let Some((_, connections)) = consumers.get_mut(&presence.consumer) {
+            *connections -= 1;
+            if *connections == 0 {
+                consumers.remove(&presence.consumer);
+            }
+        }
+    }
+
+    /// Returns whether the macaroon is new to the list.
+    pub fn note_unadmitted(&self, macaroon: StoredMacaroon, source: IpAddr, now: u64) -> bool {
+        let StoredMacaroon { fingerprint, model, offer, user } = macaroon;
+        let entry =
+            UnadmittedStatus { fingerprint: fingerprint.clone(), model, offer, user, source, last_seen: now };
+        self.unadmitted.0.lock().put(fingerprint, entry).is_none()
+    }
+
+    pub fn note_lost_access(&self, pass: &Pass, source: IpAddr, now: u64) {
+        let entry = LostAccessStatus { consumer: Consumer::of(pass, source), last_seen: now };
+        self.lost_access.0.lock().put((pass.offer(), pass.user().map(str::to_owned)), entry);
+    }
+
+    pub fn note_access(&self, pass: &Pass) {
+        self.lost_access.0.lock().pop(&(pass.offer(), pass.user().map(str::to_owned)));
+    }
+
+    pub fn note_redirect(&self, model: ModelUuid, target: ControllerUuid, source: IpAddr) {
+        let mut redirects = self.redirects.0.lock();
+        let (to, sources) = redirects.get_or_insert_mut(model, || (target, BTreeSet::new()));
+        *to = target;
+        if sources.len() < MAX_REDIRECTED_SOURCES {
+            sources.insert(source);
+        }
+    }
+
+    pub fn status(&self, rules: &Rules, now: u64) -> TrafficStatus {
+        let consumers = self
+            .consumers
+            .lock()
+            .values()
+            .map(|(presence, connections)| ConsumerStatus {
+                consumer: presence.consumer.clone(),
+                connections: *connections,
+                last_activity: presence.last_activity.load(Relaxed),
+            })
+            .collect();
+        let mut unadmitted: Vec<_> =
+            self.unadmitted.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
+        unadmitted.retain(|entry| !rules.controller.admitted.contains_key(&entry.fingerprint));
+        unadmitted.sort_by(|a, b| a.fingerprint.cmp(&b.fingerprint));
+        let mut lost_access: Vec<_> =
+            self.lost_access.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
+        lost_access.retain(|entry| now < entry.last_seen + LOST_ACCESS_LISTED_SECONDS);
+        let redirects = self.redirects.0.lock();
+        let migrations = redirects.iter().filter_map(|(&model, (target, sources))| {
+            migration::compare(model, &rules.controller, rules.shared.controllers.get(target)?, sources)
+        });
+        let [renewals_total, renewals_refused_total, renewals_failed_total] =
+            self.renewals_total.each_ref().map(|count| count.load(Relaxed));
+        let ended = self.connections_ended.load(Relaxed);
+        let connections_total = self.connections_total.load(Relaxed);
+        TrafficStatus {
+            connections: connections_total.saturating_sub(ended),
+            connections_total,
+            calls_total: self.calls_total.load(Relaxed),
+            discharges_total: self.discharges_total.load(Relaxed),
+            discharge_failures_total: self.discharge_failures_total.load(Relaxed),
+            grants_issued_total: self.grants_issued_total.load(Relaxed),
+            consumers,
+            unadmitted,
+            renewals_total,
+            renewals_refused_total,
+            renewals_failed_total,
+            lost_access,
+            migrations: migrations.collect(),
+        }
+    }
+}

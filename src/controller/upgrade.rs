@@ -1,0 +1,80 @@
+//! The WebSocket handshake, with the consumer and with the controller.
+
+use std::io;
+use std::time::Duration;
+
+use http::{HeaderValue, Request};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
+
+use super::routes::Answer;
+use crate::controller::upstream::{Lease, Upstream};
+use crate::inspect::{Path, Refusal};
+use crate::net::Tls;
+
+/// How long one address may take before the next is raced against it.
+const HEDGE: Duration = Duration::from_millis(250);
+/// A consumer gives up after two seconds, and should hear why before then.
+const PATIENCE_WHILE_DOWN: Duration = Duration::from_millis(1800);
+/// The Juju command line waits much longer than a consumer.
+const PATIENCE: Duration = Duration::from_secs(8);
+const MAX_RESPONSE_HEAD: usize = 4096;
+
+pub fn acceptance<B>(request: &Request<B>) -> Result<Answer, Refusal> {
+    create_response_with_body(request, Default::default)
+        .map_err(|_| Refusal::denied("malformed", "this path takes only a WebSocket upgrade"))
+}
+
+/// The consumer's `Host` goes upstream unchanged, so that the controller sends discharges back to it.
+pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result<(Tls, Lease), Refusal> {
+    let path = match path {
+        Path::Controller => "/api".to_owned(),
+        Path::Model(model) => format!("/model/{model}/api"),
+    };
+    let host = host.to_str().unwrap_or_default();
+    let patience = if upstream.is_healthy() { PATIENCE } else { PATIENCE_WHILE_DOWN };
+    match tokio::time::timeout(patience, upstream.open(HEDGE, |tls| request(tls, host, &path))).await {
+        Ok(Ok(opened)) => Ok(opened),
+        Ok(Err(why)) => Err(unreachable(why)),
+        Err(_) => Err(unreachable(NO_ANSWER)),
+    }
+}
+
+pub const NO_ANSWER: &str = "the gateway cannot reach the controller: no address answered in time";
+
+pub fn unreachable(why: impl std::fmt::Display) -> Refusal {
+    Refusal::trouble("upstream_unreachable", format!("{why}; run `cmr-gateway doctor` on the gateway"))
+}
+
+async fn request(mut tls: Tls, host: &str, path: &str) -> io::Result<Tls> {
+    let key = generate_key();
+    let request = format!(
+        "GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+         Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n\r\n"
+    );
+    tls.write_all(request.as_bytes()).await?;
+    tls.flush().await?;
+
+    let mut head = Vec::with_capacity(MAX_RESPONSE_HEAD);
+    while head.len() < MAX_RESPONSE_HEAD && tls.read_buf(&mut head).await? > 0 {
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut response = httparse::Response::new(&mut headers);
+        let httparse::Status::Complete(length) = response.parse(&head).map_err(io::Error::other)? else {
+            continue;
+        };
+        let accept =
+            response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("sec-websocket-accept"));
+        let is_accepted =
+            accept.is_some_and(|header| header.value == derive_accept_key(key.as_bytes()).as_bytes());
+        // A controller never speaks first, so nothing may follow the head.
+        return match response.code {
+            Some(101) if is_accepted && length == head.len() => Ok(tls),
+            code => {
+                Err(io::Error::other(format!("the upgrade was answered with HTTP {}", code.unwrap_or(0))))
+            }
+        };
+    }
+    Err(io::Error::other("the upgrade got no whole answer"))
+}

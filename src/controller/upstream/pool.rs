@@ -1,0 +1,282 @@
+//! One controller, as the rest of the gateway sees it: a source of connections that work.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::context::{Context, Settings};
+use super::dial::{Dialer, Network, real_network};
+use super::endpoint::{Endpoint, Lease};
+use super::failure::{Failure, Stage};
+use super::learned::Cache;
+use super::policy::Rule;
+use super::race::{Entrant, LAST_START, race};
+use super::roster::Roster;
+use super::status::UpstreamStatus;
+use super::{HealthState, Resolver};
+use crate::config::{self, CaCert, Controller};
+use crate::keys::tls::TlsError;
+use crate::net::Tls;
+
+/// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
+const FIRST_ANSWER: Duration = Duration::from_secs(1);
+/// How often addresses that are neither listed nor in use are dropped.
+const HOUSEKEEPING: Duration = Duration::from_secs(10);
+
+/// Why no address served. The text is for consumers, and names no address.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the gateway cannot reach the controller: {0}")]
+pub struct Unreachable(&'static str);
+
+pub struct Upstream {
+    pub(super) context: Arc<Context>,
+    network: Network,
+    roster: Arc<Mutex<Roster>>,
+    _tasks: [AbortOnDropHandle<()>; 2],
+}
+
+impl Upstream {
+    pub fn start(
+        controller: Arc<Controller>,
+        health: config::Health,
+        resolver: Resolver,
+        state_dir: &Path,
+    ) -> Result<Arc<Self>, TlsError> {
+        Self::start_on(real_network(), controller, health, resolver, state_dir)
+    }
+
+    pub(super) fn start_on(
+        network: Network,
+        controller: Arc<Controller>,
+        health: config::Health,
+        resolver: Resolver,
+        state_dir: &Path,
+    ) -> Result<Arc<Self>, TlsError> {
+        let dialer = Dialer::new(&controller, &resolver, network.clone())?;
+        let cache = Cache::new(state_dir, controller.uuid);
+        let settings = Settings { controller, health, resolver, dialer, cache };
+        let context = Arc::new(Context::new(settings));
+        let roster = Arc::new(Mutex::new(Roster::default()));
+        roster.lock().refresh(&context);
+        let tasks = [
+            tokio::spawn(supervise(roster.clone(), context.clone())),
+            tokio::spawn(context.clone().keep_cache()),
+        ];
+        Ok(Arc::new(Self { context, network, roster, _tasks: tasks.map(AbortOnDropHandle::new) }))
+    }
+
+    /// Keeps the health and connections of every address that the new settings still allow. On an
+    /// error nothing has changed.
+    pub fn reconfigure(
+        &self,
+        controller: Arc<Controller>,
+        health: config::Health,
+        resolver: Resolver,
+        state_dir: &Path,
+    ) -> Result<(), TlsError> {
+        let old = self.context.settings();
+        let same_resolver = resolver == old.resolver;
+        let same_way =
+            (&controller.ca_cert, &controller.proxy) == (&old.controller.ca_cert, &old.controller.proxy);
+        let dialer = if same_way && same_resolver {
+            old.dialer.clone()
+        } else {
+            Dialer::new(&controller, &resolver, self.network.clone())?
+        };
+        let cache = Cache::new(state_dir, controller.uuid);
+        let new = Arc::new(Settings { controller, health, resolver, dialer, cache });
+        let same_controller = new.controller.uuid == old.controller.uuid;
+
+        let mut roster = self.roster.lock();
+        self.context.apply(new.clone());
+        if !same_controller || !still_trusts(&old.controller.ca_cert, &new.controller.ca_cert) {
+            roster.forget_addresses();
+        }
+        if !same_resolver {
+            roster.forget_resolver();
+        }
+        if !same_way || new.health != old.health {
+            for endpoint in roster.endpoints() {
+                endpoint.warm.flush();
+                endpoint.idle.flush();
+                endpoint.doubt.notify_one();
+            }
+        }
+        roster.refresh(&self.context);
+        Ok(())
+    }
+
+    /// Runs `exchange` on a verified connection to the best address. When that fails, or takes longer
+    /// than `hedge` beyond the round trips it needs, the next is tried as well. The first success wins,
+    /// so `exchange` must be safe to repeat. The caller sets the deadline.
+    pub async fn open<T, F>(
+        &self,
+        hedge: Duration,
+        exchange: impl Fn(Tls) -> F,
+    ) -> Result<(T, Lease), Unreachable>
+    where
+        F: Future<Output = io::Result<T>>,
+    {
+        let counters = &self.context.counters;
+        let unserved = Unserved::new(&counters.unreachable);
+        let plan = self.plan().await.inspect_err(|_| unserved.blame())?;
+        let settings = self.context.settings();
+
+        // A warm connection is an extra attempt, so that if it is dead its address still gets its turn.
+        let mut warm = plan.first().and_then(|best| best.warm.take());
+        let has_warm = warm.is_some();
+        let endpoints: Vec<&Arc<Endpoint>> =
+            plan.first().filter(|_| has_warm).into_iter().chain(&plan).collect();
+        let is_warm = |number| has_warm && number == 0;
+        let entrant = |(number, endpoint): (usize, &&Arc<Endpoint>)| {
+            Entrant::new(
+                hedge + endpoint.round_trip() * if is_warm(number) { 1 } else { settings.fresh_trips() },
+            )
+        };
+        let entrants: Vec<Entrant> = endpoints.iter().enumerate().map(entrant).collect();
+        let suspect = |number: usize| {
+            if is_warm(number) {
+                endpoints[number].warm.flush();
+            } else {
+                unserved.blame();
+                endpoints[number].suspect();
+            }
+        };
+        let attempt = |number: usize| {
+            let (warm, endpoint, wait) = (warm.take(), endpoints[number], &entrants[number].wait);
+            let (dialer, exchange) = (&settings.dialer, &exchange);
+            async move {
+                let stream = match warm {
+                    Some(stream) => stream,
+                    None => endpoint.dial(dialer, wait).await.inspect_err(|_| suspect(number))?,
+                };
+                let outcome = exchange(stream).await.inspect_err(|_| suspect(number));
+                outcome.map_err(|error| Failure::of_io(Stage::Upgrade, &error))
+            }
+        };
+        let (winner, value) = race(&entrants, LAST_START, attempt, suspect).await.map_err(|failures| {
+            Unreachable(failures.get(usize::from(has_warm)).map_or(NO_ADDRESS, Failure::summary))
+        })?;
+
+        let endpoint = endpoints[winner];
+        if !endpoint.is_alive() || endpoint.vitals.lock().failure.is_some() {
+            endpoint.doubt.notify_one();
+        }
+        unserved.clear();
+        counters.opened.fetch_add(1, Relaxed);
+        counters.opened_warm.fetch_add(is_warm(winner).into(), Relaxed);
+        counters.failovers.fetch_add((!Arc::ptr_eq(endpoint, endpoints[0])).into(), Relaxed);
+        Ok((value, endpoint.lease()))
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.roster.lock().best().is_some()
+    }
+
+    pub fn status(&self) -> UpstreamStatus {
+        let (roster, counters) = (self.roster.lock(), &self.context.counters);
+        let best = roster.best();
+        UpstreamStatus {
+            healthy: best.is_some(),
+            best: best.map(|best| best.route.target.to_string()),
+            candidates: roster.status(&self.context.settings().controller.ca_cert),
+            warm_connections: roster.endpoints().map(|endpoint| endpoint.warm.count()).sum(),
+            cache_warning: self.context.cache_warning.lock().clone(),
+            opened_total: counters.opened.load(Relaxed),
+            opened_warm_total: counters.opened_warm.load(Relaxed),
+            failovers_total: counters.failovers.load(Relaxed),
+            unreachable_total: counters.unreachable.load(Relaxed),
+            checks_total: counters.checks.load(Relaxed),
+            failed_checks_total: counters.failed_checks.load(Relaxed),
+            health_changes_total: counters.health_changes.load(Relaxed),
+        }
+    }
+
+    /// Never empty.
+    pub(super) async fn plan(&self) -> Result<Vec<Arc<Endpoint>>, Unreachable> {
+        let deadline = tokio::time::Instant::now() + FIRST_ANSWER;
+        loop {
+            let refreshed = self.context.refreshed.notified();
+            let so_far = {
+                let roster = self.roster.lock();
+                let plan =
+                    Some(roster.plan()).filter(|plan| !plan.is_empty()).ok_or_else(|| why_no_plan(&roster));
+                let awaits_cache = !roster.has_cached && roster.best().is_none();
+                let awaits_dns = plan.is_err() && roster.has(Rule::Resolving);
+                if !awaits_cache && !awaits_dns {
+                    return plan;
+                }
+                plan
+            };
+            if tokio::time::timeout_at(deadline, refreshed).await.is_err() {
+                return so_far;
+            }
+        }
+    }
+}
+
+async fn supervise(roster: Arc<Mutex<Roster>>, context: Arc<Context>) {
+    loop {
+        let _ = tokio::time::timeout(HOUSEKEEPING, context.changed.notified()).await;
+        roster.lock().refresh(&context);
+        context.refreshed.notify_waiters();
+    }
+}
+
+/// Counts a caller that no address served, also when it gives up and drops the future. One that leaves
+/// before any address has failed or been late says nothing about the controller.
+pub(super) struct Unserved<'a> {
+    counter: &'a AtomicU64,
+    is_blamed: AtomicBool,
+    is_cleared: AtomicBool,
+}
+
+impl<'a> Unserved<'a> {
+    pub fn new(counter: &'a AtomicU64) -> Self {
+        Self { counter, is_blamed: false.into(), is_cleared: false.into() }
+    }
+
+    pub fn blame(&self) {
+        self.is_blamed.store(true, Relaxed);
+    }
+
+    /// The controller answered. This is final.
+    pub fn clear(&self) {
+        self.is_cleared.store(true, Relaxed);
+    }
+}
+
+impl Drop for Unserved<'_> {
+    fn drop(&mut self) {
+        self.counter.fetch_add((*self.is_blamed.get_mut() && !*self.is_cleared.get_mut()).into(), Relaxed);
+    }
+}
+
+const NO_ADDRESS: &str = "none of its addresses may be dialled";
+
+fn why_no_plan(roster: &Roster) -> Unreachable {
+    Unreachable(
+        if roster.endpoints().any(|endpoint| endpoint.vitals.lock().state() == HealthState::Unhealthy) {
+            "another controller answers in its place"
+        } else if roster.has(Rule::Resolving) || roster.has(Rule::Unresolved) {
+            "its name does not resolve"
+        } else {
+            NO_ADDRESS
+        },
+    )
+}
+
+/// Whether a connection that was verified against `old` is good enough for `new`.
+fn still_trusts(old: &CaCert, new: &CaCert) -> bool {
+    match (old, new) {
+        (CaCert::Pinned { roots: old, .. }, CaCert::Pinned { roots: new, .. }) => {
+            old.iter().all(|root| new.contains(root))
+        }
+        _ => old == new,
+    }
+}

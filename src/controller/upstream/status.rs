@@ -1,0 +1,137 @@
+//! What `status`, `doctor` and the metrics say about a controller's addresses.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::failure::{Cause, Failure, Stage};
+use super::policy::{Candidate, Rule, Source, Verdict};
+use super::vitals::{Vitals, milliseconds};
+use super::{HealthState, Resolution};
+use crate::clock::unix_seconds;
+use crate::juju::address::{Scope, scope_of};
+use crate::net::Host;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct UpstreamStatus {
+    pub healthy: bool,
+    /// The healthy address that new connections try first.
+    pub best: Option<String>,
+    /// The eligible ones first, by rank.
+    pub candidates: Vec<CandidateStatus>,
+    pub warm_connections: usize,
+    /// Why the learned addresses could not be read from `state_dir`, or saved there.
+    pub cache_warning: Option<String>,
+    /// Connections and discharge requests that reached the controller.
+    pub opened_total: u64,
+    /// Those of them that used a warm connection.
+    pub opened_warm_total: u64,
+    /// Those of them that the first address tried did not serve.
+    pub failovers_total: u64,
+    /// Connections and discharge requests that failed, or were given up, before any address served them.
+    pub unreachable_total: u64,
+    pub checks_total: u64,
+    pub failed_checks_total: u64,
+    pub health_changes_total: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CandidateStatus {
+    /// As configured or learned. A name has one candidate for each of its IPs.
+    pub address: String,
+    pub ip: Option<IpAddr>,
+    pub source: Source,
+    pub scope: Option<Scope>,
+    pub space: Option<String>,
+    pub verdict: Verdict,
+    pub reason: String,
+    /// From 1, the best, to 5. Only eligible candidates have a rank and a health.
+    pub rank: Option<u8>,
+    pub health: Option<HealthState>,
+    /// Where the latest check failed.
+    pub failed_stage: Option<Stage>,
+    pub error: Option<String>,
+    pub remedy: Option<String>,
+    pub round_trip_ms: Option<f64>,
+    pub server_version: Option<String>,
+    /// In seconds since 1970.
+    pub certificate_expires: Option<u64>,
+    /// Consumer connections that use it now.
+    pub connections: usize,
+    /// Oldest first.
+    pub history: Vec<ProbeResult>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeResult {
+    /// In seconds since 1970.
+    pub time: u64,
+    pub round_trip_ms: Option<f64>,
+    pub failed_stage: Option<Stage>,
+}
+
+impl CandidateStatus {
+    pub(super) fn new(
+        candidate: &Candidate,
+        answers: &BTreeMap<String, Resolution>,
+        vitals: Option<&Vitals>,
+    ) -> Self {
+        let answer = candidate.listed.as_ref().and_then(|listed| answers.get(listed.host.name()?));
+        let dns_error =
+            answer.and_then(|answer| answer.error.as_ref()).filter(|_| candidate.rule == Rule::Unresolved);
+        let dns_failure = dns_error.map(|error| Failure::new(Stage::Dns, Cause::Other, error));
+        let failure = vitals.and_then(|vitals| vitals.failure.as_ref()).or(dns_failure.as_ref());
+        let health = vitals.map(Vitals::state);
+        let is_on_probation = health == Some(HealthState::Unhealthy) && failure.is_none();
+        let remedy = failure.map(Failure::remedy).or(match candidate.rule {
+            _ if is_on_probation => Some("It works again, and is used once it has stayed up for a while."),
+            _ if vitals.is_some_and(|vitals| vitals.is_unsteady) => Some(
+                "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
+            ),
+            Rule::LearnedPrivate => Some(
+                "If the gateway should use it, add it to `addresses` or to a space with use = \"allow\".",
+            ),
+            Rule::ClusterInternal => {
+                Some("If the gateway runs in that cluster, add the name to `addresses`.")
+            }
+            Rule::NeverSpace | Rule::NotRoutable if candidate.source == Source::Configured => {
+                Some("Replace it in `addresses` with an address that is meant for clients.")
+            }
+            _ => None,
+        });
+        Self {
+            address: candidate.text.clone(),
+            ip: candidate.ip,
+            source: candidate.source,
+            scope: candidate.ip.map(|ip| scope_of(&Host::Ip(ip))).filter(|&scope| scope != Scope::Unknown),
+            space: candidate.space.as_deref().map(str::to_owned),
+            verdict: candidate.rule.verdict(),
+            reason: candidate.rule.reason().to_owned(),
+            rank: candidate.rule.rank(),
+            health,
+            failed_stage: failure.map(|failure| failure.stage),
+            error: failure.map(|failure| failure.detail.clone()),
+            remedy: remedy.map(str::to_owned),
+            round_trip_ms: vitals.and_then(|vitals| vitals.round_trip).map(milliseconds),
+            server_version: vitals.and_then(|vitals| vitals.server_version.clone()),
+            certificate_expires: vitals.and_then(|vitals| vitals.certificate_expiry).map(unix_seconds),
+            connections: 0,
+            history: vitals.map(|vitals| vitals.history.iter().cloned().collect()).unwrap_or_default(),
+        }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.health == Some(HealthState::Healthy)
+    }
+
+    /// The address, and for a name also the IP that this candidate stands for.
+    pub fn label(&self) -> String {
+        let is_name =
+            crate::net::HostPort::parse(&self.address, None).is_ok_and(|a| matches!(a.host, Host::Name(_)));
+        match self.ip {
+            Some(ip) if is_name => format!("{} ({ip})", self.address),
+            _ => self.address.clone(),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Following a controller's own list of addresses, and remembering it.
+
+use std::fs;
+use std::time::Duration;
+
+use super::network::{Link, World, candidate, is_lost, landing, log_in, pass};
+use super::{OTHER_UUID, UUID};
+use crate::controller::upstream::learned::{Cache, Learned};
+use crate::controller::upstream::{Source, Verdict};
+use crate::juju::address::Server;
+
+const CONFIGURED: &str = "10.0.0.1";
+const PUBLIC: &str = "203.0.113.2";
+const OTHER_PUBLIC: &str = "203.0.113.3";
+const PRIVATE: &str = "10.0.0.4";
+
+#[tokio::test(start_paused = true)]
+async fn changes_are_followed_at_once_and_private_addresses_are_only_listed() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| node.servers = vec![CONFIGURED]);
+    let upstream = world.start(&[CONFIGURED]);
+    pass(10.0).await;
+    world.edit(CONFIGURED, |node| {
+        (node.servers, node.public_dns_address) = (vec![CONFIGURED, PUBLIC, PRIVATE], Some(OTHER_PUBLIC));
+    });
+    pass(0.5).await;
+    let (public, private) = (candidate(&upstream, PUBLIC).unwrap(), candidate(&upstream, PRIVATE).unwrap());
+    assert_eq!((public.source, public.rank, public.is_healthy()), (Source::Learned, Some(4), true));
+    assert_eq!((private.verdict, world.node(PRIVATE).dials), (Verdict::Never, 0));
+    assert!(world.node(OTHER_PUBLIC).logins > 0);
+    assert_eq!(world.node(CONFIGURED).logins, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_address_that_leaves_the_list_keeps_its_connections_and_is_then_forgotten() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| node.servers = vec![PUBLIC]);
+    let upstream = world.start(&[CONFIGURED]);
+    pass(1.0).await;
+    world.set_link(CONFIGURED, Link::Dropping);
+    let lease = log_in(&upstream).await.unwrap();
+    world.edit(PUBLIC, |node| node.servers = vec![OTHER_PUBLIC]);
+    pass(30.0).await;
+    assert_eq!(landing(&upstream).await, OTHER_PUBLIC);
+    assert!(!is_lost(&lease) && candidate(&upstream, PUBLIC).is_none());
+
+    drop(lease);
+    pass(15.0).await;
+    let dials = world.node(PUBLIC).dials;
+    pass(200.0).await;
+    assert_eq!(world.node(PUBLIC).dials, dials);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_learned_from_another_controller() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| (node.uuid, node.servers) = (Some(OTHER_UUID), vec![PUBLIC]));
+    let upstream = world.start(&[CONFIGURED]);
+    pass(30.0).await;
+    assert_eq!((upstream.status().candidates.len(), world.node(PUBLIC).dials), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_learned_address_serves_after_a_restart() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| node.servers = vec![PUBLIC]);
+    let first_run = world.start(&[CONFIGURED]);
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    drop(first_run);
+    world.set_link(CONFIGURED, Link::Dropping);
+    assert_eq!(landing(&world.start(&[CONFIGURED])).await, PUBLIC);
+}
+
+#[test]
+fn the_cache_has_a_version_and_bad_ones_are_reported() {
+    let dir = tempfile::tempdir().unwrap();
+    let (cache, path) =
+        (Cache::new(dir.path(), UUID.parse().unwrap()), dir.path().join(format!("addresses-{UUID}.json")));
+    assert_eq!(cache.load().unwrap(), None);
+    fs::write(&path, r#"{"version": 1, "servers": ["A.test:1", "\u001b"], "later": true}"#).unwrap();
+    assert_eq!(cache.load().unwrap().unwrap().addresses(), ["\\u{1b}", "a.test:1"]);
+    for (text, why) in
+        [("{", "it is corrupt"), (r#"{"version": 2, "servers": []}"#, "its format is version 2")]
+    {
+        fs::write(&path, text).unwrap();
+        assert!(cache.load().unwrap_err().to_string().contains(why));
+    }
+}
+
+#[test]
+fn what_a_controller_lists_is_bounded_and_an_empty_list_is_ignored() {
+    let servers: Vec<Server> =
+        (0..1000).map(|port| Server { value: "x".repeat(999), port, ..Server::default() }).collect();
+    let mut learned = Learned::default();
+    learned.set_servers(&servers);
+    assert!(learned.addresses().concat().len() < 100);
+    learned.set_servers(
+        &servers.into_iter().map(|server| Server { value: "a".into(), ..server }).collect::<Vec<_>>(),
+    );
+    learned.set_servers(&[]);
+    assert_eq!(learned.addresses().len(), 128);
+}

@@ -1,0 +1,145 @@
+//! What the checks of one address add up to. No I/O, and no clock of its own.
+
+use std::collections::VecDeque;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use super::failure::{Failure, Stage};
+use super::status::ProbeResult;
+use super::{HealthState, Streak};
+use crate::clock::unix_seconds;
+
+const HISTORY_KEPT: usize = 30;
+/// A ping that takes this much longer than twice the usual has met an outage too short to fail it.
+const LATE: Duration = Duration::from_millis(500);
+const STUMBLES_TOLERATED: u32 = 2;
+
+#[derive(Clone, Debug, Default)]
+pub struct Vitals {
+    streak: Streak,
+    /// It answered as another controller, and has not passed a check since.
+    is_impostor: bool,
+    recovered_at: Option<Instant>,
+    /// One bit for each of the last 32 checks, set if it was late or the first to fail.
+    stumbles: u32,
+    /// It has stumbled too often, and has not since gone 32 checks without.
+    pub is_unsteady: bool,
+    /// Of the latest check.
+    pub failure: Option<Failure>,
+    /// Smoothed.
+    pub round_trip: Option<Duration>,
+    pub history: VecDeque<ProbeResult>,
+    pub server_version: Option<String>,
+    pub certificate_expiry: Option<SystemTime>,
+}
+
+/// What decides an address's place in a race.
+#[derive(Clone, Copy, Debug)]
+pub struct Standing {
+    pub state: HealthState,
+    pub is_unsteady: bool,
+    pub rank: u8,
+    pub recovered_at: Option<Instant>,
+    /// Where the latest check failed.
+    pub failed_at: Option<Stage>,
+    pub is_impostor: bool,
+}
+
+impl Vitals {
+    /// Takes a check's round trip or failure, and returns the new state if that changed it.
+    pub fn record(
+        &mut self,
+        outcome: Result<Duration, Failure>,
+        now: Instant,
+        wall: SystemTime,
+    ) -> Option<HealthState> {
+        let before = self.state();
+        self.streak.record(outcome.is_ok());
+        if self.history.len() == HISTORY_KEPT {
+            self.history.pop_front();
+        }
+        self.history.push_back(ProbeResult {
+            time: unix_seconds(wall),
+            round_trip_ms: outcome.as_ref().ok().copied().map(milliseconds),
+            failed_stage: outcome.as_ref().err().map(|failure| failure.stage),
+        });
+        let on_time = self.round_trip.map_or(Duration::MAX, |usual| usual * 2 + LATE);
+        let stumbled = self.failure.is_none() && !outcome.as_ref().is_ok_and(|&sample| sample <= on_time);
+        self.stumbles = self.stumbles << 1 | u32::from(stumbled);
+        self.is_unsteady = self.stumbles.count_ones() > if self.is_unsteady { 0 } else { STUMBLES_TOLERATED };
+        match &outcome {
+            &Ok(sample) => {
+                let sample = sample.min(on_time);
+                self.round_trip =
+                    Some(self.round_trip.map_or(sample, |smoothed| (smoothed * 3 + sample) / 4));
+                self.is_impostor = false;
+            }
+            Err(failure) => self.is_impostor |= failure.stage == Stage::Identity,
+        }
+        self.failure = outcome.err();
+        if (before, self.state()) == (HealthState::Unhealthy, HealthState::Healthy) {
+            self.recovered_at = Some(now);
+        }
+        Some(self.state()).filter(|&after| after != before)
+    }
+
+    pub fn state(&self) -> HealthState {
+        if self.is_impostor { HealthState::Unhealthy } else { self.streak.state() }
+    }
+
+    pub fn standing(&self, rank: u8) -> Standing {
+        Standing {
+            state: self.state(),
+            is_unsteady: self.is_unsteady,
+            rank,
+            recovered_at: self.recovered_at,
+            failed_at: self.failure.as_ref().map(|failure| failure.stage),
+            is_impostor: self.is_impostor,
+        }
+    }
+
+    /// The shortest recent round trip: the link's share, without the time spent in a busy node's queue.
+    pub fn shortest_round_trip(&self) -> Duration {
+        let shortest = self.history.iter().filter_map(|result| result.round_trip_ms).reduce(f64::min);
+        Duration::from_secs_f64(shortest.unwrap_or_default() / 1000.0)
+    }
+
+    /// How many intervals lie between full checks. Pings fill the gaps while all is well.
+    pub fn intervals_between_checks(&self) -> u32 {
+        match self.streak.failures_in_a_row() {
+            0 => 30,
+            1..=4 => 1,
+            5..=8 => 2,
+            _ => 4,
+        }
+    }
+}
+
+/// The order in which to try addresses, as indexes into `standings`. Among equals the one that has
+/// been healthy longest leads, so that a recovery moves nothing.
+pub fn order(standings: &[Standing]) -> Vec<usize> {
+    // A race ends with the upgrade, so it cannot save a consumer from an address that fails later.
+    let is_trap = |standing: &Standing| standing.failed_at >= Some(Stage::Login);
+    let has_choice =
+        standings.iter().any(|standing| standing.state == HealthState::Healthy && !is_trap(standing));
+    let mut usable: Vec<(usize, &Standing)> = standings.iter().enumerate().collect();
+    usable.retain(|(_, standing)| !(standing.is_impostor || has_choice && is_trap(standing)));
+    usable.sort_by_key(|(_, standing)| {
+        let is_down = standing.state == HealthState::Unhealthy && standing.failed_at.is_some();
+        (
+            is_trap(standing),
+            standing.state,
+            is_down,
+            standing.is_unsteady,
+            standing.rank,
+            standing.recovered_at,
+        )
+    });
+    usable.into_iter().map(|(index, _)| index).collect()
+}
+
+/// To a hundredth.
+pub fn milliseconds(duration: Duration) -> f64 {
+    (duration.as_secs_f64() * 100_000.0).round() / 100.0
+}

@@ -1,0 +1,183 @@
+//! From a new connection, on a socket or a link, to whatever serves it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock, Weak};
+
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+
+use super::Running;
+use super::generation::{Generation, Target};
+use crate::config::Name;
+use crate::controller::Caller;
+use crate::inspect::Refusal;
+use crate::link::{Arrival, HubDrain};
+use crate::net::{Stream, proxy_header};
+use crate::status;
+use crate::text::excerpt;
+
+/// Where links hand their callers. The first links start before there is a gateway to take any.
+#[derive(Clone, Default)]
+pub struct FromLinks(Arc<OnceLock<Weak<Running>>>);
+
+impl FromLinks {
+    pub fn deliver_to(&self, running: &Arc<Running>) {
+        self.0.get_or_init(|| Arc::downgrade(running));
+    }
+
+    pub fn deliverer(&self) -> Arc<dyn Fn(Arrival) + Send + Sync> {
+        let this = self.clone();
+        Arc::new(move |arrival| {
+            if let Some(running) = this.0.get().and_then(Weak::upgrade) {
+                running.arrive_by_link(arrival);
+            }
+        })
+    }
+}
+
+impl Running {
+    pub(super) fn arrive_by_socket(
+        self: Arc<Self>,
+        configured: SocketAddr,
+        socket: TcpStream,
+        peer: SocketAddr,
+    ) {
+        let generation = self.current();
+        let Some(door) = generation.doors.get(&configured) else { return };
+        if door.proxy_protocol_from.contains(peer.ip()) {
+            tokio::spawn(self.arrive_by_balancer(configured, socket, peer));
+        } else {
+            self.dispatch(&generation, &door.target, Stream::Tcp(socket), peer, None);
+        }
+    }
+
+    async fn arrive_by_balancer(
+        self: Arc<Self>,
+        configured: SocketAddr,
+        mut socket: TcpStream,
+        balancer: SocketAddr,
+    ) {
+        let limit = self.current().config.limits.handshake_timeout;
+        let header = timeout(limit, proxy_header::read(&mut socket)).await;
+        let generation = self.current();
+        let Some(target) = generation.doors.get(&configured).map(|door| &door.target) else { return };
+        match header {
+            Ok(Ok(peer)) => {
+                self.dispatch(&generation, target, Stream::Tcp(socket), peer.unwrap_or(balancer), None)
+            }
+            // A balancer's health check connects and hangs up.
+            Ok(Err(error))
+                if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {}
+            Ok(Err(error)) => {
+                let detail = format!("a caller in proxy_protocol_from sent no valid PROXY header: {error}");
+                self.refuse(target.role().1, &Refusal::denied("proxy_header", detail), balancer);
+            }
+            Err(_) => self.refuse(target.role().1, &Refusal::limit("handshake_timeout"), balancer),
+        }
+    }
+
+    fn arrive_by_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
+        let generation = self.current();
+        match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
+            // Only a controller's caller can be asking for a discharge, which no other hub would get.
+            Some(Target::Service(..)) if hub.is_replaced() => {
+                let detail = "a caller came through a hub that is draining, and this site has another";
+                self.refuse(&link, &Refusal::trouble("draining", detail), peer);
+            }
+            Some(target) => self.dispatch(&generation, target, stream, peer, Some((link, hub))),
+            None => {
+                let name = excerpt(&target, 64);
+                let detail = format!(
+                    "the hub asked for \"{name}\", but no controller or service of that name lists this link"
+                );
+                self.refuse(&link, &Refusal::denied("not_linked", detail), peer);
+            }
+        }
+    }
+
+    fn dispatch(
+        self: &Arc<Self>,
+        generation: &Generation,
+        target: &Target,
+        stream: Stream,
+        peer: SocketAddr,
+        link: Option<(Name, HubDrain)>,
+    ) {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        if let Err(refusal) = self.spawn_for(generation, target.clone(), stream, peer, link) {
+            self.refuse(target.role().1, &refusal, peer);
+        }
+    }
+
+    fn spawn_for(
+        self: &Arc<Self>,
+        generation: &Generation,
+        target: Target,
+        stream: Stream,
+        peer: SocketAddr,
+        link: Option<(Name, HubDrain)>,
+    ) -> Result<(), Refusal> {
+        let limits = generation.config.limits;
+        let admit =
+            || self.admission.admit(peer.ip(), generation.capacity).map_err(|full| Refusal::limit(full.0));
+        match target {
+            Target::Admin => {
+                let place = self.admin_places.clone().try_acquire_owned();
+                let place = place
+                    .map_err(|_| Refusal::trouble("admin_busy", "too many admin connections at once"))?;
+                let serve = status::serve(stream, peer, self.clone());
+                tokio::spawn(holding(place, serve));
+            }
+            Target::Controllers(port) => {
+                port.screen(peer.ip())?;
+                let (link, hub) = link.unzip();
+                let caller = Caller { peer, link, accepted: Instant::now(), ticket: admit()? };
+                self.lasting.commons.requests.spawn(async move {
+                    port.serve(stream, caller).await;
+                    // Whatever still holds the stream is a relay, which could be given a challenge.
+                    hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
+                });
+            }
+            Target::Service(config, service) => {
+                // One that the service will refuse must not take another's place first.
+                let mut ticket = config.allow_from.contains(peer.ip()).then(admit).transpose()?;
+                ticket.iter_mut().for_each(|ticket| ticket.trust());
+                self.forwards.spawn(holding(ticket, async move { service.serve(stream, peer).await }));
+            }
+            Target::SitePort { hub, site, name } => {
+                // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
+                let mut ticket = admit()?;
+                ticket.trust();
+                self.forwards.spawn(holding(ticket, async move {
+                    hub.serve_caller(&site, &name, stream, peer).await
+                }));
+            }
+            Target::Hub(hub) => {
+                self.lasting.commons.count_handshake(peer.ip(), &limits)?;
+                let mut ticket = admit()?;
+                let evicted = ticket.evicted();
+                tokio::spawn(async move {
+                    tokio::select! {
+                        () = hub.serve_link(stream, peer, limits.handshake_timeout, || ticket.trust()) => {}
+                        _ = evicted => {}
+                    }
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, at: &str, refusal: &Refusal, peer: SocketAddr) {
+        self.lasting.commons.refusals.record(
+            at,
+            refusal.reason,
+            Some(peer.ip().to_canonical()),
+            &refusal.detail,
+        );
+    }
+}
+
+async fn holding(_place: impl Send, work: impl Future<Output = ()>) {
+    work.await;
+}

@@ -1,0 +1,83 @@
+//! Stopping in the order that harms no relation.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+use super::generation::{Generation, Target};
+use super::{Gateway, Running};
+use crate::controller::Phase;
+
+/// A consumer that has just been given a challenge is about to ask for its discharge.
+const LAST_DISCHARGES: Duration = Duration::from_secs(1);
+/// Kept back from `drain_timeout` for closing whatever has not finished by itself.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+impl Gateway {
+    pub async fn drain(&self) {
+        let running = &self.0;
+        running.is_draining.store(true, Relaxed);
+        let _changing = running.changing.lock().await;
+        let (generation, commons) = (running.current(), &running.lasting.commons);
+        let limit = generation.config.limits.drain_timeout;
+        let deadline = Instant::now() + limit;
+        let had_consumers = !commons.relays.is_empty();
+        tracing::info!(connections = running.admission.open(), "draining");
+
+        generation.hub.iter().for_each(|hub| hub.drain());
+        generation.sites.values().for_each(|site| site.drain());
+        generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
+        let is_service =
+            |address| matches!(generation.doors.get(&address).map(|d| &d.target), Some(Target::Service(..)));
+        running.sockets.close_where(is_service).await;
+        for tracker in [&commons.relays, &commons.requests, &running.forwards] {
+            tracker.close();
+        }
+        let last_words = LAST_WORDS.min(limit / 2);
+        let relays = async {
+            let have_ended = timeout_at(deadline - last_words, commons.relays.wait()).await.is_ok();
+            (have_ended, Instant::now())
+        };
+        let forwards = timeout_at(deadline - last_words, async {
+            running.close_site_ports(&generation).await;
+            running.forwards.wait().await;
+        });
+        let ((relays_have_ended, last_challenge), forwards) = tokio::join!(relays, forwards);
+        let has_finished = relays_have_ended && forwards.is_ok();
+
+        generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
+        generation.services.values().for_each(|service| service.close());
+        generation.hub.iter().for_each(|hub| hub.close());
+        let rest = async {
+            tokio::join!(commons.relays.wait(), running.forwards.wait());
+            if had_consumers {
+                sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - last_words / 2)).await;
+            }
+            generation.sites.values().for_each(|site| site.close());
+            running.sockets.close_where(|address| address != generation.config.admin_listen).await;
+            commons.requests.wait().await;
+            join_all(generation.sites.values().map(|site| site.flush())).await;
+        };
+        if timeout_at(deadline, rest).await.is_err() || !has_finished {
+            tracing::warn!("limits.drain_timeout ran out, so unfinished connections were closed");
+        }
+        running.sockets.close_where(|_| true).await;
+        tracing::info!("stopped");
+    }
+}
+
+impl Running {
+    /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
+    async fn close_site_ports(&self, generation: &Generation) {
+        let close = generation.doors.iter().map(async |(&configured, door)| {
+            let Target::SitePort { hub, site, name } = &door.target else { return };
+            if hub.relays_ended(site, name).await {
+                sleep(LAST_DISCHARGES).await;
+            }
+            self.sockets.close_where(|address| address == configured).await;
+        });
+        join_all(close).await;
+    }
+}

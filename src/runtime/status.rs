@@ -1,0 +1,69 @@
+//! What a running gateway tells the admin routes.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use super::{ApplyError, Running};
+use crate::config::Config;
+use crate::keys::Keys;
+use crate::status::{ControllerStatus, ListenerStatus, Source, Status};
+
+impl Running {
+    pub(super) fn record_reload(&self, outcome: &Result<(), ApplyError>) {
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        match &error {
+            None => tracing::info!("reloaded"),
+            Some(error) => {
+                tracing::error!(error, "the reload failed; the old configuration is still serving")
+            }
+        }
+        self.reloads.lock().record(SystemTime::now(), error);
+    }
+}
+
+impl Source for Running {
+    fn status(&self) -> Status {
+        let generation = self.current();
+        let listeners = generation.doors.iter().filter_map(|(&configured, door)| {
+            let (role, name) = door.target.role();
+            Some(ListenerStatus {
+                role: role.into(),
+                name: name.into(),
+                configured,
+                address: self.sockets.bound(configured)?,
+            })
+        });
+        let controllers = generation.backends.values().map(|backend| {
+            ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
+        });
+        Status {
+            draining: self.is_draining.load(Relaxed),
+            listeners: listeners.collect(),
+            reload: self.reloads.lock().clone(),
+            warnings: generation.warnings(),
+            controllers: controllers.collect(),
+            services: generation.services.values().map(|service| service.status()).collect(),
+            links: generation.sites.values().map(|site| site.status()).collect(),
+            hub: generation.hub.as_ref().map(|hub| hub.status()),
+            findings: self.lasting.findings.status(SystemTime::now()),
+            ..Status::new(&generation.config, &generation.keys, self.started, &self.lasting.commons.refusals)
+        }
+    }
+
+    fn is_ready(&self) -> bool {
+        !self.is_draining.load(Relaxed)
+    }
+
+    fn is_controller_healthy(&self, name: &str) -> Option<bool> {
+        self.current().backends.get(name).map(|backend| backend.upstream.is_healthy())
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.current().config.clone()
+    }
+
+    fn keys(&self) -> Arc<Keys> {
+        self.current().keys.clone()
+    }
+}
