@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::ConfigFile;
 use crate::clock::unix_seconds;
-use crate::config::{self, Config, Invalid, Mistake, Problem};
+use crate::config::{self, Config, ConfigError, Diagnostic, ValueError};
 use crate::keys::{Keys, KeysError, tls};
 use crate::status;
 use crate::text::printable;
@@ -32,17 +32,17 @@ pub struct Args {
 }
 
 #[derive(Default)]
-struct Verdict {
-    problems: Vec<Problem>,
+struct CheckOutput {
+    problems: Vec<Diagnostic>,
     warnings: Vec<String>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = &args.config.path;
     let loaded = args.config.load();
-    let Verdict { problems, warnings } = match &loaded {
+    let CheckOutput { problems, warnings } = match &loaded {
         Ok(config) => examine(config, path),
-        Err(invalid) => Verdict { problems: invalid.problems.clone(), warnings: Vec::new() },
+        Err(error) => CheckOutput { problems: error.problems.clone(), warnings: Vec::new() },
     };
     if args.json {
         let valid = problems.is_empty();
@@ -55,15 +55,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     for warning in &warnings {
         eprintln!("warning: {}", printable(warning));
     }
-    let config = loaded.ok().filter(|_| problems.is_empty()).ok_or(Invalid { problems })?;
+    let config = loaded.ok().filter(|_| problems.is_empty()).ok_or(ConfigError { problems })?;
     println!("{} is valid: {}.", path.display(), contents(&config));
     Ok(ExitCode::SUCCESS)
 }
 
 /// What only `trust` can judge: whether keys and certificates are fit for use.
-fn examine(config: &Config, path: &Path) -> Verdict {
-    let mut verdict = Verdict { problems: Vec::new(), warnings: config.warnings.clone() };
-    let mut report = |key: &[&str], mistake| verdict.problems.push(config::problem_at(path, key, mistake));
+fn examine(config: &Config, path: &Path) -> CheckOutput {
+    let mut verdict = CheckOutput { problems: Vec::new(), warnings: config.warnings.clone() };
+    let mut report = |key: &[&str], error| verdict.problems.push(config::problem_at(path, key, error));
     let keys = match Keys::load(&config.keys_dir) {
         Ok(keys) => Some(keys),
         Err(absent @ KeysError::Missing(_)) => {
@@ -74,18 +74,18 @@ fn examine(config: &Config, path: &Path) -> Verdict {
             let error = error.to_string();
             let (message, remedy) =
                 error.rsplit_once("; ").unwrap_or((&error, "restore the keys from a backup"));
-            report(&["keys_dir"], Mistake::new(message, remedy));
+            report(&["keys_dir"], ValueError::new(message, remedy));
             None
         }
     };
     for (name, controller) in &config.controllers {
         if let Err(error) = tls::client_config(&controller.ca_cert) {
             let remedy = "use the ca-cert that `juju show-controller` prints";
-            report(&["controllers", name, "ca_cert"], Mistake::new(error.to_string(), remedy));
+            report(&["controllers", name, "ca_cert"], ValueError::new(error.to_string(), remedy));
         }
         if let Some(Err(error)) = controller.tls.as_ref().map(tls::operator_server_config) {
             let remedy = "issue the certificate again, or remove `tls` to use the gateway's own CA";
-            report(&["controllers", name, "tls"], Mistake::new(error.to_string(), remedy));
+            report(&["controllers", name, "tls"], ValueError::new(error.to_string(), remedy));
         }
     }
     let now = unix_seconds(SystemTime::now());

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use self::outcome::{Change, Model, Request};
 use super::Usage;
-use super::login::{self, Account, Outcome, Results, Session};
+use super::login::{self, Account, LoggedIn, Outcome, Results};
 use super::offer_file::OfferFile;
 use crate::config::CaCert;
 use crate::juju::client::Facade;
@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn read_model(session: &mut Session) -> anyhow::Result<Model> {
+async fn read_model(session: &mut LoggedIn) -> anyhow::Result<Model> {
     session.call(CLIENT, "FullStatus", json!({"patterns": []})).await
 }
 

@@ -105,7 +105,7 @@ struct Demo {
     routes: Routes,
     gateway: Gateway,
     /// The gateway, as its callers see it.
-    front: Remote,
+    advertised: Remote,
     admin: Port,
     config: PathBuf,
     folder: TempDir,
@@ -125,14 +125,15 @@ impl Demo {
 
         let routes = Routes::default();
         routes.add(GATEWAY_ADDRESS, gateway.address_of("prod").context("the gateway is not listening")?);
-        let front = Remote::new(&routes, vec![GATEWAY_ADDRESS.into()], Keys::load(&keys_dir)?.ca_pem())?;
+        let advertised = Remote::new(&routes, vec![GATEWAY_ADDRESS.into()], Keys::load(&keys_dir)?.ca_pem())?;
         let (offer, consumer) =
             (offerer.world().offers.remove(0), Consumer::new(routes.clone(), RESTART_DELAY));
-        Ok(Self { offerer, offer, consumer, routes, gateway, front, admin, config, folder })
+        Ok(Self { offerer, offer, consumer, routes, gateway, advertised, admin, config, folder })
     }
 
     async fn relate(&self) -> anyhow::Result<Relation> {
-        let details = self.front.user("alice", "alice-password").await?.consume_details(OFFER_URL).await?;
+        let details =
+            self.advertised.user("alice", "alice-password").await?.consume_details(OFFER_URL).await?;
         ensure!(
             details["macaroon"].to_string().contains("declared cmr-gateway-"),
             "the macaroon has no grant"
@@ -142,7 +143,7 @@ impl Demo {
         let saas = self.consumer.consume(&details)?;
         let relation = saas.relate(Data::of_unit_at("192.168.0.7"));
         self.exchange(&relation, "related").await?;
-        let updater = self.front.anonymous(None).await?;
+        let updater = self.advertised.anonymous(None).await?;
         let reported = updater.call_one("CrossController", "ControllerInfo", json!({})).await?;
         let is_hidden =
             reported["addresses"] == json!([GATEWAY_ADDRESS]) && stores(&saas, &[GATEWAY_ADDRESS]);
@@ -152,10 +153,10 @@ impl Demo {
     }
 
     async fn renew(&self, relation: &Relation) -> anyhow::Result<()> {
-        let before = self.offerer.books().discharges;
+        let before = self.offerer.history().discharges;
         self.offerer.expire_macaroons();
         self.exchange(relation, "renewed").await?;
-        ensure!(self.offerer.books().discharges > before, "no macaroon was renewed");
+        ensure!(self.offerer.history().discharges > before, "no macaroon was renewed");
         ensure!(self.consumer.counts().discharges == 0, "the consumer had to renew a macaroon itself");
         println!(
             "  The macaroons expire and are renewed by the gateway, unseen by the consumer. Data still flows."
@@ -164,7 +165,7 @@ impl Demo {
     }
 
     async fn lose_a_node(&self, relation: &Relation) -> anyhow::Result<()> {
-        let calls = self.offerer.books().calls_named("CrossModelRelations.PublishRelationChanges");
+        let calls = self.offerer.history().calls_named("CrossModelRelations.PublishRelationChanges");
         let node = calls.last().context("no node carries the relation")?.node;
         self.offerer.stop_node(node).await;
         self.exchange(relation, "failed over").await?;
@@ -174,11 +175,11 @@ impl Demo {
     }
 
     async fn refuse_a_stranger(&self) -> anyhow::Result<()> {
-        let calls = || self.offerer.books().calls_named("CrossModelRelations.WatchOfferStatus").len();
+        let calls = || self.offerer.history().calls_named("CrossModelRelations.WatchOfferStatus").len();
         let (before, details) = (calls(), self.offerer.consume_details(OFFER_URL, "alice")?);
         let item =
             json!({"offer-uuid": self.offer.uuid, "macaroons": [details["macaroon"]], "bakery-version": 3});
-        let stranger = self.front.anonymous(Some(&self.offer.model_uuid)).await?;
+        let stranger = self.advertised.anonymous(Some(&self.offer.model_uuid)).await?;
         let fault = stranger.call_renewing("WatchOfferStatus", item).await.err();
         let fault = fault.context("a caller with no grant was let through")?;
         ensure!(
@@ -243,7 +244,7 @@ impl Demo {
     async fn exchange(&self, relation: &Relation, word: &str) -> anyhow::Result<()> {
         self.write(relation, word);
         let has_word = |joined: &Joined| joined.data.get("word") == Some(word);
-        let arrived = || self.offerer.books().relations.get(relation.token()).is_some_and(has_word);
+        let arrived = || self.offerer.history().relations.get(relation.token()).is_some_and(has_word);
         until("relation data", || arrived() && relation.view().data.get("word") == Some(word)).await
     }
 }

@@ -18,7 +18,7 @@ use crate::config::{Auth, Config, Controller};
 use crate::controller::upstream::{self, Resolver, Verdict};
 use crate::files;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
-use crate::inspect::{Front, Rules, SharedRules};
+use crate::inspect::{Advertised, Rules, SharedRules};
 use crate::juju::canonical_user;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::offer_url::OfferUrl;
@@ -104,8 +104,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         None => {
             let addresses = direct_addresses(&args, &config, controller).await?;
-            let front = Front { addresses, ca_pem: own_ca(result.fields()?)? };
-            point_consume_details(result.fields()?, controller.uuid, &front).map(|()| None)?
+            let advertised = Advertised { addresses, ca_pem: own_ca(result.fields()?)? };
+            point_consume_details(result.fields()?, controller.uuid, &advertised).map(|()| None)?
         }
     };
     write(&args, &offer_file::render(&result.to_string(), name, args.direct)?)?;

@@ -53,7 +53,7 @@ pub struct Args {
     config: ConfigFile,
 }
 
-fn advertised(text: &str) -> Result<HostPort, config::Mistake> {
+fn advertised(text: &str) -> Result<HostPort, config::ValueError> {
     config::parse_advertised(text, Some(DEFAULT_PORT))
 }
 

@@ -113,12 +113,12 @@ impl Account {
         &self.controller.ca_cert
     }
 
-    pub async fn log_in(&self) -> anyhow::Result<Session> {
+    pub async fn log_in(&self) -> anyhow::Result<LoggedIn> {
         self.log_in_at("/api").await
     }
 
     /// Tries the store's cache of models first, and asks the controller if that is silent or stale.
-    pub async fn log_in_to_model(&self, store: &Store, owner: &str, model: &str) -> anyhow::Result<Session> {
+    pub async fn log_in_to_model(&self, store: &Store, owner: &str, model: &str) -> anyhow::Result<LoggedIn> {
         if let Some(uuid) = store.cached_model(&self.controller.name, owner, model) {
             match self.log_in_at(&format!("/model/{uuid}/api")).await {
                 Err(error) if is_missing_model(&error) => {}
@@ -142,10 +142,10 @@ impl Account {
     }
 
     /// As a consuming controller does.
-    pub async fn log_in_anonymously(&self, model: ModelUuid) -> anyhow::Result<Session> {
+    pub async fn log_in_anonymously(&self, model: ModelUuid) -> anyhow::Result<LoggedIn> {
         let mut client = self.dial(&format!("/model/{model}/api")).await?;
         let login = in_time(client.login(&Credentials::Anonymous)).await?;
-        Ok(Session { client, server_version: login.server_version })
+        Ok(LoggedIn { client, server_version: login.server_version })
     }
 
     /// For HTTP requests, at the addresses that the gateway would judge usable.
@@ -158,7 +158,7 @@ impl Account {
             .await?)
     }
 
-    async fn log_in_at(&self, path: &str) -> anyhow::Result<Session> {
+    async fn log_in_at(&self, path: &str) -> anyhow::Result<LoggedIn> {
         let (name, user) = (&self.controller.name, self.user());
         let mut client = self.dial(path).await?;
         let remedy = match &self.stored_as {
@@ -166,7 +166,7 @@ impl Account {
             None => "check --login and --password-file".into(),
         };
         match in_time(client.login(&self.credentials)).await {
-            Ok(login) => Ok(Session { client, server_version: login.server_version }),
+            Ok(login) => Ok(LoggedIn { client, server_version: login.server_version }),
             Err(ClientError::DischargeRequired) => {
                 bail!("the login of {user} on {name} has expired; {remedy}")
             }
@@ -182,12 +182,12 @@ fn health() -> config::Health {
     config::Health { timeout: STAGE_TIMEOUT, ..Default::default() }
 }
 
-pub struct Session {
+pub struct LoggedIn {
     client: Client<Tls>,
     pub server_version: String,
 }
 
-impl Session {
+impl LoggedIn {
     pub async fn call<R: DeserializeOwned>(
         &mut self,
         facade: Facade,
@@ -274,7 +274,7 @@ pub fn addresses_of(stored: &StoredController, chosen: &[HostPort]) -> anyhow::R
     Ok(addresses)
 }
 
-pub fn address(text: &str) -> Result<HostPort, config::Mistake> {
+pub fn address(text: &str) -> Result<HostPort, config::ValueError> {
     config::parse_address(text, Some(DEFAULT_PORT))
 }
 

@@ -97,7 +97,7 @@ struct ConfigFile {
 }
 
 impl ConfigFile {
-    fn load(&self) -> Result<Config, config::Invalid> {
+    fn load(&self) -> Result<Config, config::ConfigError> {
         config::load(&self.path)
     }
 }
@@ -121,7 +121,7 @@ pub fn main() -> ExitCode {
         Err(error) => {
             let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
             eprintln!("error: {}", lines.join("\n"));
-            ExitCode::from(if error.is::<Usage>() || error.is::<config::Invalid>() { 2 } else { 1 })
+            ExitCode::from(if error.is::<Usage>() || error.is::<config::ConfigError>() { 2 } else { 1 })
         }
     }
 }

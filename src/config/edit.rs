@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Value};
 
 use super::federation::unknown_table;
-use super::{Admitted, Config, Invalid, Mistake, Name, text};
+use super::{Admitted, Config, ConfigError, Name, ValueError, text};
 use crate::files;
 
 /// One more entry in one of the file's lists.
@@ -22,10 +22,10 @@ pub enum Edit {
 #[derive(Debug, thiserror::Error)]
 pub enum EditError {
     #[error(transparent)]
-    Invalid(#[from] Invalid),
+    Invalid(#[from] ConfigError),
     /// The edit makes no sense for this file.
     #[error(transparent)]
-    Refused(#[from] Mistake),
+    Refused(#[from] ValueError),
     #[error("cannot edit {}: {cause}; use --print, and make the change where the file comes from", path.display())]
     Unwritable { path: PathBuf, cause: io::Error },
 }
@@ -75,7 +75,7 @@ impl Edit {
         Ok(Some(Edited { file, snippet }))
     }
 
-    fn is_in(&self, config: &Config) -> Result<bool, Mistake> {
+    fn is_in(&self, config: &Config) -> Result<bool, ValueError> {
         let find = |name: &Name| {
             let controller = config.controllers.get(name);
             controller.ok_or_else(|| unknown_table("controllers", name, config.controllers.keys()))
@@ -95,7 +95,7 @@ impl Edit {
                 } else {
                     return Ok(earlier.is_some());
                 };
-                Err(Mistake::new(obstacle, format!("remove it from `{key}` first")))
+                Err(ValueError::new(obstacle, format!("remove it from `{key}` first")))
             }
         }
     }

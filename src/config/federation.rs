@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::problem::suggest;
+use super::diagnostic::suggest;
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
-use super::{Entrances, Hub, Invitation, Invitations, Link, Mistake, Name, values};
+use super::{Entrances, Hub, Invitation, Invitations, Link, Name, ValueError, values};
 use crate::net::Networks;
 
 const DEFAULT_HUB_PORT: u16 = 443;
@@ -101,7 +101,7 @@ impl EntranceReader {
         }
     }
 
-    fn link(&self, text: &str) -> Result<Name, Mistake> {
+    fn link(&self, text: &str) -> Result<Name, ValueError> {
         let name = values::name(text)?;
         if self.links.contains(&name) {
             return Ok(name);
@@ -111,8 +111,8 @@ impl EntranceReader {
 }
 
 /// The mistake of referring to a `[kind.name]` that is not there.
-pub fn unknown_table<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Name>) -> Mistake {
+pub fn unknown_table<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a Name>) -> ValueError {
     let known: Vec<&str> = known.map(|name| &**name).collect();
     let remedy = if known.is_empty() { "add that table".into() } else { suggest(name, &known) };
-    Mistake::new(format!("there is no [{kind}.{name}]"), remedy)
+    ValueError::new(format!("there is no [{kind}.{name}]"), remedy)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Invitation, Mistake, pem, text, values};
+use super::{Invitation, ValueError, pem, text, values};
 use crate::net::HostPort;
 use crate::secret::Secret;
 
@@ -11,14 +11,14 @@ const VERSION: u64 = 1;
 const REMEDY: &str = "use the file that `cmr-gateway invite` wrote on the hub, unchanged";
 
 impl Invitation {
-    pub fn parse(text: &str) -> Result<Self, Mistake> {
+    pub fn parse(text: &str) -> Result<Self, ValueError> {
         // The parser's own message may quote the token.
         let file: Value = serde_json::from_str(text::without_bom(text)).map_err(|error| {
-            Mistake::new(format!("the invitation is not valid JSON at its line {}", error.line()), REMEDY)
+            ValueError::new(format!("the invitation is not valid JSON at its line {}", error.line()), REMEDY)
         })?;
-        let bad = |field: &str| Mistake::new(format!("the invitation has no valid `{field}`"), REMEDY);
+        let bad = |field: &str| ValueError::new(format!("the invitation has no valid `{field}`"), REMEDY);
         if file["version"].as_u64().filter(|&version| version > 0).ok_or_else(|| bad("version"))? > VERSION {
-            return Err(Mistake::new(
+            return Err(ValueError::new(
                 "the invitation is in a newer format",
                 "upgrade cmr-gateway on this site",
             ));

@@ -7,7 +7,7 @@ use toml_edit::Document;
 
 use super::reader::Reader;
 use super::sockets::Sockets;
-use super::{Invalid, Mistake, Problem, read, read_admin, read_keys_dir, text};
+use super::{ConfigError, Diagnostic, ValueError, read, read_admin, read_keys_dir, text};
 
 const MOST_SKIPPED_LINES: usize = 20;
 
@@ -17,7 +17,7 @@ pub struct Location {
 }
 
 /// Finds the running gateway even if its file is broken, which is when its status matters most.
-pub fn locate(path: &Path) -> Result<Location, Invalid> {
+pub fn locate(path: &Path) -> Result<Location, ConfigError> {
     let original = read(path)?;
     let mut lines: Vec<&str> = text::without_bom(&original).lines().collect();
     let mut problems = Vec::new();
@@ -29,21 +29,21 @@ pub fn locate(path: &Path) -> Result<Location, Invalid> {
                     let admin_listen = read_admin(root, &mut Sockets::default());
                     Some(Location { admin_listen, keys_dir: read_keys_dir(root) })
                 });
-                return location.ok_or(Invalid { problems });
+                return location.ok_or(ConfigError { problems });
             }
             Err(error) => problems.extend(text::syntax_error(path, &text, &error).problems),
         }
         // An unclosed bracket is noticed further down, so a line that is already blank blames the one above.
-        let noticed = problems.last().and_then(|problem| problem.line).unwrap_or(0);
+        let noticed = problems.last().and_then(|diagnostic| diagnostic.line).unwrap_or(0);
         let Some(line) = lines.iter_mut().take(noticed).rfind(|line| !line.is_empty()) else { break };
         *line = "";
     }
     problems.truncate(1);
-    Err(Invalid { problems })
+    Err(ConfigError { problems })
 }
 
 /// Gives a line to a mistake that was found after loading.
-pub fn problem_at(path: &Path, key: &[&str], mistake: Mistake) -> Problem {
+pub fn problem_at(path: &Path, key: &[&str], error: ValueError) -> Diagnostic {
     let line = read(path).ok().and_then(|text| {
         let document = Document::parse(text::without_bom(&text)).ok()?;
         let (last, tables) = key.split_last()?;
@@ -51,7 +51,7 @@ pub fn problem_at(path: &Path, key: &[&str], mistake: Mistake) -> Problem {
         let span = table.as_table_like()?.get_key_value(last)?.0.span()?;
         Some(text::line_of(document.raw().as_bytes(), span.start))
     });
-    Problem::in_file(path, line, &key.join("."), mistake)
+    Diagnostic::in_file(path, line, &key.join("."), error)
 }
 
 #[cfg(test)]

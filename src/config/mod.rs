@@ -1,6 +1,7 @@
 //! The configuration file, parsed once into types that cannot be wrong.
 
 mod controller;
+mod diagnostic;
 pub mod edit;
 mod federation;
 mod invitation;
@@ -8,7 +9,6 @@ mod limits;
 mod locate;
 mod model;
 mod pem;
-mod problem;
 mod reader;
 mod service;
 mod sockets;
@@ -22,9 +22,9 @@ use std::sync::Arc;
 
 use toml_edit::Document;
 
+pub use diagnostic::{ConfigError, Diagnostic, ValueError};
 pub use locate::{locate, problem_at};
 pub use model::*;
-pub use problem::{Invalid, Mistake, Problem};
 pub use text::read as read_text;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
@@ -39,17 +39,17 @@ pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ip
 const VERSION: i64 = 1;
 
 /// Reads the file at `path` and every file that it names.
-pub fn load(path: &Path) -> Result<Config, Invalid> {
+pub fn load(path: &Path) -> Result<Config, ConfigError> {
     parse(&read(path)?, path)
 }
 
 /// [`load`] for commands that may run before a hub's invitation has arrived: such a link is left out.
-pub fn load_for_setup(path: &Path) -> Result<Config, Invalid> {
+pub fn load_for_setup(path: &Path) -> Result<Config, ConfigError> {
     parse_with(&read(path)?, path, Invitations::MayBeMissing)
 }
 
 /// Reads `text` as if it were the contents of `path`.
-pub fn parse(text: &str, path: &Path) -> Result<Config, Invalid> {
+pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
     parse_with(text, path, Invitations::Required)
 }
 
@@ -59,16 +59,16 @@ enum Invitations {
     MayBeMissing,
 }
 
-fn read(path: &Path) -> Result<String, Invalid> {
-    text::read(path).map_err(|mut mistake| {
+fn read(path: &Path) -> Result<String, ConfigError> {
+    text::read(path).map_err(|mut error| {
         if !path.exists() {
-            mistake.remedy = "name another with --config, or create it with `cmr-gateway init`".into();
+            error.remedy = "name another with --config, or create it with `cmr-gateway init`".into();
         }
-        Invalid { problems: vec![Problem::in_file(path, None, "", mistake)] }
+        ConfigError { problems: vec![Diagnostic::in_file(path, None, "", error)] }
     })
 }
 
-fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, Invalid> {
+fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, ConfigError> {
     let text = text::without_bom(text);
     let document = Document::parse(text).map_err(|error| text::syntax_error(path, text, &error))?;
     let reader = Reader::new(path, text);

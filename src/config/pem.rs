@@ -4,11 +4,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::CertificateDer;
 
-use super::{CaCert, Mistake};
+use super::{CaCert, ValueError};
 
 impl CaCert {
     /// Pins the certificates in `text`, however it was laid out. Nothing else of `text` is kept.
-    pub fn from_pem(text: &str) -> Result<Self, Mistake> {
+    pub fn from_pem(text: &str) -> Result<Self, ValueError> {
         let blocks = certificate_blocks(text)?;
         let pem = blocks.iter().map(Block::render).collect();
         Ok(Self::Pinned {
@@ -19,26 +19,26 @@ impl CaCert {
 }
 
 /// The certificates in `text`, tidily laid out.
-pub fn certificates(text: &str) -> Result<String, Mistake> {
+pub fn certificates(text: &str) -> Result<String, ValueError> {
     Ok(certificate_blocks(text)?.iter().map(Block::render).collect())
 }
 
 /// The private key in `text`, tidily laid out.
-pub fn private_key(text: &str) -> Result<String, Mistake> {
+pub fn private_key(text: &str) -> Result<String, ValueError> {
     if text.contains("ENCRYPTED") {
-        return Err(Mistake::new("the key is encrypted", "decrypt it with `openssl pkey`"));
+        return Err(ValueError::new("the key is encrypted", "decrypt it with `openssl pkey`"));
     }
     let key = blocks(text)?.into_iter().find(|block| block.label.ends_with("PRIVATE KEY"));
     key.map(|key| key.render())
-        .ok_or_else(|| Mistake::new("there is no private key in it", "use the key's PEM file"))
+        .ok_or_else(|| ValueError::new("there is no private key in it", "use the key's PEM file"))
 }
 
-fn certificate_blocks(text: &str) -> Result<Vec<Block<'_>>, Mistake> {
+fn certificate_blocks(text: &str) -> Result<Vec<Block<'_>>, ValueError> {
     let mut blocks = blocks(text)?;
     blocks.retain(|block| block.label == "CERTIFICATE");
     if blocks.is_empty() {
         let remedy = "use PEM, which starts with -----BEGIN CERTIFICATE-----";
-        return Err(Mistake::new("there is no certificate in it", remedy));
+        return Err(ValueError::new("there is no certificate in it", remedy));
     }
     if blocks.iter().any(|block| x509_parser::parse_x509_certificate(&block.der).is_err()) {
         return Err(damaged());
@@ -51,7 +51,7 @@ struct Block<'a> {
     der: Vec<u8>,
 }
 
-fn blocks(text: &str) -> Result<Vec<Block<'_>>, Mistake> {
+fn blocks(text: &str) -> Result<Vec<Block<'_>>, ValueError> {
     let block = |after_begin| {
         let (label, rest) = str::split_once(after_begin, "-----")?;
         let (body, _) = rest.split_once("-----END ")?;
@@ -61,8 +61,8 @@ fn blocks(text: &str) -> Result<Vec<Block<'_>>, Mistake> {
     text.split("-----BEGIN ").skip(1).map(|rest| block(rest).ok_or_else(damaged)).collect()
 }
 
-fn damaged() -> Mistake {
-    Mistake::new("the PEM is damaged or cut short", "copy it again, from the BEGIN line to the END line")
+fn damaged() -> ValueError {
+    ValueError::new("the PEM is damaged or cut short", "copy it again, from the BEGIN line to the END line")
 }
 
 impl Block<'_> {

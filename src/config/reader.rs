@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use toml_edit::{Document, Item, TableLike, Value};
 
-use super::problem::{closest, suggest};
-use super::{Config, Invalid, Mistake, Name, Problem, text, values};
+use super::diagnostic::{closest, suggest};
+use super::{Config, ConfigError, Diagnostic, Name, ValueError, text, values};
 use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
@@ -20,8 +20,8 @@ const TOP_LEVEL_KEYS: [&str; 4] = ["version", "keys_dir", "state_dir", "revoked_
 pub struct Reader<'a> {
     path: &'a Path,
     line_ends: Vec<usize>,
-    errors: RefCell<Vec<Problem>>,
-    warnings: RefCell<Vec<Problem>>,
+    errors: RefCell<Vec<Diagnostic>>,
+    warnings: RefCell<Vec<Diagnostic>>,
     files: RefCell<Vec<PathBuf>>,
 }
 
@@ -44,15 +44,15 @@ impl<'a> Reader<'a> {
         self.path.parent().unwrap_or(Path::new("")).join(relative)
     }
 
-    pub fn finish(&self, config: Option<Config>) -> Result<Config, Invalid> {
-        let in_order = |problems: &RefCell<Vec<Problem>>| {
+    pub fn finish(&self, config: Option<Config>) -> Result<Config, ConfigError> {
+        let in_order = |problems: &RefCell<Vec<Diagnostic>>| {
             let mut problems = problems.take();
-            problems.sort_by_key(|problem| problem.line);
+            problems.sort_by_key(|diagnostic| diagnostic.line);
             problems
         };
         let problems = in_order(&self.errors);
-        let config = config.filter(|_| problems.is_empty()).ok_or(Invalid { problems })?;
-        let warnings = in_order(&self.warnings).iter().map(Problem::to_string).collect();
+        let config = config.filter(|_| problems.is_empty()).ok_or(ConfigError { problems })?;
+        let warnings = in_order(&self.warnings).iter().map(Diagnostic::to_string).collect();
         Ok(Config { files: self.files.take(), warnings, ..config })
     }
 
@@ -108,15 +108,15 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn error(&self, message: impl Into<String>, remedy: impl Into<String>) {
-        self.reader.errors.borrow_mut().push(self.problem(Mistake::new(message, remedy)));
+        self.reader.errors.borrow_mut().push(self.diagnostic(ValueError::new(message, remedy)));
     }
 
     pub fn warn(&self, message: impl Into<String>, remedy: impl Into<String>) {
-        self.reader.warnings.borrow_mut().push(self.problem(Mistake::new(message, remedy)));
+        self.reader.warnings.borrow_mut().push(self.diagnostic(ValueError::new(message, remedy)));
     }
 
-    pub fn accept<T>(&self, result: Result<T, Mistake>) -> Option<T> {
-        result.map_err(|mistake| self.error(mistake.message, mistake.remedy)).ok()
+    pub fn accept<T>(&self, result: Result<T, ValueError>) -> Option<T> {
+        result.map_err(|error| self.error(error.message, error.remedy)).ok()
     }
 
     /// Text, without the spaces around it.
@@ -127,12 +127,12 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T, Mistake>) -> Option<T> {
+    pub fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T, ValueError>) -> Option<T> {
         self.accept(parse(self.text()?))
     }
 
     /// [`Self::parse`] for a value with a unit, where `parse` also judges a bare number.
-    pub fn quantity<T>(&self, parse: impl FnOnce(&str) -> Result<T, Mistake>) -> Option<T> {
+    pub fn quantity<T>(&self, parse: impl FnOnce(&str) -> Result<T, ValueError>) -> Option<T> {
         match self.node {
             Node::Value(Value::Integer(number)) => self.accept(parse(&number.value().to_string())),
             _ => self.parse(parse),
@@ -165,7 +165,7 @@ impl<'a> Field<'a> {
             let words: Vec<&str> = choices.iter().map(|&(word, _)| word).collect();
             chosen
                 .map(|&(_, value)| value)
-                .ok_or_else(|| Mistake::new("unknown value", suggest(text, &words)))
+                .ok_or_else(|| ValueError::new("unknown value", suggest(text, &words)))
         })
     }
 
@@ -213,7 +213,7 @@ impl<'a> Field<'a> {
         Some(distinct)
     }
 
-    pub fn list<T: PartialEq>(&self, parse: impl Fn(&str) -> Result<T, Mistake>) -> Option<Vec<T>> {
+    pub fn list<T: PartialEq>(&self, parse: impl Fn(&str) -> Result<T, ValueError>) -> Option<Vec<T>> {
         self.each(|item| item.parse(&parse))
     }
 
@@ -272,8 +272,8 @@ impl<'a> Field<'a> {
         None
     }
 
-    fn problem(&self, mistake: Mistake) -> Problem {
-        Problem::in_file(self.reader.path, self.line, &self.key, mistake)
+    fn diagnostic(&self, error: ValueError) -> Diagnostic {
+        Diagnostic::in_file(self.reader.path, self.line, &self.key, error)
     }
 }
 

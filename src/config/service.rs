@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::federation::{EntranceReader, read_proxy_protocol_from, unknown_table};
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
-use super::{Egress, HostPattern, HostRewrite, Mistake, Name, Rewrite, Service, values};
+use super::{Egress, HostPattern, HostRewrite, Name, Rewrite, Service, ValueError, values};
 use crate::net::{Host, HostPort};
 
 type Services = BTreeMap<Name, Option<Service>>;
@@ -32,11 +32,11 @@ pub fn read(
     })
 }
 
-fn target(text: &str) -> Result<HostPort, Mistake> {
+fn target(text: &str) -> Result<HostPort, ValueError> {
     let target = values::dialled(text, None)?;
     match values::unusable(&target.host) {
         Some(flaw) => {
-            Err(Mistake::new(format!("{target} is {flaw}"), "give the workload's own name or address"))
+            Err(ValueError::new(format!("{target} is {flaw}"), "give the workload's own name or address"))
         }
         None => Ok(target),
     }
@@ -80,9 +80,9 @@ fn read_hosts(table: &Table, services: &Services) -> Option<HostRewrite> {
     })
 }
 
-fn settings_key(text: &str) -> Result<String, Mistake> {
+fn settings_key(text: &str) -> Result<String, ValueError> {
     if text.is_empty() || text.contains([',', '*']) {
-        return Err(Mistake::new(
+        return Err(ValueError::new(
             "not a key of relation data",
             "name each key in full, as an item of its own",
         ));
@@ -96,7 +96,7 @@ fn read_pattern(field: &Field) -> Option<HostPattern> {
         return values::network(field).map(HostPattern::Network);
     }
     let host = Host::parse(text.trim_start_matches('[').trim_end_matches(']')).map_err(|_| {
-        Mistake::new(
+        ValueError::new(
             "neither a host nor a network",
             "write an IP address, a CIDR or a whole DNS name, with no port",
         )
@@ -108,7 +108,7 @@ fn read_egress(field: &Field) -> Option<Egress> {
     match field.text()? {
         text if text.eq_ignore_ascii_case("source") => Some(Egress::Source),
         text if !text.contains(['.', ':']) => {
-            field.accept(Err(Mistake::new("unknown value", r#"write a CIDR, an IP address or "source""#)))
+            field.accept(Err(ValueError::new("unknown value", r#"write a CIDR, an IP address or "source""#)))
         }
         _ => values::network(field).map(Egress::Network),
     }

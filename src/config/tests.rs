@@ -27,7 +27,7 @@ listen = "0.0.0.0:5432"
 "#;
 
 fn read(text: &str) -> Config {
-    parse(text, Path::new("gw.toml")).unwrap_or_else(|invalid| panic!("{invalid}"))
+    parse(text, Path::new("gw.toml")).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn certificate() -> (String, String) {
@@ -246,9 +246,9 @@ proptest! {
     fn a_damaged_file_loads_or_says_why(start in 0..330usize, length in 0..12usize, junk in "[\\[\\]{}\"'=.,:/\n0aé ]{0,4}") {
         let mut text = format!("{PROD}{POSTGRES}");
         text.replace_range(start..(start + length).min(text.len()), &junk);
-        if let Err(invalid) = parse(&text, Path::new("/nonexistent/gw.toml")) {
-            prop_assert!(!invalid.problems.is_empty());
-            prop_assert!(invalid.problems.iter().all(|problem| problem.line.is_some() && !problem.remedy.is_empty()));
+        if let Err(error) = parse(&text, Path::new("/nonexistent/gw.toml")) {
+            prop_assert!(!error.problems.is_empty());
+            prop_assert!(error.problems.iter().all(|diagnostic| diagnostic.line.is_some() && !diagnostic.remedy.is_empty()));
         }
     }
 }

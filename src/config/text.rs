@@ -6,12 +6,12 @@ use std::path::Path;
 
 use toml_edit::TomlError;
 
-use super::{Invalid, Mistake, Problem};
+use super::{ConfigError, Diagnostic, ValueError};
 
 pub const BOM: &str = "\u{feff}";
 const MAX_BYTES: u64 = 64 << 20;
 
-pub fn read(path: &Path) -> Result<String, Mistake> {
+pub fn read(path: &Path) -> Result<String, ValueError> {
     let shown = path.display();
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)).map_err(|error| {
@@ -19,20 +19,20 @@ pub fn read(path: &Path) -> Result<String, Mistake> {
             ErrorKind::PermissionDenied => "let the user that runs cmr-gateway read it",
             _ => "name a file; a relative path starts at the configuration's directory",
         };
-        Mistake::new(format!("cannot read {shown}: {error}"), remedy)
+        ValueError::new(format!("cannot read {shown}: {error}"), remedy)
     })?;
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(Mistake::new(
+        return Err(ValueError::new(
             format!("{shown} is larger than 64 MiB"),
             "check that it is the right file",
         ));
     }
     if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(Mistake::new(format!("{shown} is saved as UTF-16"), "save it as UTF-8"));
+        return Err(ValueError::new(format!("{shown} is saved as UTF-16"), "save it as UTF-8"));
     }
     String::from_utf8(bytes).map_err(|error| {
         let line = line_of(error.as_bytes(), error.utf8_error().valid_up_to());
-        Mistake::new(format!("line {line} of {shown} is not UTF-8 text"), "save it as text, in UTF-8")
+        ValueError::new(format!("line {line} of {shown} is not UTF-8 text"), "save it as text, in UTF-8")
     })
 }
 
@@ -45,7 +45,7 @@ pub fn line_of(text: &[u8], offset: usize) -> usize {
 }
 
 /// Gives the place of a syntax error but, unlike the parser's own report, not the line's text.
-pub fn syntax_error(path: &Path, text: &str, error: &TomlError) -> Invalid {
+pub fn syntax_error(path: &Path, text: &str, error: &TomlError) -> ConfigError {
     let line = error.span().map(|span| line_of(text.as_bytes(), span.start));
     let source = line.and_then(|line| text.split('\n').nth(line - 1)).unwrap_or_default();
     let remedy = if source.contains(['“', '”', '‘', '’']) {
@@ -59,6 +59,6 @@ pub fn syntax_error(path: &Path, text: &str, error: &TomlError) -> Invalid {
     } else {
         "write `key = value` or `[table]`, with text in quotes and lists in brackets"
     };
-    let mistake = Mistake::new(format!("not valid TOML: {}", error.message().trim()), remedy);
-    Invalid { problems: vec![Problem::in_file(path, line, "", mistake)] }
+    let error = ValueError::new(format!("not valid TOML: {}", error.message().trim()), remedy);
+    ConfigError { problems: vec![Diagnostic::in_file(path, line, "", error)] }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::reader::Field;
-use super::{Mistake, Name};
+use super::{Name, ValueError};
 use crate::juju::canonical_user;
 use crate::net::{BadAddress, Host, HostPort, Networks, Proxy};
 use crate::secret::Secret;
@@ -15,12 +15,12 @@ use crate::secret::Secret;
 const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// The name of a controller, service, site, link or space.
-pub fn name(text: &str) -> Result<Name, Mistake> {
+pub fn name(text: &str) -> Result<Name, ValueError> {
     let is_valid = text.len() <= 63
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     is_valid.then(|| text.into()).ok_or_else(|| {
-        Mistake::new(
+        ValueError::new(
             "not a usable name",
             "use up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit",
         )
@@ -28,11 +28,11 @@ pub fn name(text: &str) -> Result<Name, Mistake> {
 }
 
 /// Refuses contents pasted in place of a file's name, which an error about that file would print.
-pub fn path(text: &str) -> Result<&str, Mistake> {
+pub fn path(text: &str) -> Result<&str, ValueError> {
     if text.is_empty() {
-        Err(Mistake::new("the path is empty", "name a file or directory"))
+        Err(ValueError::new("the path is empty", "name a file or directory"))
     } else if text.contains(['\n', '{']) || text.contains("-----") || is_jwt(text) || is_base64_key(text) {
-        Err(Mistake::new(
+        Err(ValueError::new(
             "expected a path, found what looks like a file's contents",
             "save them to a file and name it here",
         ))
@@ -51,40 +51,41 @@ fn is_base64_key(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "+/= ".contains(c))
 }
 
-pub fn uuid<T: FromStr>(text: &str) -> Result<T, Mistake> {
+pub fn uuid<T: FromStr>(text: &str) -> Result<T, ValueError> {
     let canonical = uuid::Uuid::try_parse(text).ok().and_then(|id| id.hyphenated().to_string().parse().ok());
-    canonical.ok_or_else(|| Mistake::new("not a UUID", "write 32 hexadecimal digits in groups of 8-4-4-4-12"))
+    canonical
+        .ok_or_else(|| ValueError::new("not a UUID", "write 32 hexadecimal digits in groups of 8-4-4-4-12"))
 }
 
 /// The id of a grant or token, or the fingerprint of an admitted macaroon.
-pub fn token_id(text: &str) -> Result<String, Mistake> {
+pub fn token_id(text: &str) -> Result<String, ValueError> {
     let remedy = "use the id that `grant`, `invite`, `token` or `status` printed";
     if is_jwt(text) {
-        return Err(Mistake::new("this is a whole token, not its id", remedy));
+        return Err(ValueError::new("this is a whole token, not its id", remedy));
     }
     if !(1..=128).contains(&text.len())
         || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     {
-        return Err(Mistake::new("not an id", remedy));
+        return Err(ValueError::new("not an id", remedy));
     }
     // Ids are hexadecimal, and one that was retyped in capitals must still revoke.
     let is_hexadecimal = text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
     Ok(if is_hexadecimal { text.to_ascii_lowercase() } else { text.to_owned() })
 }
 
-pub fn fingerprint(text: &str) -> Result<String, Mistake> {
+pub fn fingerprint(text: &str) -> Result<String, ValueError> {
     let is_valid = text.len() == 32 && text.chars().all(|c| c.is_ascii_hexdigit());
     is_valid.then(|| text.to_ascii_lowercase()).ok_or_else(|| {
-        Mistake::new("not a fingerprint", "use the 32 hexadecimal digits that `cmr-gateway status` shows")
+        ValueError::new("not a fingerprint", "use the 32 hexadecimal digits that `cmr-gateway status` shows")
     })
 }
 
-pub fn user(text: &str) -> Result<String, Mistake> {
+pub fn user(text: &str) -> Result<String, ValueError> {
     let user = canonical_user(text);
     let is_valid = (1..=255).contains(&user.len())
         && user.chars().all(|c| c.is_ascii_alphanumeric() || ".+-_@".contains(c));
     is_valid.then_some(user).ok_or_else(|| {
-        Mistake::new(
+        ValueError::new(
             "not a Juju user's name",
             "write one name as `juju users` shows it, such as bob or bob@external",
         )
@@ -92,19 +93,19 @@ pub fn user(text: &str) -> Result<String, Mistake> {
 }
 
 /// `host:port`, also inside the URL of an API endpoint.
-pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+pub fn address(text: &str, default_port: Option<u16>) -> Result<HostPort, ValueError> {
     read_address(text, |authority| HostPort::parse(authority, default_port))
 }
 
 /// An address that a gateway looks up and dials, so a name keeps its final dot.
-pub fn dialled(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+pub fn dialled(text: &str, default_port: Option<u16>) -> Result<HostPort, ValueError> {
     read_address(text, |authority| HostPort::parse_for_lookup(authority, default_port))
 }
 
 fn read_address(
     text: &str,
     parse: impl Fn(&str) -> Result<HostPort, BadAddress>,
-) -> Result<HostPort, Mistake> {
+) -> Result<HostPort, ValueError> {
     let authority = match text.split_once("://") {
         Some((scheme, rest))
             if ["wss", "https", "tcp"].iter().any(|known| known.eq_ignore_ascii_case(scheme)) =>
@@ -112,7 +113,7 @@ fn read_address(
             let rest = rest.trim_end_matches('/');
             rest.strip_suffix("/api").unwrap_or(rest)
         }
-        Some(_) => return Err(Mistake::new("expected an address, found a URL", "write HOST:PORT")),
+        Some(_) => return Err(ValueError::new("expected an address, found a URL", "write HOST:PORT")),
         None => text,
     };
     parse(authority).map_err(|error| {
@@ -121,19 +122,19 @@ fn read_address(
             BadAddress::Port => "the port is not a number from 1 to 65535",
             BadAddress::NoPort => "the port is missing",
         };
-        Mistake::new(message, "write one HOST:PORT, with IPv6 in brackets")
+        ValueError::new(message, "write one HOST:PORT, with IPv6 in brackets")
     })
 }
 
 /// An address that others are told to dial.
-pub fn advertised(text: &str, default_port: Option<u16>) -> Result<HostPort, Mistake> {
+pub fn advertised(text: &str, default_port: Option<u16>) -> Result<HostPort, ValueError> {
     dialable_elsewhere(address(text, default_port)?)
 }
 
-pub fn dialable_elsewhere(address: HostPort) -> Result<HostPort, Mistake> {
+pub fn dialable_elsewhere(address: HostPort) -> Result<HostPort, ValueError> {
     let flaw = unusable(&address.host).or(address.host.is_cluster_internal().then_some("cluster-internal"));
     match flaw {
-        Some(flaw) => Err(Mistake::new(
+        Some(flaw) => Err(ValueError::new(
             format!("{address} is {flaw}, so a caller elsewhere cannot dial it"),
             "give the name or address at which callers reach this gateway",
         )),
@@ -152,13 +153,13 @@ pub fn unusable(host: &Host) -> Option<&'static str> {
     }
 }
 
-pub fn listen(text: &str) -> Result<SocketAddr, Mistake> {
+pub fn listen(text: &str) -> Result<SocketAddr, ValueError> {
     let parsed = match text.split_once(':') {
         Some(("localhost", port)) => port.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into()).ok(),
         _ => text.parse::<SocketAddr>().ok(),
     };
     let mut address = parsed.ok_or_else(|| {
-        Mistake::new(
+        ValueError::new(
             "not an IP address and port",
             "write IP:PORT, as in 0.0.0.0:17070 for every IPv4 interface or [::]:17070 for IPv6 too",
         )
@@ -167,10 +168,10 @@ pub fn listen(text: &str) -> Result<SocketAddr, Mistake> {
     Ok(address)
 }
 
-pub fn dns_server(text: &str) -> Result<SocketAddr, Mistake> {
+pub fn dns_server(text: &str) -> Result<SocketAddr, ValueError> {
     match address(text, Some(53))? {
         HostPort { host: Host::Ip(ip), port } => Ok((ip, port).into()),
-        _ => Err(Mistake::new("a DNS server cannot be given by name", "write its IP address")),
+        _ => Err(ValueError::new("a DNS server cannot be given by name", "write its IP address")),
     }
 }
 
@@ -187,7 +188,7 @@ pub fn network(field: &Field) -> Option<IpNet> {
             None => Some(ip.into()),
         });
         network.map(unmapped).ok_or_else(|| {
-            Mistake::new("not a network", "write one CIDR such as 198.51.100.0/24, or one IP address")
+            ValueError::new("not a network", "write one CIDR such as 198.51.100.0/24, or one IP address")
         })
     })?;
     let network = written.trunc();
@@ -207,37 +208,38 @@ fn unmapped(network: IpNet) -> IpNet {
     v4.and_then(|(ip, length)| Ipv4Net::new(ip, length).ok()).map_or(network, IpNet::V4)
 }
 
-pub fn proxy(text: &str) -> Result<Proxy, Mistake> {
+pub fn proxy(text: &str) -> Result<Proxy, ValueError> {
     let remedy = "write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT";
     let (rest, default_port) = match text.split_once("://") {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, Some(80)),
-        Some(_) => return Err(Mistake::new("only plain HTTP CONNECT proxies are supported", remedy)),
+        Some(_) => return Err(ValueError::new("only plain HTTP CONNECT proxies are supported", remedy)),
         None => (text, None),
     };
     let (credentials, authority) =
         rest.rsplit_once('@').map_or((None, rest), |(user, host)| (Some(user), host));
     let address = dialled(authority.trim_end_matches('/'), default_port)
-        .map_err(|mistake| Mistake::new(mistake.message, remedy))?;
+        .map_err(|error| ValueError::new(error.message, remedy))?;
     let credentials = credentials.map(|encoded| {
         let decoded = percent_encoding::percent_decode_str(encoded).decode_utf8();
-        let decoded = decoded.map_err(|_| Mistake::new("the credentials are not UTF-8", "write % as %25"))?;
+        let decoded =
+            decoded.map_err(|_| ValueError::new("the credentials are not UTF-8", "write % as %25"))?;
         Ok(Secret::new(if encoded.contains(':') { decoded.into_owned() } else { format!("{decoded}:") }))
     });
     Ok(Proxy { address, credentials: credentials.transpose()? })
 }
 
-pub fn duration(text: &str, shortest: Duration) -> Result<Duration, Mistake> {
+pub fn duration(text: &str, shortest: Duration) -> Result<Duration, ValueError> {
     let duration = humantime::parse_duration(text).map_err(|_| {
-        Mistake::new("not a duration", r#"write a number and its unit, as in "500ms", "10s" or "2m""#)
+        ValueError::new("not a duration", r#"write a number and its unit, as in "500ms", "10s" or "2m""#)
     })?;
     if !(shortest..=LONGEST_DURATION).contains(&duration) {
         let shortest = humantime::format_duration(shortest);
-        return Err(Mistake::new("the duration is out of range", format!("use from {shortest} to 24h")));
+        return Err(ValueError::new("the duration is out of range", format!("use from {shortest} to 24h")));
     }
     Ok(duration)
 }
 
-pub fn size(text: &str) -> Result<usize, Mistake> {
+pub fn size(text: &str) -> Result<usize, ValueError> {
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit: Option<usize> = match unit.trim().to_ascii_lowercase().as_str() {
         "" | "b" => Some(1),
@@ -250,8 +252,11 @@ pub fn size(text: &str) -> Result<usize, Mistake> {
         _ => None,
     };
     let (number, unit) = digits.parse::<usize>().ok().zip(unit).ok_or_else(|| {
-        Mistake::new("not a size", r#"write a whole number and its unit, as in "256KiB", "32MiB" or "1GiB""#)
+        ValueError::new(
+            "not a size",
+            r#"write a whole number and its unit, as in "256KiB", "32MiB" or "1GiB""#,
+        )
     })?;
     let bytes = number.checked_mul(unit).filter(|&bytes| (1 << 10..=1 << 40).contains(&(bytes as u64)));
-    bytes.ok_or_else(|| Mistake::new("the size is out of range", r#"use from "1KiB" to "1024GiB""#))
+    bytes.ok_or_else(|| ValueError::new("the size is out of range", r#"use from "1KiB" to "1024GiB""#))
 }

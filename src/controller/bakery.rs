@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::routes::Answer;
+use super::routes::HttpResponse;
 use super::{Backend, upgrade};
 use crate::controller::upstream::{Node, Reply, Upstream};
 use crate::inspect::Refusal;
@@ -31,7 +31,7 @@ pub async fn forward(
     backend: &Backend,
     body_deadline: Instant,
     is_discharge: bool,
-) -> Result<Answer, Refusal> {
+) -> Result<HttpResponse, Refusal> {
     let (head, body) = request.into_parts();
     let body = timeout_at(body_deadline, Limited::new(body, MAX_REQUEST_BODY).collect()).await;
     let body = body.map_err(|_| Refusal::limit("handshake_timeout"))?;
@@ -56,7 +56,7 @@ pub async fn forward(
 
 /// The controller's answer, which may be a refusal. `first` is the node to ask first. This tries until some
 /// node answers, so the caller sets the deadline. `request` needs a `Host`, and a URI that is only a path.
-pub async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> Answer {
+pub async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> HttpResponse {
     let path = request.uri().path();
     // Boxed, so that a connection which may renew does not carry a TLS handshake's state while it idles.
     let mut answer = Box::pin(upstream.request(first, request, |status| judge(path, status))).await;

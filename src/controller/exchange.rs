@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::books::Books;
+use super::recorder::ConnectionRecorder;
 use crate::inspect::{Discharge, Refusal, Session, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 
@@ -36,7 +36,7 @@ struct Deferred {
 
 pub struct Exchange {
     pub session: Session,
-    pub books: Books,
+    pub recorder: ConnectionRecorder,
     from_consumer: Reader,
     from_controller: Reader,
     pub to_consumer: Outbox,
@@ -49,10 +49,10 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(session: Session, books: Books) -> Self {
+    pub fn new(session: Session, recorder: ConnectionRecorder) -> Self {
         Self {
             session,
-            books,
+            recorder,
             from_consumer: Reader::new(Role::Server),
             from_controller: Reader::new(Role::Client),
             to_consumer: Outbox::new(Role::Server),
@@ -107,7 +107,7 @@ impl Exchange {
                     return Err(End::Refused(Refusal::denied("malformed", "not a valid WebSocket frame")));
                 }
             };
-            self.books.count_call();
+            self.recorder.count_call();
             self.take(message.len(), Input::Request(message), now)?;
         }
         Ok(())
@@ -149,15 +149,15 @@ impl Exchange {
     fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), End> {
         match input {
             Input::Request(message) => {
-                let verdict = self.session.request(&message, now, &mut self.books);
+                let verdict = self.session.request(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
             }
             Input::Reply(message) => {
-                let verdict = self.session.reply(&message, now, &mut self.books);
+                let verdict = self.session.reply(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
             }
             Input::Discharge(id, discharge) => {
-                let verdict = self.session.discharged(id, discharge, now, &mut self.books);
+                let verdict = self.session.discharged(id, discharge, now, &mut self.recorder);
                 self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
             }
         }

@@ -1,13 +1,13 @@
 //! Controller traffic: TLS, the HTTP routes, and the WebSocket relay around `inspect`.
 
 mod bakery;
-mod books;
 mod budget;
 mod exchange;
 mod large;
 mod migration;
 mod port;
 mod pump;
+mod recorder;
 mod relay;
 mod renewals;
 mod routes;
@@ -31,21 +31,21 @@ pub use traffic::{ConsumerStatus, TrafficStatus, UnadmittedStatus};
 use crate::clock::unix_seconds;
 use crate::config::{self, Limits, Name};
 use crate::controller::upstream::Upstream;
-use crate::inspect::{Pass, Refusal, RenewalCache, Rules};
-use crate::net::{Allowances, Ticket};
+use crate::inspect::{Credential, Refusal, RenewalCache, Rules};
+use crate::net::{RateLimiter, Slot};
 use crate::telemetry::{Reason, Refusals};
 use crate::text::excerpt;
 
 /// What the proxies of all controllers share.
 #[derive(Default)]
-pub struct Commons {
+pub struct ProxyShared {
     pub refusals: Refusals,
     pub relays: TaskTracker,
     /// Connections that are not relays. Even one that has said nothing yet may be asking for a discharge.
     pub requests: TaskTracker,
     budget: budget::Budget,
-    allowances: [Mutex<Allowances>; 3],
-    strangers_time: Mutex<Allowances>,
+    rate_limiters: [Mutex<RateLimiter>; 3],
+    strangers_time: Mutex<RateLimiter>,
     large: large::Queue,
 }
 
@@ -66,7 +66,7 @@ impl Rate {
     }
 }
 
-impl Commons {
+impl ProxyShared {
     pub fn count_handshake(&self, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
         self.spend(Rate::Handshakes, source, limits)
     }
@@ -74,7 +74,7 @@ impl Commons {
     fn spend(&self, rate: Rate, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
         let (per_minute, key) = rate.limit(limits);
         let is_allowed =
-            self.allowances[rate as usize].lock().spend(source.into(), per_minute, Instant::now());
+            self.rate_limiters[rate as usize].lock().spend(source.into(), per_minute, Instant::now());
         if is_allowed { Ok(()) } else { Err(Refusal::limit(key)) }
     }
 }
@@ -85,7 +85,7 @@ pub struct Caller {
     /// The link that carries it, if any.
     pub link: Option<Name>,
     pub accepted: Instant,
-    pub ticket: Ticket,
+    pub slot: Slot,
 }
 
 impl Caller {
@@ -101,14 +101,14 @@ impl Caller {
 pub struct Backend {
     name: Name,
     pub upstream: Arc<Upstream>,
-    commons: Arc<Commons>,
-    standing: watch::Sender<Standing>,
+    proxy: Arc<ProxyShared>,
+    state: watch::Sender<BackendState>,
     traffic: traffic::Traffic,
     renewals: Mutex<RenewalCache>,
 }
 
 #[derive(Clone)]
-struct Standing {
+struct BackendState {
     rules: Arc<Rules>,
     phase: Phase,
 }
@@ -122,30 +122,30 @@ pub enum Phase {
 }
 
 impl Backend {
-    pub fn new(rules: Rules, upstream: Arc<Upstream>, commons: Arc<Commons>) -> Arc<Self> {
+    pub fn new(rules: Rules, upstream: Arc<Upstream>, proxy: Arc<ProxyShared>) -> Arc<Self> {
         let name = rules.controller.name.clone();
-        let standing = watch::Sender::new(Standing { rules: Arc::new(rules), phase: Phase::Serving });
+        let state = watch::Sender::new(BackendState { rules: Arc::new(rules), phase: Phase::Serving });
         Arc::new(Self {
             name,
             upstream,
-            commons,
-            standing,
+            proxy,
+            state,
             traffic: traffic::Traffic::default(),
             renewals: Mutex::default(),
         })
     }
 
     pub fn rules(&self) -> Arc<Rules> {
-        self.standing.borrow().rules.clone()
+        self.state.borrow().rules.clone()
     }
 
     /// Every open connection checks itself against the new rules.
     pub fn set_rules(&self, rules: Rules) {
-        self.standing.send_modify(|standing| standing.rules = Arc::new(rules));
+        self.state.send_modify(|state| state.rules = Arc::new(rules));
     }
 
     pub fn set_phase(&self, phase: Phase) {
-        self.standing.send_modify(|standing| standing.phase = phase);
+        self.state.send_modify(|state| state.phase = phase);
     }
 
     pub fn traffic(&self) -> TrafficStatus {
@@ -153,24 +153,24 @@ impl Backend {
     }
 
     fn refuse(&self, refusal: &Refusal, source: IpAddr) {
-        self.commons.refusals.record(&self.name, refusal.reason, Some(source), &refusal.detail);
+        self.proxy.refusals.record(&self.name, refusal.reason, Some(source), &refusal.detail);
     }
 
-    /// The controller would not discharge a challenge that was made to the holder of `pass`.
-    fn note_refused_discharge(&self, pass: &Pass, source: IpAddr) {
-        self.traffic.note_lost_access(pass, source, unix_seconds(SystemTime::now()));
-        let user = excerpt(pass.user().unwrap_or("unknown"), 80);
-        let offer = pass.offer().map_or_else(|| "unknown".to_owned(), |offer| offer.to_string());
+    /// The controller would not discharge a challenge that was made to the holder of `credential`.
+    fn note_refused_discharge(&self, credential: &Credential, source: IpAddr) {
+        self.traffic.note_lost_access(credential, source, unix_seconds(SystemTime::now()));
+        let user = excerpt(credential.user().unwrap_or("unknown"), 80);
+        let offer = credential.offer().map_or_else(|| "unknown".to_owned(), |offer| offer.to_string());
         let detail = format!("the controller no longer lets user {user} consume offer {offer}");
-        self.commons.refusals.record(&self.name, Reason("discharge_refused"), Some(source), &detail);
+        self.proxy.refusals.record(&self.name, Reason("discharge_refused"), Some(source), &detail);
     }
 
     fn spend(&self, rate: Rate, source: IpAddr) -> Result<(), Refusal> {
-        self.commons.spend(rate, source, &self.rules().shared.limits)
+        self.proxy.spend(rate, source, &self.rules().shared.limits)
     }
 
     fn refund(&self, rate: Rate, source: IpAddr) {
         let (per_minute, _) = rate.limit(&self.rules().shared.limits);
-        self.commons.allowances[rate as usize].lock().refund(source.into(), per_minute);
+        self.proxy.rate_limiters[rate as usize].lock().refund(source.into(), per_minute);
     }
 }

@@ -13,9 +13,9 @@ use rustls::ServerConfig;
 use tokio::time::{Instant, timeout_at};
 
 use super::relay::Relay;
-use super::routes::Visit;
+use super::routes::HttpConnection;
 use super::throttle::Throttle;
-use super::{Backend, Caller, Commons};
+use super::{Backend, Caller, ProxyShared};
 use crate::config::{Limits, Name};
 use crate::inspect::Refusal;
 use crate::net::{HostPort, Stream, Tls};
@@ -30,7 +30,7 @@ pub struct Port {
     backends: Vec<Arc<Backend>>,
     by_host: HashMap<HostPort, Arc<Backend>>,
     pub(super) limits: Limits,
-    commons: Arc<Commons>,
+    proxy: Arc<ProxyShared>,
 }
 
 impl Port {
@@ -39,13 +39,13 @@ impl Port {
         tls: Arc<ServerConfig>,
         backends: Vec<(Arc<Backend>, Vec<HostPort>)>,
         limits: Limits,
-        commons: Arc<Commons>,
+        proxy: Arc<ProxyShared>,
     ) -> Arc<Self> {
         let by_host =
             backends.iter().flat_map(|(backend, hosts)| hosts.iter().map(|h| (h.clone(), backend.clone())));
         let by_host = by_host.collect();
         let backends = backends.into_iter().map(|(backend, _)| backend).collect();
-        Arc::new(Self { label, tls, backends, by_host, limits, commons })
+        Arc::new(Self { label, tls, backends, by_host, limits, proxy })
     }
 
     pub fn label(&self) -> &str {
@@ -57,7 +57,7 @@ impl Port {
         if !self.backends.iter().any(|backend| backend.rules().controller.allows_source(source)) {
             return Err(Refusal::source_not_allowed());
         }
-        self.commons.count_handshake(source, &self.limits)
+        self.proxy.count_handshake(source, &self.limits)
     }
 
     /// Juju sends the same SNI to every controller, so only `Host` can tell them apart.
@@ -69,21 +69,21 @@ impl Port {
     }
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {
-        self.commons.refusals.record(&self.label, refusal.reason, Some(source), &refusal.detail);
+        self.proxy.refusals.record(&self.label, refusal.reason, Some(source), &refusal.detail);
     }
 
     pub async fn serve(self: Arc<Self>, stream: Stream, caller: Caller) {
         let source = caller.peer.ip();
         let mut throttle = Throttle::new(source.into());
-        let evicted = caller.ticket.evicted();
+        let evicted = caller.slot.evicted();
         let conversation = std::pin::pin!(self.converse(stream, caller));
         let outcome = tokio::select! {
             full = evicted => Err(Refusal::limit(full.0)),
-            outcome = throttle.pace(&self.commons.strangers_time, conversation) => outcome,
+            outcome = throttle.pace(&self.proxy.strangers_time, conversation) => outcome,
         };
         match outcome {
             // A task of its own, so that the handshake's much larger state is freed.
-            Ok(Some(relay)) => drop(self.commons.relays.spawn(relay.run())),
+            Ok(Some(relay)) => drop(self.proxy.relays.spawn(relay.run())),
             Ok(None) => {}
             Err(refusal) => self.refuse(&refusal, source),
         }
@@ -101,10 +101,15 @@ impl Port {
             Err(_) => return Err(Refusal::limit("handshake_timeout")),
         };
 
-        let visit =
-            Visit { port: self, source, deadline, caller: Mutex::new(caller), prepared: Mutex::new(None) };
+        let http = HttpConnection {
+            port: self,
+            source,
+            deadline,
+            caller: Mutex::new(caller),
+            prepared: Mutex::new(None),
+        };
         let service =
-            service_fn(|request| Box::pin(async { Ok::<_, Infallible>(visit.answer(request).await) }));
+            service_fn(|request| Box::pin(async { Ok::<_, Infallible>(http.answer(request).await) }));
         let mut connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(deadline.saturating_duration_since(Instant::now()))
@@ -112,7 +117,7 @@ impl Port {
             .serve_connection(TokioIo::new(tls), service);
         let served = std::future::poll_fn(|cx| connection.poll_without_shutdown(cx)).await;
         let http1::Parts { io, read_buf, .. } = connection.into_parts();
-        match (served, visit.prepared.into_inner()) {
+        match (served, http.prepared.into_inner()) {
             (Err(error), _) if error.is_timeout() => Err(Refusal::limit("handshake_timeout")),
             (Err(error), _) if error.is_parse() => {
                 Err(Refusal::denied("malformed", "not a valid HTTP request"))
@@ -121,7 +126,7 @@ impl Port {
                 Err(Refusal::denied("malformed", "frames were sent before the upgrade was answered"))
             }
             (Ok(()), Some(prepared)) => {
-                Ok(Some(Relay::new(io.into_inner(), visit.caller.into_inner(), prepared)))
+                Ok(Some(Relay::new(io.into_inner(), http.caller.into_inner(), prepared)))
             }
             (Ok(()), None) => {
                 let goodbye = async { tokio::io::AsyncWriteExt::shutdown(&mut io.into_inner()).await };

@@ -12,7 +12,7 @@ use super::budget::{Held, Share};
 use super::exchange::{End, Exchange};
 use super::renewals::Renewals;
 use super::throttle::Throttle;
-use super::{Caller, Commons, Phase, Standing};
+use super::{BackendState, Caller, Phase, ProxyShared};
 use crate::inspect::{Path, Refusal};
 use crate::net::Tls;
 use crate::net::frames::{Outbox, Progress};
@@ -56,7 +56,7 @@ impl Pump {
         caller: Caller,
     ) -> Self {
         let source = caller.peer.ip().into();
-        let (share, throttle) = (exchange.books.backend.commons.budget.share(source), Throttle::new(source));
+        let (share, throttle) = (exchange.recorder.backend.proxy.budget.share(source), Throttle::new(source));
         Self {
             consumer,
             controller,
@@ -70,8 +70,8 @@ impl Pump {
         }
     }
 
-    pub fn commons(&self) -> &Arc<Commons> {
-        &self.exchange.books.backend.commons
+    pub fn proxy(&self) -> &Arc<ProxyShared> {
+        &self.exchange.recorder.backend.proxy
     }
 
     /// Takes one turn. It is ready when there is more to do, or it must be woken before `alarm`.
@@ -97,7 +97,7 @@ impl Pump {
     fn charge(&mut self, started: Instant) {
         if self.exchange.session.is_stranger() {
             self.throttle.charge(
-                &self.exchange.books.backend.commons.strangers_time,
+                &self.exchange.recorder.backend.proxy.strangers_time,
                 started,
                 Instant::now(),
             );
@@ -154,7 +154,7 @@ impl Pump {
             if progress != self.unfinished.map(|(progress, _)| progress) {
                 self.unfinished = progress.map(|progress| (progress, started));
             }
-            self.keep_books(cx.waker(), now, started)?;
+            self.account(cx.waker(), now, started)?;
             if !has_moved {
                 return Ok(turn);
             }
@@ -166,11 +166,11 @@ impl Pump {
         }
     }
 
-    fn keep_books(&mut self, waker: &Waker, now: SystemTime, started: Instant) -> Result<(), End> {
+    fn account(&mut self, waker: &Waker, now: SystemTime, started: Instant) -> Result<(), End> {
         let Exchange { session, to_consumer, to_controller, .. } = &self.exchange;
         let (is_stranger, limit) = (session.is_stranger(), session.rules().shared.limits.max_buffered);
-        if self.caller.ticket.is_stranger() && !is_stranger {
-            self.caller.ticket.trust();
+        if self.caller.slot.is_stranger() && !is_stranger {
+            self.caller.slot.trust();
         }
         let (kept, unsent) = (session.held(), to_controller.held().max(self.controller.backlog()));
         // A call that is kept for a renewal is there twice until it has been sent. That alone must not close it.
@@ -179,7 +179,7 @@ impl Pump {
         if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
             return Err(End::Refused(Refusal::limit("max_buffered")));
         }
-        self.exchange.books.note_activity(now);
+        self.exchange.recorder.note_activity(now);
         Ok(())
     }
 
@@ -212,14 +212,14 @@ impl Pump {
             .min()
     }
 
-    pub fn adopt(&mut self, standing: Standing) -> Result<(), End> {
-        match standing.phase {
+    pub fn adopt(&mut self, state: BackendState) -> Result<(), End> {
+        match state.phase {
             Phase::Serving => {}
             Phase::Draining => self.is_draining = true,
             Phase::Stopped => return Err(End::Stopping),
         }
-        self.caller.check(&standing.rules.controller).map_err(End::Refused)?;
-        for answer in self.exchange.session.adopt(standing.rules).map_err(End::Refused)? {
+        self.caller.check(&state.rules.controller).map_err(End::Refused)?;
+        for answer in self.exchange.session.adopt(state.rules).map_err(End::Refused)? {
             self.exchange.to_consumer.message(answer.as_bytes());
         }
         Ok(())
@@ -240,7 +240,7 @@ impl Pump {
         };
         let is_backlog_over_budget = (consumer.backlog() > 0 || !exchange.to_consumer.is_empty())
             && refusal.as_ref().is_some_and(|refusal| refusal.reason.0 == "max_buffered");
-        refusal.iter().for_each(|refusal| exchange.books.refuse(refusal));
+        refusal.iter().for_each(|refusal| exchange.recorder.refuse(refusal));
         if matches!(end, End::ConsumerLeft) {
             exchange.to_consumer.close(CLOSE_NORMALLY, "");
         } else {
@@ -251,7 +251,7 @@ impl Pump {
             exchange.to_consumer.close(CLOSE_AS_TROUBLE, why);
         }
         exchange.to_controller.close(CLOSE_NORMALLY, "");
-        let (commons, is_stranger) = (exchange.books.backend.commons.clone(), exchange.session.is_stranger());
+        let (proxy, is_stranger) = (exchange.recorder.backend.proxy.clone(), exchange.session.is_stranger());
 
         // The controller needs no more than one attempt, and nor does a consumer that has left. Waiting for
         // one that is not reading would keep its backlog in memory, outside the budget.
@@ -267,7 +267,7 @@ impl Pump {
         let goodbye = pin!(consumer.finish(&last_words));
         let _ = if is_stranger {
             // It may go on sending, and all of that is read.
-            timeout(GOODBYE_TIMEOUT, throttle.pace(&commons.strangers_time, goodbye)).await
+            timeout(GOODBYE_TIMEOUT, throttle.pace(&proxy.strangers_time, goodbye)).await
         } else {
             timeout(GOODBYE_TIMEOUT, goodbye).await
         };

@@ -9,11 +9,11 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::{Instant, sleep_until};
 
-use super::books::Books;
 use super::exchange::{End, Exchange};
 use super::pump::Pump;
+use super::recorder::ConnectionRecorder;
 use super::renewals::Renewals;
-use super::{Backend, Caller, Standing};
+use super::{Backend, BackendState, Caller};
 use crate::controller::upstream::Lease;
 use crate::inspect::{Path, Session};
 use crate::net::Tls;
@@ -29,7 +29,7 @@ pub struct Prepared {
 
 pub struct Relay {
     pump: Pump,
-    standing: watch::Receiver<Standing>,
+    state: watch::Receiver<BackendState>,
     lease: Lease,
 }
 
@@ -39,14 +39,14 @@ impl Relay {
         // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
         consumer.reset_on_close(true);
         consumer.limit_kernel_backlog();
-        let mut standing = backend.standing.subscribe();
+        let mut state = backend.state.subscribe();
         // A reload may have come since the upgrade was allowed.
-        standing.mark_changed();
+        state.mark_changed();
         let session = Session::new(backend.rules(), path, caller.peer.ip());
         let renewals = Renewals::new(backend.upstream.clone(), lease.node(), host);
-        let exchange = Exchange::new(session, Books::open(backend, caller.peer.ip()));
+        let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
         let pump = Pump::new(consumer, controller, exchange, renewals, caller);
-        Box::new(Self { pump, standing, lease })
+        Box::new(Self { pump, state, lease })
     }
 
     pub async fn run(mut self: Box<Self>) {
@@ -70,7 +70,7 @@ impl Relay {
         let exchange = &self.pump.exchange;
         if matches!(end, End::ControllerLost)
             || exchange.session.awaits_login_reply()
-            || exchange.books.met_wrong_controller
+            || exchange.recorder.met_wrong_controller
         {
             self.lease.report_failure();
         }
@@ -80,19 +80,19 @@ impl Relay {
 
     /// Relays until the end, or until a large message has its place to be inspected.
     async fn relay(&mut self) -> Result<Option<OwnedSemaphorePermit>, End> {
-        let commons = self.pump.commons().clone();
+        let proxy = self.pump.proxy().clone();
         // Outside the loop, so that it keeps its place in the queue.
         let mut queued = None;
         loop {
             if queued.is_none() {
-                queued = self.pump.exchange.deferred_size().map(|size| Box::pin(commons.large.enter(size)));
+                queued = self.pump.exchange.deferred_size().map(|size| Box::pin(proxy.large.enter(size)));
             }
             let alarm = self.pump.alarm(Instant::now());
             tokio::select! {
                 biased;
-                _ = self.standing.changed() => self.pump.adopt(self.standing.borrow_and_update().clone())?,
+                _ = self.state.changed() => self.pump.adopt(self.state.borrow_and_update().clone())?,
                 () = self.lease.lost() => return Err(End::ControllerLost),
-                full = self.pump.caller.ticket.evicted() => return Err(End::Evicted(full.0)),
+                full = self.pump.caller.slot.evicted() => return Err(End::Evicted(full.0)),
                 () = until(alarm) => self.pump.check_deadline(Instant::now())?,
                 Some(place) = OptionFuture::from(queued.as_mut()) => return Ok(place),
                 turn = poll_fn(|cx| self.pump.poll(cx, alarm)) => turn?,

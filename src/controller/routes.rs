@@ -16,7 +16,7 @@ use crate::inspect::{Path, Refusal};
 use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::text::excerpt;
 
-pub type Answer = Response<Full<Bytes>>;
+pub type HttpResponse = Response<Full<Bytes>>;
 
 #[derive(Debug, PartialEq, Eq)]
 enum Route {
@@ -29,7 +29,7 @@ enum Route {
 }
 
 /// The HTTP part of one connection.
-pub struct Visit<'p> {
+pub struct HttpConnection<'p> {
     pub port: &'p Arc<Port>,
     pub source: IpAddr,
     pub deadline: Instant,
@@ -38,8 +38,8 @@ pub struct Visit<'p> {
     pub prepared: Mutex<Option<Prepared>>,
 }
 
-impl Visit<'_> {
-    pub async fn answer(&self, request: Request<Incoming>) -> Answer {
+impl HttpConnection<'_> {
+    pub async fn answer(&self, request: Request<Incoming>) -> HttpResponse {
         let host = host_of(&request);
         let Some((host, backend)) =
             host.and_then(|host| Some((host.clone(), self.port.backend_for(host.to_str().ok()?)?)))
@@ -60,7 +60,7 @@ impl Visit<'_> {
         request: Request<Incoming>,
         host: &HeaderValue,
         backend: &Arc<Backend>,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<HttpResponse, Refusal> {
         let controller = backend.rules().controller.clone();
         self.caller.lock().check(&controller)?;
         let route =
@@ -78,8 +78,8 @@ impl Visit<'_> {
             bakery::forward(request, host, backend, self.deadline, route == Route::Discharge).await?;
         let challenged = caveat.and_then(|caveat| backend.renewals.lock().take_passed_on(&caveat));
         match challenged.filter(|_| route == Route::Discharge) {
-            Some(pass) if answer.status().is_success() => backend.traffic.note_access(&pass),
-            Some(pass) => backend.note_refused_discharge(&pass, self.source),
+            Some(credential) if answer.status().is_success() => backend.traffic.note_access(&credential),
+            Some(credential) => backend.note_refused_discharge(&credential, self.source),
             None => {}
         }
         if route == Route::LoginForm && answer.status().is_success() {
@@ -94,12 +94,12 @@ impl Visit<'_> {
         host: &HeaderValue,
         path: Path,
         backend: &Arc<Backend>,
-    ) -> Result<Answer, Refusal> {
+    ) -> Result<HttpResponse, Refusal> {
         let answer = upgrade::acceptance(request)?;
-        if backend.standing.borrow().phase != Phase::Serving {
+        if backend.state.borrow().phase != Phase::Serving {
             return Err(Refusal::trouble("draining", "this gateway is shutting down"));
         }
-        let entered = self.caller.lock().ticket.enter_as_stranger(self.port.limits.max_strangers_per_source);
+        let entered = self.caller.lock().slot.enter_as_stranger(self.port.limits.max_strangers_per_source);
         entered.map_err(|full| Refusal::limit(full.0))?;
         // Before answering: a consumer tries its other addresses after a failed upgrade, not a failed login.
         let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
@@ -133,7 +133,7 @@ fn host_of<B>(request: &Request<B>) -> Option<&HeaderValue> {
 }
 
 /// The body reaches `juju status`.
-fn refused(refusal: &Refusal) -> Answer {
+fn refused(refusal: &Refusal) -> HttpResponse {
     let mut answer = Response::new(Full::from(refusal.message() + "\n"));
     *answer.status_mut() = match refusal.reason.0 {
         _ if refusal.is_trouble() => StatusCode::SERVICE_UNAVAILABLE,
@@ -147,7 +147,7 @@ fn refused(refusal: &Refusal) -> Answer {
 }
 
 /// A kept-alive connection could be closing just as the next discharge is sent on it, which would fail it.
-fn last(mut answer: Answer) -> Answer {
+fn last(mut answer: HttpResponse) -> HttpResponse {
     answer.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     answer
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::net::{Allowances, Source};
+use crate::net::{RateLimiter, Source};
 
 /// A source gets one part in this many. The promise is a quarter, and not all that it causes can be timed.
 const PARTS: u32 = 6;
@@ -47,7 +47,7 @@ impl Throttle {
     }
 
     /// Pays for one turn of work on this connection.
-    pub fn charge(&mut self, table: &Mutex<Allowances>, started: Instant, now: Instant) {
+    pub fn charge(&mut self, table: &Mutex<RateLimiter>, started: Instant, now: Instant) {
         self.turns = self.turns.saturating_add(1);
         if self.turns > FREE_TURNS || self.bytes > FREE_BYTES {
             let paid_at = table.lock().charge(self.source, (now - started + COST_OF_A_TURN) * PARTS, now);
@@ -58,7 +58,7 @@ impl Throttle {
     /// Runs `work` with each of its polls as a turn.
     pub async fn pace<T>(
         &mut self,
-        table: &Mutex<Allowances>,
+        table: &Mutex<RateLimiter>,
         mut work: Pin<&mut impl Future<Output = T>>,
     ) -> T {
         loop {
@@ -92,7 +92,7 @@ mod tests {
     }
 
     /// Gives each connection a turn as soon as it may have one, for a minute. Returns the time worked, and the end.
-    fn flood(table: &Mutex<Allowances>, connections: usize) -> (Duration, Instant) {
+    fn flood(table: &Mutex<RateLimiter>, connections: usize) -> (Duration, Instant) {
         let start = Instant::now();
         let mut all: std::collections::VecDeque<_> = (0..connections).map(|_| throttle(1)).collect();
         let (mut now, mut worked) = (start, Duration::ZERO);

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::migration::{self, MigrationStatus};
-use crate::inspect::{Pass, Rules, StoredMacaroon};
+use crate::inspect::{Credential, Rules, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::text::excerpt;
 
@@ -87,7 +87,7 @@ pub struct Traffic {
     pub discharge_failures_total: AtomicU64,
     pub grants_issued_total: AtomicU64,
     /// With the number of connections.
-    consumers: Mutex<BTreeMap<Consumer, (Arc<Presence>, usize)>>,
+    consumers: Mutex<BTreeMap<Consumer, (Arc<ConsumerActivity>, usize)>>,
     /// By `RenewalOutcome`.
     pub renewals_total: [AtomicU64; 3],
     unadmitted: Recent<String, UnadmittedStatus>,
@@ -105,42 +105,45 @@ impl<K: Hash + Eq, V> Default for Recent<K, V> {
 }
 
 impl Consumer {
-    fn of(pass: &Pass, source: IpAddr) -> Self {
+    fn of(credential: &Credential, source: IpAddr) -> Self {
         Self {
-            offer: pass.offer(),
-            grant: pass.grant().map(|grant| grant.id.clone()),
-            label: pass.grant().and_then(|grant| grant.label.as_deref()).map(|label| excerpt(label, 200)),
-            user: pass.user().map(|user| excerpt(user, 200)),
+            offer: credential.offer(),
+            grant: credential.grant().map(|grant| grant.id.clone()),
+            label: credential
+                .grant()
+                .and_then(|grant| grant.label.as_deref())
+                .map(|label| excerpt(label, 200)),
+            user: credential.user().map(|user| excerpt(user, 200)),
             source,
         }
     }
 }
 
 /// Shared by the connections of one consumer.
-pub struct Presence {
+pub struct ConsumerActivity {
     consumer: Consumer,
     pub last_activity: AtomicU64,
 }
 
 impl Traffic {
     /// To be paired with [`Traffic::leave`].
-    pub fn join(&self, pass: &Pass, source: IpAddr, now: u64) -> Arc<Presence> {
-        let consumer = Consumer::of(pass, source);
+    pub fn join(&self, credential: &Credential, source: IpAddr, now: u64) -> Arc<ConsumerActivity> {
+        let consumer = Consumer::of(credential, source);
         let mut consumers = self.consumers.lock();
-        let (presence, connections) = consumers
+        let (activity, connections) = consumers
             .entry(consumer.clone())
-            .or_insert_with(|| (Arc::new(Presence { consumer, last_activity: now.into() }), 0));
+            .or_insert_with(|| (Arc::new(ConsumerActivity { consumer, last_activity: now.into() }), 0));
         *connections += 1;
-        presence.last_activity.store(now, Relaxed);
-        presence.clone()
+        activity.last_activity.store(now, Relaxed);
+        activity.clone()
     }
 
-    pub fn leave(&self, presence: &Presence) {
+    pub fn leave(&self, activity: &ConsumerActivity) {
         let mut consumers = self.consumers.lock();
-        if let Some((_, connections)) = consumers.get_mut(&presence.consumer) {
+        if let Some((_, connections)) = consumers.get_mut(&activity.consumer) {
             *connections -= 1;
             if *connections == 0 {
-                consumers.remove(&presence.consumer);
+                consumers.remove(&activity.consumer);
             }
         }
     }
@@ -153,13 +156,13 @@ impl Traffic {
         self.unadmitted.0.lock().put(fingerprint, entry).is_none()
     }
 
-    pub fn note_lost_access(&self, pass: &Pass, source: IpAddr, now: u64) {
-        let entry = LostAccessStatus { consumer: Consumer::of(pass, source), last_seen: now };
-        self.lost_access.0.lock().put((pass.offer(), pass.user().map(str::to_owned)), entry);
+    pub fn note_lost_access(&self, credential: &Credential, source: IpAddr, now: u64) {
+        let entry = LostAccessStatus { consumer: Consumer::of(credential, source), last_seen: now };
+        self.lost_access.0.lock().put((credential.offer(), credential.user().map(str::to_owned)), entry);
     }
 
-    pub fn note_access(&self, pass: &Pass) {
-        self.lost_access.0.lock().pop(&(pass.offer(), pass.user().map(str::to_owned)));
+    pub fn note_access(&self, credential: &Credential) {
+        self.lost_access.0.lock().pop(&(credential.offer(), credential.user().map(str::to_owned)));
     }
 
     pub fn note_redirect(&self, model: ModelUuid, target: ControllerUuid, source: IpAddr) {
@@ -176,10 +179,10 @@ impl Traffic {
             .consumers
             .lock()
             .values()
-            .map(|(presence, connections)| ConsumerStatus {
-                consumer: presence.consumer.clone(),
+            .map(|(activity, connections)| ConsumerStatus {
+                consumer: activity.consumer.clone(),
                 connections: *connections,
-                last_activity: presence.last_activity.load(Relaxed),
+                last_activity: activity.last_activity.load(Relaxed),
             })
             .collect();
         let mut unadmitted: Vec<_> =

@@ -9,7 +9,7 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
-use super::routes::Answer;
+use super::routes::HttpResponse;
 use crate::controller::upstream::{Lease, Upstream};
 use crate::inspect::{Path, Refusal};
 use crate::net::Tls;
@@ -22,7 +22,7 @@ const PATIENCE_WHILE_DOWN: Duration = Duration::from_millis(1800);
 const PATIENCE: Duration = Duration::from_secs(8);
 const MAX_RESPONSE_HEAD: usize = 4096;
 
-pub fn acceptance<B>(request: &Request<B>) -> Result<Answer, Refusal> {
+pub fn acceptance<B>(request: &Request<B>) -> Result<HttpResponse, Refusal> {
     create_response_with_body(request, Default::default)
         .map_err(|_| Refusal::denied("malformed", "this path takes only a WebSocket upgrade"))
 }

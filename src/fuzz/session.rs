@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::relation_data::RULES;
 use crate::config;
 use crate::inspect::workload::Findings;
-use crate::inspect::{Discharge, Event, Path, RenewalCache, Rules, Session, SharedRules, Verdict, Witness};
+use crate::inspect::{Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Verdict};
 use crate::juju::envelope::reply_id;
 use crate::keys::{Grant, Keys};
 
@@ -66,8 +66,8 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
 #[derive(Default)]
 struct Log(RenewalCache);
 
-impl Witness for Log {
-    fn saw(&mut self, event: Event<'_>) {
+impl Observer for Log {
+    fn observe(&mut self, event: Event<'_>) {
         if let Event::Refused(refusal) = event {
             assert!(!refusal.detail.contains(&WORLD.token) && !refusal.detail.contains(char::is_control));
         }
@@ -191,7 +191,7 @@ fn check_request(request: &Value, enforces: bool) -> String {
 
 /// Wherever a client looks for addresses or a CA, it finds the gateway's or none.
 fn check_reply(reply: &Value, method: &str) {
-    let ca = json!(WORLD.enforcing.front.ca_pem);
+    let ca = json!(WORLD.enforcing.advertised.ca_pem);
     let assert_ours = |holder: &Value, addresses: &str, ca_cert: &str| {
         assert!(list(holder, addresses).iter().all(|address| *address == format!("{ADVERTISED}:443")));
         assert!([&ca, &Value::Null].contains(&field(holder, ca_cert)));

@@ -1,17 +1,17 @@
 //! Puts the gateway's addresses and CA wherever a controller gives its own.
 
-use super::{Front, Refusal, Rules};
+use super::{Advertised, Refusal, Rules};
 use crate::juju::address::Server;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::{ControllerUuid, envelope};
 use crate::net::Host;
 
-pub(super) fn rewrite_login(result: &mut Object<'_>, front: &Front) -> Result<(), Malformed> {
+pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) -> Result<(), Malformed> {
     if result.field("servers")?.is_some() || !result.text("controller-tag")?.is_empty() {
-        result.set_field("servers", servers(front))?;
+        result.set_field("servers", servers(advertised))?;
     }
     if result.field("public-dns-name")?.is_some() {
-        match front.addresses.iter().find(|address| matches!(address.host, Host::Name(_))) {
+        match advertised.addresses.iter().find(|address| matches!(address.host, Host::Name(_))) {
             Some(named) => result.set_field("public-dns-name", Json::of(&named.host.to_string()))?,
             None => result.remove_field("public-dns-name"),
         }
@@ -20,9 +20,12 @@ pub(super) fn rewrite_login(result: &mut Object<'_>, front: &Front) -> Result<()
 }
 
 /// The consumer overwrites its stored addresses with these, without testing them.
-pub(super) fn rewrite_controller_info(result: &mut Object<'_>, front: &Front) -> Result<(), Malformed> {
-    result.set_field("addresses", Json::of(&front.addresses))?;
-    result.set_field("cacert", Json::of(&front.ca_pem))
+pub(super) fn rewrite_controller_info(
+    result: &mut Object<'_>,
+    advertised: &Advertised,
+) -> Result<(), Malformed> {
+    result.set_field("addresses", Json::of(&advertised.addresses))?;
+    result.set_field("cacert", Json::of(&advertised.ca_pem))
 }
 
 /// A consumer that follows a redirect stores its target, and would leave the gateway for good.
@@ -44,13 +47,13 @@ pub(super) fn rewrite_redirect(
             format!("the model has moved to {target}, which the gateway's operator has yet to configure");
         return Err(Refusal::trouble("unknown_redirect", detail));
     };
-    let front = Front::of(controller, &rules.shared.keys);
-    info.set_field("servers", servers(&front))?;
-    info.set_field("ca-cert", Json::of(&front.ca_pem))?;
+    let advertised = Advertised::of(controller, &rules.shared.keys);
+    info.set_field("servers", servers(&advertised))?;
+    info.set_field("ca-cert", Json::of(&advertised.ca_pem))?;
     Ok(target)
 }
 
 /// One node for each address.
-fn servers(front: &Front) -> Json<'static> {
-    Json::of(&front.addresses.iter().map(|address| [Server::from(address)]).collect::<Vec<_>>())
+fn servers(advertised: &Advertised) -> Json<'static> {
+    Json::of(&advertised.addresses.iter().map(|address| [Server::from(address)]).collect::<Vec<_>>())
 }

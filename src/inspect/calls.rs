@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Pass;
+use super::Credential;
 use super::methods::Method;
 use super::renewal::Repeatable;
 use crate::juju::OfferUuid;
@@ -11,7 +11,7 @@ use crate::juju::OfferUuid;
 pub(super) struct Call {
     pub method: &'static Method,
     /// One for each item.
-    pub passes: Vec<Arc<Pass>>,
+    pub credentials: Vec<Arc<Credential>>,
     /// Of the relation watcher whose next event it waits for.
     pub watched_offer: Option<OfferUuid>,
     /// The relation watcher that it stops.
@@ -25,7 +25,7 @@ impl Call {
     pub fn new(method: &'static Method) -> Self {
         Self {
             method,
-            passes: Vec::new(),
+            credentials: Vec::new(),
             watched_offer: None,
             stopped_watcher: None,
             repeatable: None,

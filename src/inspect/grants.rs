@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Event, Refusal, Rules, Witness};
+use super::{Event, Observer, Refusal, Rules};
 use crate::config::{Admitted, Auth};
 use crate::juju::json::{Json, Malformed, Object, Opening};
 use crate::juju::macaroon::{self, Macaroon};
@@ -17,13 +17,13 @@ const MAX_REMEMBERED: usize = 4096;
 
 /// What an item was let through on.
 #[derive(PartialEq)]
-pub enum Pass {
+pub enum Credential {
     Granted {
         grant: Grant,
         token: Secret,
     },
     /// Outside `enforce`: only what the macaroons claim, which nothing vouches for.
-    Unproven {
+    Ungranted {
         offer: Option<OfferUuid>,
         user: Option<String>,
         fingerprint: Option<String>,
@@ -38,32 +38,32 @@ pub struct StoredMacaroon {
     pub user: String,
 }
 
-impl Pass {
+impl Credential {
     pub fn grant(&self) -> Option<&Grant> {
         match self {
             Self::Granted { grant, .. } => Some(grant),
-            Self::Unproven { .. } => None,
+            Self::Ungranted { .. } => None,
         }
     }
 
     pub fn token(&self) -> Option<&str> {
         match self {
             Self::Granted { token, .. } => Some(token.expose()),
-            Self::Unproven { .. } => None,
+            Self::Ungranted { .. } => None,
         }
     }
 
     pub fn offer(&self) -> Option<OfferUuid> {
         match self {
             Self::Granted { grant, .. } => Some(grant.offer),
-            Self::Unproven { offer, .. } => *offer,
+            Self::Ungranted { offer, .. } => *offer,
         }
     }
 
     pub fn user(&self) -> Option<&str> {
         match self {
             Self::Granted { grant, .. } => Some(&grant.user),
-            Self::Unproven { user, .. } => user.as_deref(),
+            Self::Ungranted { user, .. } => user.as_deref(),
         }
     }
 
@@ -83,8 +83,8 @@ impl Pass {
                     return Err(Refusal::denied("revoked_grant", format!("grant {} is revoked", grant.id)));
                 }
             }
-            Self::Unproven { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
-            Self::Unproven { .. } => {}
+            Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
+            Self::Ungranted { .. } => {}
         }
         self.user().map_or(Ok(()), |user| rules.check_user(user))?;
         self.offer().map_or(Ok(()), |offer| rules.check_offer(offer))
@@ -96,7 +96,7 @@ impl Pass {
 pub(super) struct Latest {
     offer_argument: String,
     macaroons: String,
-    pass: Arc<Pass>,
+    credential: Arc<Credential>,
 }
 
 /// `known` and `latest` hold what is valid under `rules`; finding a pass there saves verifying it again.
@@ -104,10 +104,10 @@ pub(super) fn check(
     item: &mut Object<'_>,
     model: ModelUuid,
     rules: &Rules,
-    known: &[Arc<Pass>],
+    known: &[Arc<Credential>],
     latest: &mut Option<Latest>,
-    witness: &mut dyn Witness,
-) -> Result<Arc<Pass>, Refusal> {
+    observer: &mut dyn Observer,
+) -> Result<Arc<Credential>, Refusal> {
     let offer_argument = item.text("offer-uuid")?;
     let macaroons = item.field("macaroons")?.map_or(Some("[]"), |list| list.unopened());
     let macaroons = macaroons.ok_or(Malformed::Expected("an array"))?;
@@ -115,14 +115,14 @@ pub(super) fn check(
         && latest.macaroons == macaroons
         && latest.offer_argument == offer_argument
     {
-        return Ok(latest.pass.clone());
+        return Ok(latest.credential.clone());
     }
-    let pass = examine(macaroons, &offer_argument, model, rules, known, witness)?;
-    if pass.grant().is_some() && macaroons.len() + offer_argument.len() <= MAX_REMEMBERED {
+    let credential = examine(macaroons, &offer_argument, model, rules, known, observer)?;
+    if credential.grant().is_some() && macaroons.len() + offer_argument.len() <= MAX_REMEMBERED {
         let (offer_argument, macaroons) = (offer_argument.into_owned(), macaroons.to_owned());
-        *latest = Some(Latest { offer_argument, macaroons, pass: pass.clone() });
+        *latest = Some(Latest { offer_argument, macaroons, credential: credential.clone() });
     }
-    Ok(pass)
+    Ok(credential)
 }
 
 /// The check on a call that is repeated with renewed macaroons. A relation call names no offer, and the
@@ -131,23 +131,23 @@ pub(super) fn check_renewed(
     macaroons: &[Macaroon<'_>],
     offer_argument: &str,
     model: ModelUuid,
-    pass: &Arc<Pass>,
+    credential: &Arc<Credential>,
     rules: &Rules,
-) -> Result<Arc<Pass>, Refusal> {
+) -> Result<Arc<Credential>, Refusal> {
     let claims = Claims::gather(macaroons, offer_argument, rules)?;
     let (Some(offer), Some(user)) = (claims.offer, claims.user) else {
         return Err(Refusal::denied("grant_mismatch", "the controller's discharge names no offer and user"));
     };
-    claims.check_against(pass, model)?;
-    let pass = match &**pass {
-        Pass::Granted { .. } => pass.clone(),
-        Pass::Unproven { fingerprint, .. } => {
+    claims.check_against(credential, model)?;
+    let credential = match &**credential {
+        Credential::Granted { .. } => credential.clone(),
+        Credential::Ungranted { fingerprint, .. } => {
             let (user, fingerprint) = (Some(excerpt(user, 256)), fingerprint.clone());
-            Arc::new(Pass::Unproven { offer: Some(offer), user, fingerprint })
+            Arc::new(Credential::Ungranted { offer: Some(offer), user, fingerprint })
         }
     };
-    pass.check_policy(rules)?;
-    Ok(pass)
+    credential.check_policy(rules)?;
+    Ok(credential)
 }
 
 fn examine(
@@ -155,9 +155,9 @@ fn examine(
     offer_argument: &str,
     model: ModelUuid,
     rules: &Rules,
-    known: &[Arc<Pass>],
-    witness: &mut dyn Witness,
-) -> Result<Arc<Pass>, Refusal> {
+    known: &[Arc<Credential>],
+    observer: &mut dyn Observer,
+) -> Result<Arc<Credential>, Refusal> {
     let mut macaroons = Json::parse_opening(macaroons, &Opening::Each(&macaroon::OPENING))?;
     let macaroons = macaroons.array()?;
     if macaroons.len() > MAX_MACAROONS {
@@ -166,16 +166,17 @@ fn examine(
     let macaroons = macaroons.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
     let claims = Claims::gather(&macaroons, offer_argument, rules)?;
 
-    let pass = match known.iter().find(|pass| claims.token.is_some() && pass.token() == claims.token) {
-        Some(pass) => pass.clone(),
-        None => {
-            let pass = identify(&macaroons, &claims, model, rules, witness)?;
-            pass.check_policy(rules)?;
-            known.iter().find(|old| ***old == pass).cloned().unwrap_or_else(|| Arc::new(pass))
-        }
-    };
-    claims.check_against(&pass, model)?;
-    Ok(pass)
+    let credential =
+        match known.iter().find(|credential| claims.token.is_some() && credential.token() == claims.token) {
+            Some(credential) => credential.clone(),
+            None => {
+                let credential = identify(&macaroons, &claims, model, rules, observer)?;
+                credential.check_policy(rules)?;
+                known.iter().find(|old| ***old == credential).cloned().unwrap_or_else(|| Arc::new(credential))
+            }
+        };
+    claims.check_against(&credential, model)?;
+    Ok(credential)
 }
 
 fn identify(
@@ -183,12 +184,12 @@ fn identify(
     claims: &Claims<'_>,
     model: ModelUuid,
     rules: &Rules,
-    witness: &mut dyn Witness,
-) -> Result<Pass, Refusal> {
+    observer: &mut dyn Observer,
+) -> Result<Credential, Refusal> {
     let (keys, auth) = (&rules.shared.keys, rules.controller.auth);
     if let Some(token) = claims.token {
         match keys.verify::<Grant>(token) {
-            Ok(grant) => return Ok(Pass::Granted { grant, token: Secret::new(token) }),
+            Ok(grant) => return Ok(Credential::Granted { grant, token: Secret::new(token) }),
             // Its key may have been retired, and then `admit` can stand in for it.
             Err(TokenError::UnknownKey) => {}
             Err(error) => return Err(invalid_grant(error)),
@@ -202,7 +203,7 @@ fn identify(
         let (model, offer) = (entry.model, entry.offer);
         let grant = Grant { id, model, offer, user, label: None, endpoints: Vec::new(), admitted: true };
         let token = keys.sign(&grant).map_err(|error| Refusal::trouble("signing", error.to_string()))?;
-        return Ok(Pass::Granted { grant, token: Secret::new(token) });
+        return Ok(Credential::Granted { grant, token: Secret::new(token) });
     }
 
     // The others are renewals and relation macaroons, which come and go.
@@ -212,11 +213,11 @@ fn identify(
     if let (Auth::Observe, Some(fingerprint), Some(offer), Some(user)) =
         (auth, fingerprint.clone(), claims.offer, user.clone())
     {
-        witness.saw(Event::Unadmitted(StoredMacaroon { fingerprint, model, offer, user }));
+        observer.observe(Event::Unadmitted(StoredMacaroon { fingerprint, model, offer, user }));
     }
     match claims.token {
         Some(_) => Err(invalid_grant(TokenError::UnknownKey)),
-        None => Ok(Pass::Unproven { offer: claims.offer, user, fingerprint }),
+        None => Ok(Credential::Ungranted { offer: claims.offer, user, fingerprint }),
     }
 }
 
@@ -253,8 +254,8 @@ impl<'m> Claims<'m> {
         Ok(claims)
     }
 
-    fn check_against(&self, pass: &Pass, path: ModelUuid) -> Result<(), Refusal> {
-        let Some(grant) = pass.grant() else { return Ok(()) };
+    fn check_against(&self, credential: &Credential, path: ModelUuid) -> Result<(), Refusal> {
+        let Some(grant) = credential.grant() else { return Ok(()) };
         let differs = if grant.model != path || self.model.is_some_and(|model| model != path) {
             "model"
         } else if self.offer.is_some_and(|offer| offer != grant.offer) {

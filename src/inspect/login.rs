@@ -1,7 +1,7 @@
 //! Who may log in through the gateway, and who has.
 
 use super::methods::Audience;
-use super::{Event, Path, Refusal, Rules, Witness, addresses};
+use super::{Event, Observer, Path, Refusal, Rules, addresses};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::{ANONYMOUS_TAG, ControllerUuid, envelope};
 
@@ -44,7 +44,7 @@ impl Login {
         params: &mut Object<'_>,
         path: Path,
         rules: &Rules,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<Self, Refusal> {
         let tag = params.text("auth-tag")?;
         // With a token or macaroons, Juju takes the identity from those, whatever the tag says.
@@ -66,7 +66,7 @@ impl Login {
             ));
         }
         user.map_or(Ok(()), |user| rules.check_user(user))?;
-        if !witness.may_try_login() {
+        if !observer.may_try_login() {
             return Err(Refusal::limit("max_failed_logins_per_minute"));
         }
         Ok(Self::Sent { as_user: true })
@@ -78,27 +78,27 @@ impl Login {
         reply: &mut Object<'_>,
         path: Path,
         rules: &Rules,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<(), Refusal> {
         let as_user = std::mem::replace(self, Self::Unfinished) == Self::Sent { as_user: true };
         if let (Some(target), Path::Model(model)) = (addresses::rewrite_redirect(reply, rules)?, path) {
-            witness.saw(Event::Redirected(model, target));
+            observer.observe(Event::Redirected(model, target));
         }
         if envelope::is_failure(reply)? {
             return Ok(reply.set_field("response", Json::Object(Object::default()))?);
         }
         if as_user {
-            witness.saw(Event::LoginAccepted);
+            observer.observe(Event::LoginAccepted);
         }
         let result = reply.fields("response")?.ok_or(Malformed::Expected("a login result"))?;
-        addresses::rewrite_login(result, &rules.front)?;
+        addresses::rewrite_login(result, &rules.advertised)?;
         if result.field("discharge-required")?.is_some()
             || result.field("bakery-discharge-required")?.is_some()
         {
             return Ok(());
         }
         if ControllerUuid::from_tag(&result.text("controller-tag")?) != Some(rules.controller.uuid) {
-            witness.saw(Event::WrongController);
+            observer.observe(Event::WrongController);
             let detail = "another controller answered than the one whose uuid is configured";
             return Err(Refusal::trouble("wrong_controller", detail));
         }

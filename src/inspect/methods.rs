@@ -30,7 +30,7 @@ pub enum Audience {
 pub enum Args {
     /// Nothing that needs a check.
     Plain,
-    Credentials,
+    LoginParams,
     /// A way of logging in that `juju login` tries first, and that only JAAS has.
     Unsupported,
     /// The gateway answers, with this response.
@@ -127,7 +127,7 @@ pub static METHODS: &[Method] = &[
     row("NotifyWatcher",          "Next", ControllerPath, Plain, NextAddressChange),
     row("NotifyWatcher",          "Stop", ControllerPath, Stop,  Unread),
 
-    row("Admin",           "Login",               Newcomer,       Credentials, Login),
+    row("Admin",           "Login",               Newcomer,       LoginParams, Login),
     row("Pinger",          "Ping",                Anyone,         Plain,       Unread),
     row("CrossController", "WatchControllerInfo", ControllerPath, Plain,       Unread),
     row("CrossController", "ControllerInfo",      ControllerPath, Plain,       ControllerInfo),

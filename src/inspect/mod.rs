@@ -14,10 +14,10 @@ mod rules;
 mod session;
 pub mod workload;
 
-pub use grants::{Pass, StoredMacaroon};
+pub use grants::{Credential, StoredMacaroon};
 pub use refusal::Refusal;
 pub use renewal::{Discharge, RenewalCache, RenewalOutcome};
-pub use rules::{Front, Rules, SharedRules};
+pub use rules::{Advertised, Rules, SharedRules};
 pub use session::{Path, Session, Verdict};
 
 use crate::juju::{ControllerUuid, ModelUuid};
@@ -27,7 +27,7 @@ use crate::keys::Grant;
 pub enum Event<'a> {
     Refused(&'a Refusal),
     /// The first call on this connection that was let through on this pass.
-    FirstUse(&'a Pass),
+    FirstUse(&'a Credential),
     Issued(&'a Grant),
     /// A stored offer macaroon that `admit` could turn into a grant.
     Unadmitted(StoredMacaroon),
@@ -35,13 +35,13 @@ pub enum Event<'a> {
     LoginAccepted,
     /// The address answered as another controller.
     WrongController,
-    Renewal(RenewalOutcome, &'a Pass),
+    Renewal(RenewalOutcome, &'a Credential),
     /// The consumer was sent on to another controller of this gateway.
     Redirected(ModelUuid, ControllerUuid),
 }
 
-pub trait Witness {
-    fn saw(&mut self, event: Event<'_>);
+pub trait Observer {
+    fn observe(&mut self, event: Event<'_>);
 
     /// Counts a user's login as failed until [`Event::LoginAccepted`], and says whether it may be tried.
     fn may_try_login(&mut self) -> bool;

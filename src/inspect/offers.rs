@@ -1,6 +1,6 @@
 //! Offers as users see them: only the allowed ones, without subnets, and with a grant to consume them.
 
-use super::{Front, Refusal, Rules};
+use super::{Advertised, Refusal, Rules};
 use crate::config::Auth;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::{self, Macaroon};
@@ -20,7 +20,7 @@ pub fn grant_consume_details(
     rules: &Rules,
     terms: Terms,
 ) -> Result<Option<Grant>, Refusal> {
-    point_consume_details(result, rules.controller.uuid, &rules.front)?;
+    point_consume_details(result, rules.controller.uuid, &rules.advertised)?;
     let details = result.fields("offer")?.ok_or(Malformed::Expected("an offer"))?;
     let offer = uuid_of(details)?;
     let model =
@@ -47,7 +47,7 @@ pub fn grant_consume_details(
 pub fn point_consume_details(
     result: &mut Object<'_>,
     controller: ControllerUuid,
-    front: &Front,
+    advertised: &Advertised,
 ) -> Result<(), Refusal> {
     result.fields("offer")?.map(drop_subnets).transpose()?;
     let external =
@@ -56,8 +56,8 @@ pub fn point_consume_details(
         let detail = "the offer is hosted by another controller than the one whose uuid is configured";
         return Err(Refusal::trouble("wrong_controller", detail));
     }
-    external.set_field("addrs", Json::of(&front.addresses))?;
-    Ok(external.set_field("ca-cert", Json::of(&front.ca_pem))?)
+    external.set_field("addrs", Json::of(&advertised.addresses))?;
+    Ok(external.set_field("ca-cert", Json::of(&advertised.ca_pem))?)
 }
 
 /// Prepares one offer's details for showing, or says why they must not be shown.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::calls::Call;
 use super::methods::Reply;
 use super::offers::{self, Terms};
-use super::{Event, Pass, Refusal, Session, Verdict, Witness, addresses, workload};
+use super::{Credential, Event, Observer, Refusal, Session, Verdict, addresses, workload};
 use crate::juju::json::Opening::{self, Each, Members};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::Challenge;
@@ -18,7 +18,7 @@ const OPENING: Opening =
 const RESULT: Opening = Members(&[("changes", Opening::TOP)]);
 
 impl Session {
-    pub fn reply(&mut self, message: &[u8], now: SystemTime, witness: &mut dyn Witness) -> Verdict {
+    pub fn reply(&mut self, message: &[u8], now: SystemTime, observer: &mut dyn Observer) -> Verdict {
         let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax);
         let (id, text) = match text.and_then(|text| Ok((envelope::reply_id(text)?, text))) {
             Ok(identified) => identified,
@@ -31,8 +31,8 @@ impl Session {
         let Some(mut call) = self.in_flight.remove(id).filter(|call| !call.is_answered) else {
             return Verdict::Discard;
         };
-        let Some(verdict) = self.intercept_challenge(id, &mut call, text, now, witness) else {
-            return self.pass_on(id, text, &call, now, witness);
+        let Some(verdict) = self.intercept_challenge(id, &mut call, text, now, observer) else {
+            return self.pass_on(id, text, &call, now, observer);
         };
         if is_renewing(&call) {
             self.in_flight.insert(id, call);
@@ -47,7 +47,7 @@ impl Session {
         text: &str,
         call: &Call,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Verdict {
         // A watcher that the controller refuses to stop lives on, and its events still need rewriting.
         if let Some(watcher) = &call.stopped_watcher
@@ -55,7 +55,7 @@ impl Session {
         {
             self.watched_offers.remove(watcher);
         }
-        let may_hold_challenge = !call.passes.is_empty() && text.contains("macaroon");
+        let may_hold_challenge = !call.credentials.is_empty() && text.contains("macaroon");
         let is_unread = match call.method.reply {
             Reply::Unread | Reply::OfferStatus | Reply::NextUnread | Reply::NextAddressChange => true,
             Reply::NextEvent => call.watched_offer.is_none(),
@@ -64,7 +64,7 @@ impl Session {
         if is_unread && !may_hold_challenge {
             return Verdict::Forward;
         }
-        match self.edit(text, call, now, witness) {
+        match self.edit(text, call, now, observer) {
             Ok(verdict) => verdict,
             // Such an event was read only for findings, which are not worth holding up a relation for.
             Err(_)
@@ -76,7 +76,7 @@ impl Session {
             }
             Err(refusal) => {
                 let refusal = unreadable(refusal);
-                witness.saw(Event::Refused(&refusal));
+                observer.observe(Event::Refused(&refusal));
                 Verdict::Rewrite(refusal.reply_to(id))
             }
         }
@@ -87,18 +87,18 @@ impl Session {
         text: &str,
         call: &Call,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<Verdict, Refusal> {
         let mut json = Json::parse_opening(text, &OPENING)?;
         let reply = json.fields()?;
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {
-            Reply::Login => self.login.answered(reply, self.path, &self.rules, witness).map(|()| true)?,
+            Reply::Login => self.login.answered(reply, self.path, &self.rules, observer).map(|()| true)?,
             // Clients ignore a failed call's response, but an address in it would still have reached them.
             _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
             _ => {
                 let response = reply.fields("response")?.ok_or(Malformed::Expected("a response"))?;
-                self.edit_response(response, call, now, witness)?
+                self.edit_response(response, call, now, observer)?
             }
         };
         Ok(if is_changed { Verdict::Rewrite(format!("{json}\n")) } else { Verdict::Forward })
@@ -109,7 +109,7 @@ impl Session {
         response: &mut Object<'_>,
         call: &Call,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<bool, Refusal> {
         match (call.method.reply, call.watched_offer) {
             (Reply::NextEvent, Some(offer)) => match response.field("changes")? {
@@ -118,7 +118,7 @@ impl Session {
             },
             (Reply::ControllerInfo, _) => {
                 for result in results(response)? {
-                    addresses::rewrite_controller_info(result.fields()?, &self.rules.front)?;
+                    addresses::rewrite_controller_info(result.fields()?, &self.rules.advertised)?;
                 }
                 Ok(true)
             }
@@ -132,10 +132,11 @@ impl Session {
             }
             (Reply::ConsumeDetails | Reply::OfferResults, _) => {
                 for result in results(response)? {
-                    if let Err(refusal) = self.edit_offer_result(result.fields()?, call.method.reply, witness)
+                    if let Err(refusal) =
+                        self.edit_offer_result(result.fields()?, call.method.reply, observer)
                     {
                         let refusal = unreadable(refusal);
-                        witness.saw(Event::Refused(&refusal));
+                        observer.observe(Event::Refused(&refusal));
                         *result = refusal.as_result();
                     }
                 }
@@ -143,8 +144,9 @@ impl Session {
             }
             _ => {
                 let mut is_changed = false;
-                for (result, pass) in response.list("results")?.iter_mut().zip(&call.passes) {
-                    is_changed |= self.edit_granted_result(result, call.method.reply, pass, now, witness)?;
+                for (result, credential) in response.list("results")?.iter_mut().zip(&call.credentials) {
+                    is_changed |=
+                        self.edit_granted_result(result, call.method.reply, credential, now, observer)?;
                 }
                 Ok(is_changed)
             }
@@ -155,7 +157,7 @@ impl Session {
         &self,
         result: &mut Object<'_>,
         kind: Reply,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<(), Refusal> {
         if result.field("error")?.is_some() {
             for name in ["result", "offer", "macaroon", "external-controller"] {
@@ -164,7 +166,7 @@ impl Session {
         } else if kind == Reply::OfferResults {
             offers::show(result.fields("result")?.ok_or(Malformed::Expected("an offer"))?, &self.rules)?;
         } else if let Some(grant) = offers::grant_consume_details(result, &self.rules, Terms::default())? {
-            witness.saw(Event::Issued(&grant));
+            observer.observe(Event::Issued(&grant));
         }
         Ok(())
     }
@@ -173,20 +175,22 @@ impl Session {
         &mut self,
         json: &mut Json<'_>,
         kind: Reply,
-        pass: &Arc<Pass>,
+        credential: &Arc<Credential>,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<bool, Malformed> {
         let result = json.fields()?;
         if let Some(error) = result.fields("error")? {
             if let Some(Ok(Challenge { caveat, .. })) = error.fields("info")?.map(Challenge::read) {
-                witness.with_renewals(&mut |cache| cache.note_passed_on(&caveat, pass.clone(), now));
+                observer.with_renewals(&mut |cache| cache.note_passed_on(&caveat, credential.clone(), now));
             }
             // Both fields hold the same challenge, and which one a client reads depends on the call.
-            return self.carry_grant(error.fields("info")?, &["macaroon", "bakery-macaroon"], pass);
+            return self.carry_grant(error.fields("info")?, &["macaroon", "bakery-macaroon"], credential);
         }
-        match (kind, pass.offer()) {
-            (Reply::RelationMacaroon, _) => self.carry_grant(result.fields("result")?, &["macaroon"], pass),
+        match (kind, credential.offer()) {
+            (Reply::RelationMacaroon, _) => {
+                self.carry_grant(result.fields("result")?, &["macaroon"], credential)
+            }
             (Reply::FirstEvent, Some(offer)) => {
                 self.watched_offers.insert(result.text("watcher-id")?.into_owned(), offer);
                 let Some(event) = result.field("changes")? else { return Ok(false) };
@@ -201,9 +205,9 @@ impl Session {
         &self,
         holder: Option<&mut Object<'_>>,
         fields: &[&'static str],
-        pass: &Pass,
+        credential: &Credential,
     ) -> Result<bool, Malformed> {
-        let (Some(holder), Some(token)) = (holder, pass.token()) else { return Ok(false) };
+        let (Some(holder), Some(token)) = (holder, credential.token()) else { return Ok(false) };
         let mut is_changed = false;
         for name in fields {
             if let Some(json) = holder.field(name)? {

@@ -7,7 +7,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, Reply};
 use super::renewal::Repeatable;
-use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants, workload};
+use super::{Credential, Event, Observer, Path, Refusal, Session, Verdict, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, Header};
 use crate::juju::json::Opening::{self, Each, Members};
@@ -17,7 +17,7 @@ const STRANGER_CALLS_IN_FLIGHT: usize = 16;
 /// Juju's own workers send one.
 const MAX_ITEMS: usize = 256;
 /// Juju 4 shares one connection among all the consumers of a model.
-const MAX_PASSES: usize = 4096;
+const MAX_CREDENTIALS: usize = 4096;
 
 /// What the checks below always read. Macaroons stay text, to be compared with those that last passed.
 const OPENING: Opening =
@@ -29,13 +29,13 @@ const ITEM_FIELDS: &[&str] =
     &["relation-token", "application-token", "source-model-tag", "remote-endpoint", "bakery-version"];
 
 impl Session {
-    pub fn request(&mut self, message: &[u8], now: SystemTime, witness: &mut dyn Witness) -> Verdict {
+    pub fn request(&mut self, message: &[u8], now: SystemTime, observer: &mut dyn Observer) -> Verdict {
         let (id, text, mut json) = match parse(message) {
             Ok(parsed) => parsed,
             Err(malformed) => return Verdict::Close(malformed.into()),
         };
-        self.check_request(id, text, &mut json, now, witness).unwrap_or_else(|refusal| {
-            witness.saw(Event::Refused(&refusal));
+        self.check_request(id, text, &mut json, now, observer).unwrap_or_else(|refusal| {
+            observer.observe(Event::Refused(&refusal));
             Verdict::Answer(refusal.reply_to(id))
         })
     }
@@ -46,7 +46,7 @@ impl Session {
         text: &str,
         json: &mut Json<'_>,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<Verdict, Refusal> {
         let header = Header::read(json)?;
         let method = methods::find(&header.facade, &header.method)
@@ -75,7 +75,7 @@ impl Session {
                     Refusal::forbidden_method(method.facade, method.name).reply_to(id),
                 ));
             }
-            (Args::Credentials, path) => self.login = Login::requested(params, path, &self.rules, witness)?,
+            (Args::LoginParams, path) => self.login = Login::requested(params, path, &self.rules, observer)?,
             (Args::Ungranted(key, kind), Path::Model(model)) => {
                 for item in items(params, key)? {
                     check_item(item.fields()?, kind, model, None)?;
@@ -83,26 +83,26 @@ impl Session {
             }
             (Args::Granted(key, kind), Path::Model(model)) => {
                 let items = items(params, key)?;
-                call.passes = match self.authorise(items, kind, model, witness) {
-                    Ok(passes) => passes,
+                call.credentials = match self.authorise(items, kind, model, observer) {
+                    Ok(credentials) => credentials,
                     Err(refusal) => {
-                        witness.saw(Event::Refused(&refusal));
+                        observer.observe(Event::Refused(&refusal));
                         return Ok(Verdict::Answer(refusal.reply_to_call(id, method, items.len())));
                     }
                 };
-                let is_changed = self.rewrite(items, kind, &call.passes, now)?;
-                self.remember(&call.passes, witness)?;
+                let is_changed = self.rewrite(items, kind, &call.credentials, now)?;
+                self.remember(&call.credentials, observer)?;
                 rewritten = is_changed.then(|| format!("{json}\n"));
-                if let ([pass], true) = (&call.passes[..], self.rules.controller.renew) {
+                if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
                     let keep = |text, json: &mut Json<'_>| {
-                        Repeatable::new(text, only_item(json, key)?, kind, model, pass, self.id)
+                        Repeatable::new(text, only_item(json, key)?, kind, model, credential, self.id)
                     };
                     let repeatable = match &rewritten {
                         Some(text) => keep(text, &mut Json::parse_opening(text, &OPENING)?)?,
                         None => keep(text, json)?,
                     };
                     call.repeatable = repeatable.map(Box::new);
-                    rewritten = self.with_cached_macaroons(&mut call, now, witness)?.or(rewritten);
+                    rewritten = self.with_cached_macaroons(&mut call, now, observer)?.or(rewritten);
                 }
             }
             (_, Path::Controller) => return Err(Refusal::forbidden_method(method.facade, method.name)),
@@ -135,28 +135,29 @@ impl Session {
         items: &mut [Json<'_>],
         kind: Item,
         model: ModelUuid,
-        witness: &mut dyn Witness,
-    ) -> Result<Vec<Arc<Pass>>, Refusal> {
-        let passes = items.iter_mut().map(|item| {
+        observer: &mut dyn Observer,
+    ) -> Result<Vec<Arc<Credential>>, Refusal> {
+        let credentials = items.iter_mut().map(|item| {
             let item = item.fields()?;
             check_registered(item, kind)?;
-            let pass = grants::check(item, model, &self.rules, &self.passes, &mut self.latest, witness)?;
-            check_item(item, kind, model, Some(&pass))?;
-            Ok(pass)
+            let credential =
+                grants::check(item, model, &self.rules, &self.credentials, &mut self.latest, observer)?;
+            check_item(item, kind, model, Some(&credential))?;
+            Ok(credential)
         });
-        passes.collect()
+        credentials.collect()
     }
 
     fn rewrite(
         &self,
         items: &mut [Json<'_>],
         kind: Item,
-        passes: &[Arc<Pass>],
+        credentials: &[Arc<Credential>],
         now: SystemTime,
     ) -> Result<bool, Malformed> {
         let mut is_changed = false;
-        for (item, pass) in items.iter_mut().zip(passes) {
-            is_changed |= match (kind, pass.offer()) {
+        for (item, credential) in items.iter_mut().zip(credentials) {
+            is_changed |= match (kind, credential.offer()) {
                 (Item::Settings, Some(offer)) => workload::towards_offerer(item, &self.workload(offer, now))?,
                 (Item::Networks, Some(offer)) => {
                     workload::ingress_networks(item, &self.workload(offer, now))?
@@ -169,19 +170,21 @@ impl Session {
 
     pub(super) fn remember(
         &mut self,
-        passes: &[Arc<Pass>],
-        witness: &mut dyn Witness,
+        credentials: &[Arc<Credential>],
+        observer: &mut dyn Observer,
     ) -> Result<(), Refusal> {
-        for pass in passes {
-            if self.passes.iter().any(|known| Arc::ptr_eq(known, pass)) || self.passes.contains(pass) {
+        for credential in credentials {
+            if self.credentials.iter().any(|known| Arc::ptr_eq(known, credential))
+                || self.credentials.contains(credential)
+            {
                 continue;
             }
-            if self.passes.len() == MAX_PASSES {
-                let detail = format!("one connection may use at most {MAX_PASSES} grants");
+            if self.credentials.len() == MAX_CREDENTIALS {
+                let detail = format!("one connection may use at most {MAX_CREDENTIALS} grants");
                 return Err(Refusal::trouble("too_many_grants", detail));
             }
-            witness.saw(Event::FirstUse(pass));
-            self.passes.push(pass.clone());
+            observer.observe(Event::FirstUse(credential));
+            self.credentials.push(credential.clone());
         }
         Ok(())
     }
@@ -223,10 +226,10 @@ fn check_item(
     item: &mut Object<'_>,
     kind: Item,
     model: ModelUuid,
-    pass: Option<&Pass>,
+    credential: Option<&Credential>,
 ) -> Result<(), Refusal> {
     item.check_spelling(ITEM_FIELDS)?;
-    match (kind, pass.and_then(Pass::grant)) {
+    match (kind, credential.and_then(Credential::grant)) {
         (Item::Endpoint, Some(grant)) if !grant.endpoints.is_empty() => {
             let name = item.text("local-endpoint-name")?;
             if !grant.endpoints.iter().any(|allowed| *allowed == name) {

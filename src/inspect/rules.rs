@@ -13,7 +13,7 @@ use crate::text::excerpt;
 
 pub struct Rules {
     pub controller: Arc<config::Controller>,
-    pub front: Front,
+    pub advertised: Advertised,
     pub shared: Arc<SharedRules>,
 }
 
@@ -30,12 +30,12 @@ pub struct SharedRules {
 
 /// What consumers are told in place of a controller's addresses and CA.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Front {
+pub struct Advertised {
     pub addresses: Vec<HostPort>,
     pub ca_pem: String,
 }
 
-impl Front {
+impl Advertised {
     pub(super) fn of(controller: &config::Controller, keys: &Keys) -> Self {
         let ca_pem = controller.tls.as_ref().map_or(keys.ca_pem(), |tls| &tls.ca);
         Self { addresses: controller.advertise.clone(), ca_pem: ca_pem.to_owned() }
@@ -60,7 +60,7 @@ impl SharedRules {
 
 impl Rules {
     pub fn new(controller: Arc<config::Controller>, shared: Arc<SharedRules>) -> Self {
-        Self { front: Front::of(&controller, &shared.keys), controller, shared }
+        Self { advertised: Advertised::of(&controller, &shared.keys), controller, shared }
     }
 
     pub fn check_user(&self, user: &str) -> Result<(), Refusal> {

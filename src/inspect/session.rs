@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use super::calls::Calls;
 use super::login::Login;
 use super::methods::Reply;
-use super::{Pass, Refusal, Rules, grants, workload};
+use super::{Credential, Refusal, Rules, grants, workload};
 use crate::config::Auth;
 use crate::juju::{ModelUuid, OfferUuid, envelope};
 use crate::keys::Grant;
@@ -49,7 +49,7 @@ pub struct Session {
     findings: workload::Findings,
     pub(super) in_flight: Calls,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
-    pub(super) passes: Vec<Arc<Pass>>,
+    pub(super) credentials: Vec<Arc<Credential>>,
     pub(super) latest: Option<grants::Latest>,
     /// A relation watcher's events do not name their offer.
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
@@ -67,7 +67,7 @@ impl Session {
             id: fastrand::u64(..),
             login: Login::NotTried,
             in_flight: Calls::default(),
-            passes: Vec::new(),
+            credentials: Vec::new(),
             latest: None,
             watched_offers: BTreeMap::new(),
             owes_address_change: false,
@@ -92,7 +92,7 @@ impl Session {
 
     /// Anyone at all can get this far, so such a connection is held to the smaller limits.
     pub fn is_stranger(&self) -> bool {
-        self.passes.is_empty() && !matches!(self.login, Login::User(_))
+        self.credentials.is_empty() && !matches!(self.login, Login::User(_))
     }
 
     /// The size of the largest request allowed now, and the key that sets it.
@@ -133,8 +133,12 @@ impl Session {
             return Err(Refusal::source_not_allowed());
         }
         self.login.check_policy(new)?;
-        self.passes.iter().try_for_each(|pass| check_still_valid(pass, &old, new))?;
-        Ok(if old.front.addresses == new.front.addresses { Vec::new() } else { self.announce_addresses() })
+        self.credentials.iter().try_for_each(|credential| check_still_valid(credential, &old, new))?;
+        Ok(if old.advertised.addresses == new.advertised.addresses {
+            Vec::new()
+        } else {
+            self.announce_addresses()
+        })
     }
 
     /// Wakes the consumer's address updater, which then asks for the addresses again.
@@ -156,18 +160,18 @@ impl Session {
     }
 }
 
-fn check_still_valid(pass: &Pass, old: &Rules, new: &Rules) -> Result<(), Refusal> {
-    pass.check_policy(new)?;
+fn check_still_valid(credential: &Credential, old: &Rules, new: &Rules) -> Result<(), Refusal> {
+    credential.check_policy(new)?;
     let (was_off, is_off) = (old.controller.auth == Auth::Off, new.controller.auth == Auth::Off);
     if was_off && !is_off {
         return Err(changed("auth"));
     }
-    match pass {
-        Pass::Granted { token, .. } if !is_off && old.shared.keys != new.shared.keys => {
+    match credential {
+        Credential::Granted { token, .. } if !is_off && old.shared.keys != new.shared.keys => {
             new.shared.keys.verify::<Grant>(token.expose()).map_err(grants::invalid_grant)?;
         }
         // Only a new registration puts the grant into the relation macaroons that the consumer stores.
-        Pass::Unproven { fingerprint: Some(id), .. }
+        Credential::Ungranted { fingerprint: Some(id), .. }
             if !is_off && new.controller.admitted.contains_key(id) =>
         {
             return Err(changed("the list of admitted macaroons"));
@@ -175,7 +179,7 @@ fn check_still_valid(pass: &Pass, old: &Rules, new: &Rules) -> Result<(), Refusa
         _ => {}
     }
     // Juju sends the settings again only to a new connection.
-    match pass.offer() {
+    match credential.offer() {
         Some(offer) if old.shared.rewrites_of(offer) != new.shared.rewrites_of(offer) => {
             Err(changed("a rewrite of this offer"))
         }

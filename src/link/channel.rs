@@ -86,7 +86,7 @@ impl Channel {
         let now = Instant::now();
         let state = State {
             inbound: VecDeque::new(),
-            window: Window::new(meter.books.budget.clone(), now),
+            window: Window::new(meter.counters.budget.clone(), now),
             to_grant: 0,
             end_received: false,
             end_read: false,
@@ -168,7 +168,7 @@ impl AsyncWrite for Channel {
         state.outbound.extend_from_slice(&data[..count]);
         state.credit -= count;
         state.last_write = Instant::now();
-        self.0.meter.books.sent.fetch_add(count as u64, Relaxed);
+        self.0.meter.counters.sent.fetch_add(count as u64, Relaxed);
         wake(&mut state.pump);
         Poll::Ready(Ok(count))
     }
@@ -253,7 +253,7 @@ impl Pump {
                 Record::Data(_) if state.end_received => return Err(Malformed("data followed the end")),
                 Record::Data(data) => {
                     state.window.on_data(data.len())?;
-                    self.0.meter.books.received.fetch_add(data.len() as u64, Relaxed);
+                    self.0.meter.counters.received.fetch_add(data.len() as u64, Relaxed);
                     state.keep(data);
                     wake(&mut state.reader);
                 }

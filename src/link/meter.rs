@@ -17,7 +17,7 @@ use crate::net::Stream;
 
 /// What all the links between one site and one hub have in common.
 #[derive(Debug, Default)]
-pub struct Books {
+pub struct LinkCounters {
     pub links: AtomicU64,
     pub streams: AtomicU64,
     pub sent: AtomicU64,
@@ -25,7 +25,7 @@ pub struct Books {
     pub budget: Arc<Budget>,
 }
 
-impl Books {
+impl LinkCounters {
     pub fn totals(&self) -> Totals {
         Totals {
             links_total: self.links.load(Relaxed),
@@ -39,7 +39,7 @@ impl Books {
 /// One link's figures.
 #[derive(Debug, Default)]
 pub struct Meter {
-    pub books: Arc<Books>,
+    pub counters: Arc<LinkCounters>,
     pub round_trip: Mutex<Option<Duration>>,
     pub open_streams: AtomicU64,
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::SessionStatus;
 use super::channel::{Channel, MAX_OUTBOUND};
 use super::message::Notice;
-use super::meter::{Books, LastHeard, Meter};
+use super::meter::{LastHeard, LinkCounters, Meter};
 use crate::clock::unix_seconds;
 use crate::text::excerpt;
 
@@ -47,30 +47,35 @@ pub(super) use configured;
 /// Fits the largest data record and the few that travel with it.
 pub const MAX_FRAME: usize = MAX_OUTBOUND + 64;
 
-pub struct Session {
+pub struct LinkConnection {
     pub meter: Arc<Meter>,
     since: SystemTime,
     version: u32,
     peer_release: String,
     peer: Mutex<Option<Notice>>,
     heard: LastHeard,
-    doubted: Mutex<Option<Instant>>,
+    suspected: Mutex<Option<Instant>>,
     /// Cancelled by the first notice that says so.
     pub peer_draining: CancellationToken,
     closed: CancellationToken,
     why_closed: OnceLock<String>,
 }
 
-impl Session {
-    pub fn new(version: u32, peer_release: String, heard: LastHeard, books: Arc<Books>) -> Arc<Self> {
+impl LinkConnection {
+    pub fn new(
+        version: u32,
+        peer_release: String,
+        heard: LastHeard,
+        counters: Arc<LinkCounters>,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            meter: Arc::new(Meter { books, ..Meter::default() }),
+            meter: Arc::new(Meter { counters, ..Meter::default() }),
             since: SystemTime::now(),
             version,
             peer_release,
             peer: Mutex::new(None),
             heard,
-            doubted: Mutex::new(None),
+            suspected: Mutex::new(None),
             peer_draining: CancellationToken::new(),
             closed: CancellationToken::new(),
             why_closed: OnceLock::new(),
@@ -171,12 +176,12 @@ impl Session {
     }
 
     /// Counts the link as unresponsive until it is next heard from.
-    pub fn doubt(&self) {
-        *self.doubted.lock() = Some(Instant::now());
+    pub fn suspect(&self) {
+        *self.suspected.lock() = Some(Instant::now());
     }
 
     pub fn is_responsive(&self) -> bool {
-        self.silence() < OVERDUE && self.heard.get() > *self.doubted.lock()
+        self.silence() < OVERDUE && self.heard.get() > *self.suspected.lock()
     }
 
     pub fn is_closed(&self) -> bool {

@@ -1,8 +1,8 @@
 //! Networking that knows nothing of Juju.
 
 mod address;
-mod admission;
 pub mod connect;
+mod connections;
 pub mod copy;
 pub mod frames;
 mod listener;
@@ -12,9 +12,9 @@ mod stream;
 mod tls;
 
 pub use address::{BadAddress, Host, HostPort, Networks};
-pub use admission::{Admission, Capacity, Ticket};
 pub use connect::Proxy;
+pub use connections::{Capacity, Connections, Slot};
 pub use listener::{bind, close};
-pub use source::{Allowances, Source};
+pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};
 pub use tls::Tls;

@@ -26,13 +26,13 @@ impl From<IpAddr> for Source {
 ///
 /// Unlike the usual rate-limiting crates it can refund, which counting only failures needs.
 #[derive(Default)]
-pub struct Allowances {
+pub struct RateLimiter {
     /// When each source's allowance is whole again.
     whole_at: HashMap<Source, Instant>,
     next_sweep: Option<Instant>,
 }
 
-impl Allowances {
+impl RateLimiter {
     pub fn spend(&mut self, source: Source, per_minute: u32, now: Instant) -> bool {
         let Some(whole_at) = self.entry(source, now) else { return true };
         let after = (*whole_at).max(now) + cost(per_minute);
@@ -91,22 +91,22 @@ mod tests {
 
     #[test]
     fn an_allowance_is_spent_refunded_and_regained() {
-        let (mut allowances, now, caller) = (Allowances::default(), Instant::now(), source("192.0.2.1"));
-        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now)).count(), 20);
-        assert!(allowances.spend(source("192.0.2.2"), 20, now));
-        allowances.refund(caller, 20);
-        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now)).count(), 1);
-        assert_eq!((0..30).filter(|_| allowances.spend(caller, 20, now + MINUTE / 2)).count(), 10);
+        let (mut rate_limiters, now, caller) = (RateLimiter::default(), Instant::now(), source("192.0.2.1"));
+        assert_eq!((0..30).filter(|_| rate_limiters.spend(caller, 20, now)).count(), 20);
+        assert!(rate_limiters.spend(source("192.0.2.2"), 20, now));
+        rate_limiters.refund(caller, 20);
+        assert_eq!((0..30).filter(|_| rate_limiters.spend(caller, 20, now)).count(), 1);
+        assert_eq!((0..30).filter(|_| rate_limiters.spend(caller, 20, now + MINUTE / 2)).count(), 10);
     }
 
     #[test]
     fn sources_are_bounded_and_forgotten() {
-        let (mut allowances, now) = (Allowances::default(), Instant::now());
+        let (mut rate_limiters, now) = (RateLimiter::default(), Instant::now());
         for n in 0..MAX_SOURCES as u32 + 10 {
-            assert!(allowances.spend(IpAddr::V4(n.into()).into(), 20, now));
+            assert!(rate_limiters.spend(IpAddr::V4(n.into()).into(), 20, now));
         }
-        assert_eq!(allowances.whole_at.len(), MAX_SOURCES);
-        allowances.spend(source("192.0.2.1"), 20, now + MINUTE);
-        assert_eq!(allowances.whole_at.len(), 1);
+        assert_eq!(rate_limiters.whole_at.len(), MAX_SOURCES);
+        rate_limiters.spend(source("192.0.2.1"), 20, now + MINUTE);
+        assert_eq!(rate_limiters.whole_at.len(), 1);
     }
 }

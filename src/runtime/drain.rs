@@ -20,24 +20,25 @@ impl Gateway {
         let running = &self.0;
         running.is_draining.store(true, Relaxed);
         let _changing = running.changing.lock().await;
-        let (generation, commons) = (running.current(), &running.lasting.commons);
+        let (generation, proxy) = (running.current(), &running.process.proxy);
         let limit = generation.config.limits.drain_timeout;
         let deadline = Instant::now() + limit;
-        let had_consumers = !commons.relays.is_empty();
-        tracing::info!(connections = running.admission.open(), "draining");
+        let had_consumers = !proxy.relays.is_empty();
+        tracing::info!(connections = running.connections.open(), "draining");
 
         generation.hub.iter().for_each(|hub| hub.drain());
         generation.sites.values().for_each(|site| site.drain());
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
-        let is_service =
-            |address| matches!(generation.doors.get(&address).map(|d| &d.target), Some(Target::Service(..)));
+        let is_service = |address| {
+            matches!(generation.listeners.get(&address).map(|d| &d.target), Some(Target::Service(..)))
+        };
         running.sockets.close_where(is_service).await;
-        for tracker in [&commons.relays, &commons.requests, &running.forwards] {
+        for tracker in [&proxy.relays, &proxy.requests, &running.forwards] {
             tracker.close();
         }
         let last_words = LAST_WORDS.min(limit / 2);
         let relays = async {
-            let have_ended = timeout_at(deadline - last_words, commons.relays.wait()).await.is_ok();
+            let have_ended = timeout_at(deadline - last_words, proxy.relays.wait()).await.is_ok();
             (have_ended, Instant::now())
         };
         let forwards = timeout_at(deadline - last_words, async {
@@ -51,13 +52,13 @@ impl Gateway {
         generation.services.values().for_each(|service| service.close());
         generation.hub.iter().for_each(|hub| hub.close());
         let rest = async {
-            tokio::join!(commons.relays.wait(), running.forwards.wait());
+            tokio::join!(proxy.relays.wait(), running.forwards.wait());
             if had_consumers {
                 sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - last_words / 2)).await;
             }
             generation.sites.values().for_each(|site| site.close());
             running.sockets.close_where(|address| address != generation.config.admin_listen).await;
-            commons.requests.wait().await;
+            proxy.requests.wait().await;
             join_all(generation.sites.values().map(|site| site.flush())).await;
         };
         if timeout_at(deadline, rest).await.is_err() || !has_finished {
@@ -71,8 +72,8 @@ impl Gateway {
 impl Running {
     /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
     async fn close_site_ports(&self, generation: &Generation) {
-        let close = generation.doors.iter().map(async |(&configured, door)| {
-            let Target::SitePort { hub, site, name } = &door.target else { return };
+        let close = generation.listeners.iter().map(async |(&configured, listener)| {
+            let Target::SitePort { hub, site, name } = &listener.target else { return };
             if hub.relays_ended(site, name).await {
                 sleep(LAST_DISCHARGES).await;
             }

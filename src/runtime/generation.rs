@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::withdrawn::StoredAddresses;
-use super::{ApplyError, Lasting};
+use super::{ApplyError, ProcessState};
 use crate::config::{self, Config, Name};
 use crate::controller::upstream::{Resolver, Upstream};
 use crate::controller::{Backend, Phase, Port};
@@ -27,7 +27,7 @@ pub struct Generation {
     pub hub: Option<Arc<Hub>>,
     pub sites: BTreeMap<Name, Arc<Site>>,
     /// By the address as configured.
-    pub doors: BTreeMap<SocketAddr, Door>,
+    pub listeners: BTreeMap<SocketAddr, Listener>,
     /// What links may ask for, by link and name.
     pub linked: BTreeMap<Name, BTreeMap<Name, Target>>,
     stored: StoredAddresses,
@@ -35,7 +35,7 @@ pub struct Generation {
     rules: Arc<SharedRules>,
 }
 
-pub struct Door {
+pub struct Listener {
     pub target: Target,
     pub proxy_protocol_from: Networks,
 }
@@ -68,13 +68,13 @@ impl Generation {
         config: Config,
         keys: Keys,
         old: Option<&Self>,
-        lasting: &Lasting,
+        process: &ProcessState,
     ) -> Result<Self, ApplyError> {
         let keys = old.filter(|old| *old.keys == keys).map_or_else(|| Arc::new(keys), |old| old.keys.clone());
         let same_dns = old.filter(|old| old.config.dns_servers == config.dns_servers);
         let mut new = Self {
             resolver: same_dns.map_or_else(|| Resolver::new(&config.dns_servers), |old| old.resolver.clone()),
-            rules: SharedRules::new(&config, keys.clone(), lasting.findings.clone()),
+            rules: SharedRules::new(&config, keys.clone(), process.findings.clone()),
             capacity: Capacity {
                 total: connections_that_fit(&config, raise_open_file_limit()),
                 per_source: config.limits.max_connections_per_source,
@@ -87,18 +87,18 @@ impl Generation {
             services: BTreeMap::new(),
             hub: None,
             sites: BTreeMap::new(),
-            doors: BTreeMap::new(),
+            listeners: BTreeMap::new(),
             linked: BTreeMap::new(),
         };
-        new.add_door(new.config.admin_listen, Target::Admin, &Networks::default());
-        new.add_controllers(old, lasting)?;
-        new.add_services(old, lasting);
-        new.add_hub(old, lasting)?;
-        new.add_sites(old, lasting)?;
+        new.add_listener(new.config.admin_listen, Target::Admin, &Networks::default());
+        new.add_controllers(old, process)?;
+        new.add_services(old, process);
+        new.add_hub(old, process)?;
+        new.add_sites(old, process)?;
         Ok(new)
     }
 
-    fn add_controllers(&mut self, old: Option<&Self>, lasting: &Lasting) -> Result<(), ApplyError> {
+    fn add_controllers(&mut self, old: Option<&Self>, process: &ProcessState) -> Result<(), ApplyError> {
         let config = self.config.clone();
         let mut by_socket = BTreeMap::<SocketAddr, Vec<&config::Controller>>::new();
         for (name, controller) in &config.controllers {
@@ -120,7 +120,7 @@ impl Generation {
                     Backend::new(
                         Rules::new(controller.clone(), self.rules.clone()),
                         upstream,
-                        lasting.commons.clone(),
+                        process.proxy.clone(),
                     )
                 }
             };
@@ -129,15 +129,15 @@ impl Generation {
                 by_socket.entry(listen).or_default().push(controller);
             }
             if !controller.entrances.links.is_empty() {
-                let target = self.port(name.clone(), &[controller], lasting)?;
+                let target = self.port(name.clone(), &[controller], process)?;
                 self.add_linked(name, &controller.entrances, &target);
             }
         }
         for (listen, controllers) in by_socket {
             let label =
                 if let [only] = controllers[..] { only.name.clone() } else { listen.to_string().into() };
-            let target = self.port(label, &controllers, lasting)?;
-            self.add_door(listen, target, &controllers[0].entrances.proxy_protocol_from);
+            let target = self.port(label, &controllers, process)?;
+            self.add_listener(listen, target, &controllers[0].entrances.proxy_protocol_from);
         }
         Ok(())
     }
@@ -146,7 +146,7 @@ impl Generation {
         &self,
         label: Name,
         controllers: &[&config::Controller],
-        lasting: &Lasting,
+        process: &ProcessState,
     ) -> Result<Target, ApplyError> {
         let addresses = controllers.iter().flat_map(|controller| controller.public_addresses());
         let names: Vec<Host> = addresses.map(|address| address.host.clone()).collect();
@@ -157,51 +157,50 @@ impl Generation {
         let backends = controllers.iter().map(|controller| {
             (self.backends[&controller.name].clone(), controller.public_addresses().cloned().collect())
         });
-        let port = Port::new(label, tls, backends.collect(), self.config.limits, lasting.commons.clone());
+        let port = Port::new(label, tls, backends.collect(), self.config.limits, process.proxy.clone());
         Ok(Target::Controllers(port))
     }
 
-    fn add_services(&mut self, old: Option<&Self>, lasting: &Lasting) {
+    fn add_services(&mut self, old: Option<&Self>, process: &ProcessState) {
         for (name, config) in &self.config.clone().services {
             let service = old.and_then(|old| old.services.get(name)).cloned().unwrap_or_else(|| {
-                let refusals = lasting.commons.refusals.clone();
+                let refusals = process.proxy.refusals.clone();
                 Service::start(config.clone(), self.config.health, self.resolver.clone(), refusals)
             });
             let target = Target::Service(config.clone(), service.clone());
             self.add_linked(name, &config.entrances, &target);
             if let Some(listen) = config.entrances.listen {
-                self.add_door(listen, target, &config.entrances.proxy_protocol_from);
+                self.add_listener(listen, target, &config.entrances.proxy_protocol_from);
             }
             self.services.insert(name.clone(), service);
         }
     }
 
-    fn add_hub(&mut self, old: Option<&Self>, lasting: &Lasting) -> Result<(), ApplyError> {
+    fn add_hub(&mut self, old: Option<&Self>, process: &ProcessState) -> Result<(), ApplyError> {
         let Some(config) = self.config.hub.clone() else { return Ok(()) };
         // Made even if the old one is kept, so that `take_over_from` cannot fail on it.
-        let (revoked, refusals) = (self.config.revoked_ids.clone(), lasting.commons.refusals.clone());
+        let (revoked, refusals) = (self.config.revoked_ids.clone(), process.proxy.refusals.clone());
         let fresh = Hub::new(config.clone(), self.keys.clone(), revoked, refusals)?;
         let hub = old.and_then(|old| old.hub.clone()).unwrap_or(fresh);
-        self.add_door(config.listen, Target::Hub(hub.clone()), &config.proxy_protocol_from);
+        self.add_listener(config.listen, Target::Hub(hub.clone()), &config.proxy_protocol_from);
         for (site, ports) in &config.sites {
             for (name, &listen) in ports {
                 let target = Target::SitePort { hub: hub.clone(), site: site.clone(), name: name.clone() };
-                self.add_door(listen, target, &config.proxy_protocol_from);
+                self.add_listener(listen, target, &config.proxy_protocol_from);
             }
         }
         self.hub = Some(hub);
         Ok(())
     }
 
-    fn add_sites(&mut self, old: Option<&Self>, lasting: &Lasting) -> Result<(), ApplyError> {
+    fn add_sites(&mut self, old: Option<&Self>, process: &ProcessState) -> Result<(), ApplyError> {
         for (name, link) in &self.config.links {
             let unchanged =
                 old.filter(|old| old.config.links.get(name) == Some(link) && old.resolver == self.resolver);
             let site = match unchanged.and_then(|old| old.sites.get(name)) {
                 Some(kept) => kept.clone(),
                 None => {
-                    let (refusals, deliver) =
-                        (lasting.commons.refusals.clone(), lasting.arrivals.deliverer());
+                    let (refusals, deliver) = (process.proxy.refusals.clone(), process.accept.deliverer());
                     Arc::new(Site::start(link.clone(), self.resolver.clone(), refusals, deliver)?)
                 }
             };
@@ -210,8 +209,8 @@ impl Generation {
         Ok(())
     }
 
-    fn add_door(&mut self, listen: SocketAddr, target: Target, proxy_protocol_from: &Networks) {
-        self.doors.insert(listen, Door { target, proxy_protocol_from: proxy_protocol_from.clone() });
+    fn add_listener(&mut self, listen: SocketAddr, target: Target, proxy_protocol_from: &Networks) {
+        self.listeners.insert(listen, Listener { target, proxy_protocol_from: proxy_protocol_from.clone() });
     }
 
     fn add_linked(&mut self, name: &Name, entrances: &config::Entrances, target: &Target) {

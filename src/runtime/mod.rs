@@ -1,6 +1,6 @@
 //! Wiring: start, reload and drain.
 
-mod arrivals;
+mod accept;
 mod drain;
 mod generation;
 mod sockets;
@@ -22,12 +22,12 @@ use tokio_util::task::TaskTracker;
 use self::generation::Generation;
 use self::sockets::Sockets;
 use crate::config::{self, Config};
-use crate::controller::Commons;
+use crate::controller::ProxyShared;
 use crate::inspect::workload::Findings;
 use crate::keys::tls::TlsError;
 use crate::keys::{Keys, KeysError};
-use crate::net::Admission;
-use crate::status::{ReloadStatus, Source, Status};
+use crate::net::Connections;
+use crate::status::{ReloadStatus, Status, StatusProvider};
 
 /// Admin connections are counted apart, so that health checks are answered when the gateway is full.
 const MAX_ADMIN_CONNECTIONS: usize = 64;
@@ -36,7 +36,7 @@ const MAX_ADMIN_CONNECTIONS: usize = 64;
 #[derive(Debug, thiserror::Error)]
 pub enum ApplyError {
     #[error(transparent)]
-    Config(#[from] config::Invalid),
+    Config(#[from] config::ConfigError),
     #[error(transparent)]
     Keys(#[from] KeysError),
     #[error(transparent)]
@@ -57,55 +57,55 @@ pub struct Gateway(Arc<Running>);
 struct Running {
     path: PathBuf,
     started: SystemTime,
-    lasting: Arc<Lasting>,
+    process: Arc<ProcessState>,
     current: RwLock<Arc<Generation>>,
     sockets: Sockets,
     /// Held for the whole of a reload or a drain.
     changing: Arc<tokio::sync::Mutex<()>>,
     reloads: Mutex<ReloadStatus>,
     is_draining: AtomicBool,
-    admission: Admission,
+    connections: Connections,
     admin_places: Arc<Semaphore>,
     /// Connections to services and to a hub's ports.
     forwards: TaskTracker,
 }
 
 /// What every generation shares.
-struct Lasting {
-    commons: Arc<Commons>,
+struct ProcessState {
+    proxy: Arc<ProxyShared>,
     findings: Findings,
-    arrivals: arrivals::FromLinks,
+    accept: accept::FromLinks,
 }
 
 impl Gateway {
     pub async fn start(path: &Path) -> Result<Self, ApplyError> {
-        let lasting = Arc::new(Lasting {
-            commons: Arc::default(),
+        let process = Arc::new(ProcessState {
+            proxy: Arc::default(),
             findings: Findings::default(),
-            arrivals: Default::default(),
+            accept: Default::default(),
         });
-        let (file, shared) = (path.to_owned(), lasting.clone());
+        let (file, shared) = (path.to_owned(), process.clone());
         let first = blocking(move || {
             let (config, keys) = load(&file)?;
             Generation::prepare(config, keys, None, &shared)
         })
         .await?;
         let sockets = Sockets::default();
-        let opened = sockets.open(&first.doors).await?;
+        let opened = sockets.open(&first.listeners).await?;
         let running = Arc::new(Running {
             path: path.to_owned(),
             started: SystemTime::now(),
-            lasting,
+            process,
             current: RwLock::new(Arc::new(first)),
             sockets,
             changing: Arc::default(),
             reloads: Mutex::default(),
             is_draining: AtomicBool::new(false),
-            admission: Admission::default(),
+            connections: Connections::default(),
             admin_places: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
             forwards: TaskTracker::new(),
         });
-        running.lasting.arrivals.deliver_to(&running);
+        running.process.accept.deliver_to(&running);
         running.current().log_warnings(None);
         running.sockets.serve(opened, &running);
         Ok(Self(running))
@@ -140,7 +140,7 @@ impl Running {
         let changing = self.changing.clone().lock_owned().await;
         let running = self.clone();
         let Some(new) = blocking(move || running.prepare()).await? else { return Ok(()) };
-        let opened = self.sockets.open(&new.doors).await;
+        let opened = self.sockets.open(&new.listeners).await;
         let opened = opened.inspect_err(|_| self.sockets.resume(self))?;
 
         let running = self.clone();
@@ -171,7 +171,7 @@ impl Running {
         if config == *old.config && keys == *old.keys {
             return Ok(None);
         }
-        Ok(Some(Arc::new(Generation::prepare(config, keys, Some(&old), &self.lasting)?)))
+        Ok(Some(Arc::new(Generation::prepare(config, keys, Some(&old), &self.process)?)))
     }
 }
 

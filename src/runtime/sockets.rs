@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::generation::Door;
+use super::generation::Listener;
 use super::{ApplyError, Running};
 use crate::net;
 use crate::telemetry::Reason;
@@ -34,22 +34,22 @@ pub struct Opened(Vec<(SocketAddr, TcpListener)>);
 
 impl Sockets {
     pub fn bound(&self, configured: SocketAddr) -> Option<SocketAddr> {
-        self.0.lock().get(&configured).map(|socket| socket.bound)
+        self.0.lock().get(&configured).map(|stream| stream.bound)
     }
 
     /// Binds what is missing. After an error, [`Sockets::resume`] undoes it.
-    pub async fn open(&self, doors: &BTreeMap<SocketAddr, Door>) -> Result<Opened, ApplyError> {
+    pub async fn open(&self, listeners: &BTreeMap<SocketAddr, Listener>) -> Result<Opened, ApplyError> {
         let mut opened = Vec::new();
-        for (&address, door) in doors.iter().filter(|(address, _)| self.bound(**address).is_none()) {
-            let mut listener = net::bind(address);
+        for (&address, listener) in listeners.iter().filter(|(address, _)| self.bound(**address).is_none()) {
+            let mut socket = net::bind(address);
             // Between a wildcard and a single address of one port, our own old socket is in the way.
-            if listener.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
-                self.close_where(|old| old.port() == address.port() && !doors.contains_key(&old)).await;
-                listener = net::bind(address);
+            if socket.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
+                self.close_where(|old| old.port() == address.port() && !listeners.contains_key(&old)).await;
+                socket = net::bind(address);
             }
-            let (kind, name) = door.target.role();
+            let (kind, name) = listener.target.role();
             let role = if kind == name { format!("the {kind}") } else { format!("{kind} {name}") };
-            opened.push((address, listener.map_err(|cause| ApplyError::Listen { address, role, cause })?));
+            opened.push((address, socket.map_err(|cause| ApplyError::Listen { address, role, cause })?));
         }
         Ok(Opened(opened))
     }
@@ -57,15 +57,17 @@ impl Sockets {
     /// Starts accepting on the new sockets, and closes those that the current generation has no use for.
     pub fn serve(&self, opened: Opened, running: &Arc<Running>) {
         let (generation, mut sockets) = (running.current(), self.0.lock());
-        sockets.retain(|address, _| generation.doors.contains_key(address));
-        for (configured, listener) in opened.0 {
-            let bound = listener.local_addr().unwrap_or(configured);
-            if let Some((role, name)) = generation.doors.get(&configured).map(|door| door.target.role()) {
+        sockets.retain(|address, _| generation.listeners.contains_key(address));
+        for (configured, socket) in opened.0 {
+            let bound = socket.local_addr().unwrap_or(configured);
+            if let Some((role, name)) =
+                generation.listeners.get(&configured).map(|listener| listener.target.role())
+            {
                 tracing::info!(role, name, %configured, address = %bound, "listening");
             }
             let closing = CancellationToken::new();
             let accepting =
-                tokio::spawn(accept(listener, configured, Arc::downgrade(running), closing.clone()));
+                tokio::spawn(accept(socket, configured, Arc::downgrade(running), closing.clone()));
             sockets
                 .insert(configured, Socket { bound, closing, accepting: AbortOnDropHandle::new(accepting) });
         }
@@ -74,51 +76,51 @@ impl Sockets {
     /// Opens again what a failed [`Sockets::open`] closed.
     pub fn resume(&self, running: &Arc<Running>) {
         let generation = running.current();
-        let missing = generation.doors.keys().filter(|address| self.bound(**address).is_none());
+        let missing = generation.listeners.keys().filter(|address| self.bound(**address).is_none());
         let reopened = missing.filter_map(|&address| {
-            let listener = net::bind(address)
+            let socket = net::bind(address)
                 .inspect_err(|error| tracing::error!(%address, %error, "cannot listen again"));
-            Some((address, listener.ok()?))
+            Some((address, socket.ok()?))
         });
         self.serve(Opened(reopened.collect()), running);
     }
 
     pub async fn close_where(&self, is_chosen: impl Fn(SocketAddr) -> bool) {
         let closed: Vec<_> = self.0.lock().extract_if(.., |address, _| is_chosen(*address)).collect();
-        for (_, socket) in closed {
-            socket.closing.cancel();
-            let _ = socket.accepting.await;
+        for (_, stream) in closed {
+            stream.closing.cancel();
+            let _ = stream.accepting.await;
         }
     }
 }
 
 async fn accept(
-    listener: TcpListener,
+    socket: TcpListener,
     configured: SocketAddr,
     running: Weak<Running>,
     closing: CancellationToken,
 ) {
-    while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
+    while let Some(accepted) = closing.run_until_cancelled(socket.accept()).await {
         let Some(running) = running.upgrade() else { return };
         match accepted {
-            Ok((socket, peer)) => running.arrive_by_socket(configured, socket, peer),
+            Ok((stream, peer)) => running.accept_from_socket(configured, stream, peer),
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 let detail = format!("cannot accept a connection: {error}");
-                running.lasting.commons.refusals.record(
+                running.process.proxy.refusals.record(
                     &configured.to_string(),
                     Reason("accept_failed"),
                     None,
                     &detail,
                 );
-                running.admission.evict_one();
+                running.connections.evict_one();
                 tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
             }
         }
     }
     let Some(running) = running.upgrade() else { return };
-    for (socket, peer) in net::close(listener) {
-        running.clone().arrive_by_socket(configured, socket, peer);
+    for (stream, peer) in net::close(socket) {
+        running.clone().accept_from_socket(configured, stream, peer);
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::{ApplyError, Running};
 use crate::config::Config;
 use crate::keys::Keys;
-use crate::status::{ControllerStatus, ListenerStatus, Source, Status};
+use crate::status::{ControllerStatus, ListenerStatus, Status, StatusProvider};
 
 impl Running {
     pub(super) fn record_reload(&self, outcome: &Result<(), ApplyError>) {
@@ -22,11 +22,11 @@ impl Running {
     }
 }
 
-impl Source for Running {
+impl StatusProvider for Running {
     fn status(&self) -> Status {
         let generation = self.current();
-        let listeners = generation.doors.iter().filter_map(|(&configured, door)| {
-            let (role, name) = door.target.role();
+        let listeners = generation.listeners.iter().filter_map(|(&configured, listener)| {
+            let (role, name) = listener.target.role();
             Some(ListenerStatus {
                 role: role.into(),
                 name: name.into(),
@@ -46,8 +46,8 @@ impl Source for Running {
             services: generation.services.values().map(|service| service.status()).collect(),
             links: generation.sites.values().map(|site| site.status()).collect(),
             hub: generation.hub.as_ref().map(|hub| hub.status()),
-            findings: self.lasting.findings.status(SystemTime::now()),
-            ..Status::new(&generation.config, &generation.keys, self.started, &self.lasting.commons.refusals)
+            findings: self.process.findings.status(SystemTime::now()),
+            ..Status::new(&generation.config, &generation.keys, self.started, &self.process.proxy.refusals)
         }
     }
 

@@ -34,7 +34,7 @@ async fn exchange(offerer: &Offerer, relation: &Relation, word: &str) {
     relation.edit(|data| data.set("word", word));
     until("the offerer's data", || relation.view().data.get("word") == Some(word)).await;
     let arrived = |joined: &Joined| joined.data.get("word") == Some(word);
-    until("the consumer's data", || offerer.books().relations.get(relation.token()).is_some_and(arrived))
+    until("the consumer's data", || offerer.history().relations.get(relation.token()).is_some_and(arrived))
         .await;
 }
 
@@ -73,7 +73,7 @@ async fn an_expired_offer_macaroon_crosses_over_to_relation_calls() {
     exchange(&offerer, &consumer.consume(&details).unwrap().relate(Data::default()), "renewed").await;
 
     let levels: Vec<bool> =
-        (offerer.books().calls_named("CrossModelRelations.WatchRelationsSuspendedStatus").iter())
+        (offerer.history().calls_named("CrossModelRelations.WatchRelationsSuspendedStatus").iter())
             .map(|call| call.text.contains("declared relation-key"))
             .collect();
     assert_eq!(levels, [false, true]);

@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::keys::Keys;
 
 /// What the routes need of a running gateway. All but `status` are cheap.
-pub trait Source: Send + Sync {
+pub trait StatusProvider: Send + Sync {
     fn status(&self) -> Status;
     /// Listening and not draining, whatever the controllers' health.
     fn is_ready(&self) -> bool;

@@ -1,7 +1,7 @@
 //! The status as one page, with no script and nothing to fetch.
 
 mod diagram;
-mod lanes;
+mod topology;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
@@ -56,7 +56,7 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                 main {
                     @for problem in status.problems() { p.notice.bad { (printable_lines(&problem, "\n")) } }
                     @for caution in status.cautions() { p.notice.doubtful { (printable_lines(&caution, "\n")) } }
-                    (diagram::render(lanes::of(status)))
+                    (diagram::render(topology::of(status)))
                     @for section in report::sections(status) { (table(&section)) }
                 }
             }

@@ -17,7 +17,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 
-use super::{Source, access, metrics, page};
+use super::{StatusProvider, access, metrics, page};
 use crate::net::Stream;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,12 +26,12 @@ const MAX_HEADER_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 struct Caller {
-    source: Arc<dyn Source>,
+    source: Arc<dyn StatusProvider>,
     on_loopback: bool,
 }
 
 /// Answers one request and closes, so that no caller can hold a connection for long.
-pub async fn serve(stream: Stream, peer: SocketAddr, source: Arc<dyn Source>) {
+pub async fn serve(stream: Stream, peer: SocketAddr, source: Arc<dyn StatusProvider>) {
     // The peer counts too: it may have connected just before a reload moved the listener to loopback.
     let on_loopback = [source.config().admin_listen.ip(), peer.ip()].into_iter().all(access::is_loopback);
     let service = TowerToHyperService::new(router(Caller { source, on_loopback }));

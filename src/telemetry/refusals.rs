@@ -40,10 +40,10 @@ pub struct RefusalCount {
 }
 
 #[derive(Clone, Default)]
-pub struct Refusals(Arc<Mutex<Books>>);
+pub struct Refusals(Arc<Mutex<RefusalLog>>);
 
 #[derive(Default)]
-struct Books {
+struct RefusalLog {
     tallies: BTreeMap<(String, Reason), Tally>,
     recent: VecDeque<RecentRefusal>,
 }
@@ -52,9 +52,9 @@ impl Refusals {
     /// `at` is a name from the configuration. `detail` may quote a peer, but never a secret.
     pub fn record(&self, at: &str, reason: Reason, source: Option<IpAddr>, detail: &str) {
         let detail = excerpt(detail, 400);
-        let mut books = self.0.lock();
-        let line = books.tallies.entry((at.to_owned(), reason)).or_default().count(Instant::now());
-        books.remember(RecentRefusal {
+        let mut log = self.0.lock();
+        let line = log.tallies.entry((at.to_owned(), reason)).or_default().count(Instant::now());
+        log.remember(RecentRefusal {
             last_seen: unix_seconds(SystemTime::now()),
             count: 1,
             at: at.to_owned(),
@@ -62,7 +62,7 @@ impl Refusals {
             source,
             detail: detail.clone(),
         });
-        drop(books);
+        drop(log);
         if let Some(unlogged) = line {
             let (source, unlogged) =
                 (source.map(tracing::field::display), (unlogged > 0).then_some(unlogged));
@@ -76,8 +76,8 @@ impl Refusals {
     }
 
     pub fn counts(&self) -> Vec<RefusalCount> {
-        let books = self.0.lock();
-        let counts = books.tallies.iter().map(|((at, reason), tally)| RefusalCount {
+        let log = self.0.lock();
+        let counts = log.tallies.iter().map(|((at, reason), tally)| RefusalCount {
             at: at.clone(),
             reason: reason.0.to_owned(),
             count: tally.total,
@@ -86,7 +86,7 @@ impl Refusals {
     }
 }
 
-impl Books {
+impl RefusalLog {
     /// Repeats share one entry, so that one noisy caller does not push the others out.
     fn remember(&mut self, mut new: RecentRefusal) {
         let same = |old: &RecentRefusal| {

@@ -54,7 +54,7 @@ async fn a_node_that_joins_is_learned_and_serves_alone_after_a_restart() {
     let verdicts: Vec<_> = candidates(&known).map(|found| found["reason"].as_str().unwrap()).collect();
     assert_eq!(verdicts, ["configured", "learned and not public", "cluster-internal name"]);
 
-    until("the watcher", || !scene.offerer.books().calls_named("NotifyWatcher.Next").is_empty()).await;
+    until("the watcher", || !scene.offerer.history().calls_named("NotifyWatcher.Next").is_empty()).await;
     scene.offerer.edit(|world| world.addresses.push(vec![second.clone()]));
     let (folder, cache) = (scene.gateway.folder.clone(), cache_of(&scene.offerer));
     until("the cache", || folder.path(&cache).exists() && folder.read(&cache).contains(&second)).await;
@@ -157,7 +157,7 @@ async fn a_proxy_resolves_what_the_gateway_cannot_and_its_refusals_are_its_own()
     let details = scene.grant().await;
     scene.offerer.expire_macaroons();
     relate(&scene.offerer, &scene.consumer, &details).await;
-    assert!(scene.offerer.books().discharges > 0);
+    assert!(scene.offerer.history().discharges > 0);
     let seen = format!("{:?}{}", scene.gateway.log(), scene.gateway.status().await);
     assert!(!seen.contains("p@ss") && !seen.contains("p%40ss"));
 }
@@ -178,7 +178,7 @@ async fn a_discharge_moves_on_from_a_node_that_still_counts_as_healthy() {
         scene.offerer.expire_macaroons();
         scene.watch_offer(&details["macaroon"]).await.unwrap();
         let nodes: Vec<usize> =
-            scene.offerer.books().calls_named("POST").iter().map(|call| call.node).collect();
+            scene.offerer.history().calls_named("POST").iter().map(|call| call.node).collect();
         assert_eq!(nodes, [1]);
         let after = upstream(&scene.gateway, "the status", both).await;
         assert_eq!(after["best"], scene.offerer.address(0).to_string());

@@ -42,7 +42,7 @@ async fn absent_keys_are_a_warning_and_damaged_ones_a_mistake() {
     folder.write("keys/ca.key", "half a key");
     let output = folder.run(&["check"]).await;
     assert!(output.code == Some(2) && output.stderr.contains("keys_dir: keys/ca.key"), "{output:?}");
-    assert!(offerer.books().calls.is_empty(), "check dialled the controller");
+    assert!(offerer.history().calls.is_empty(), "check dialled the controller");
 }
 
 #[tokio::test]

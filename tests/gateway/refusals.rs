@@ -72,7 +72,7 @@ impl Trial {
         let Scene { offerer, gateway, consumer } = &self.scene;
         exchange(offerer, &self.bystander, "undisturbed").await;
         assert_eq!(consumer.counts(), Counts { logins: 1, ..Counts::default() });
-        let arrived = offerer.books().calls.iter().find(|call| format!("{call:?}").contains(MARK)).cloned();
+        let arrived = offerer.history().calls.iter().find(|call| format!("{call:?}").contains(MARK)).cloned();
         assert!(arrived.is_none(), "{arrived:?}");
 
         until("the log", || gateway.logged("refused").len() >= self.reasons.len()).await;

@@ -21,7 +21,7 @@ async fn data_passes_unchanged_in_every_release() {
         let (_, relation) = scene.relate().await;
         exchange(&scene.offerer, &relation, &"<é & \"long\">\n".repeat(20_000)).await;
         assert_eq!(relation.view().data, scene.offer().data, "{release:?}");
-        assert_eq!(scene.offerer.books().relations[relation.token()].user, "alice");
+        assert_eq!(scene.offerer.history().relations[relation.token()].user, "alice");
         assert_eq!(scene.consumer.counts(), Counts { logins: 1, ..Counts::default() }, "{release:?}");
         assert_eq!(scene.gateway.logged("refused"), [] as [serde_json::Value; 0]);
     }
@@ -31,7 +31,7 @@ async fn data_passes_unchanged_in_every_release() {
 async fn the_consumer_never_learns_the_controllers_addresses_or_ca() {
     let scene = Scene::start("").await;
     let (saas, relation) = scene.relate().await;
-    let asked = || scene.offerer.books().calls_named("CrossController.ControllerInfo").len();
+    let asked = || scene.offerer.history().calls_named("CrossController.ControllerInfo").len();
     until("the updater", || asked() > 0).await;
     let before = asked();
     scene.offerer.edit(|world| world.addresses = vec![vec!["10.10.0.9:17070".into()]]);
@@ -60,13 +60,13 @@ async fn outlive_macaroons(renew: bool) {
     scene.offerer.expire_macaroons();
     let (_, relation) = relate(&scene.offerer, &scene.consumer, &details).await;
     for round in 0..3 {
-        let before = scene.offerer.books().discharges;
+        let before = scene.offerer.history().discharges;
         scene.offerer.expire_macaroons();
         exchange(&scene.offerer, &relation, &format!("round {round}")).await;
-        assert!(scene.offerer.books().discharges > before);
+        assert!(scene.offerer.history().discharges > before);
         assert_eq!(
             scene.consumer.counts().discharges,
-            if renew { 0 } else { scene.offerer.books().discharges }
+            if renew { 0 } else { scene.offerer.history().discharges }
         );
     }
     assert!(grant_in(&details["macaroon"]).is_some());
@@ -81,10 +81,10 @@ async fn the_firewaller_renews_with_v1_and_v2_macaroons() {
     let (_, relation) = scene.relate().await;
     scene.offerer.expire_macaroons();
     relation.publish_ingress(&["192.168.0.7/32"]).await.unwrap();
-    assert_eq!(scene.offerer.books().relations[relation.token()].ingress, ["192.168.0.7/32"]);
+    assert_eq!(scene.offerer.history().relations[relation.token()].ingress, ["192.168.0.7/32"]);
 
     assert_eq!(relation.read_egress().await.unwrap(), scene.offer().egress);
-    let calls = scene.offerer.books().calls_named("CrossModelRelations.WatchEgressAddressesForRelations");
+    let calls = scene.offerer.history().calls_named("CrossModelRelations.WatchEgressAddressesForRelations");
     let is_stamped_v1: Vec<_> =
         calls.iter().map(|call| call.text.contains(r#""cid":"declared cmr-gateway-"#)).collect();
     assert_eq!(is_stamped_v1, [false, true]);

@@ -123,8 +123,10 @@ async fn a_new_signing_key_is_noticed() {
 async fn a_changed_advertise_reaches_connected_consumers() {
     let scene = Scene::start("").await;
     let ((saas, relation), gateway) = (scene.relate().await, &scene.gateway);
-    until("the updater", || !scene.offerer.books().calls_named("CrossController.ControllerInfo").is_empty())
-        .await;
+    until("the updater", || {
+        !scene.offerer.history().calls_named("CrossController.ControllerInfo").is_empty()
+    })
+    .await;
     gateway.routes.add("new.test:17070", gateway.bound("127.0.0.1:0").unwrap());
     gateway.folder.edit(|config| {
         config["controllers"]["prod"]["advertise"] = "new.test:17070".into();

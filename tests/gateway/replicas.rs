@@ -78,8 +78,10 @@ async fn a_drain_stops_readiness_then_calls_then_discharges() {
         watch_offer(&offerer, json!([details["macaroon"]])),
     );
     let stop = async {
-        until("the call", || offerer.books().calls_named("CrossModelRelations.WatchOfferStatus").len() == 2)
-            .await;
+        until("the call", || {
+            offerer.history().calls_named("CrossModelRelations.WatchOfferStatus").len() == 2
+        })
+        .await;
         gateway.signal(Signal::TERM);
         gateway.await_route("/readyz", 503).await;
         until("the idle connection to close", || !idle.is_open()).await;

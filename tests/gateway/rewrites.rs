@@ -36,7 +36,7 @@ async fn kinds(scene: &Scene) -> Vec<String> {
 
 async fn egress_becomes(scene: &Scene, relation: &Relation, unit: u64, expected: &str) {
     let arrived = |joined: &Joined| joined.data.get_unit(unit, "egress-subnets") == Some(expected);
-    until(expected, || scene.offerer.books().relations.get(relation.token()).is_some_and(arrived)).await;
+    until(expected, || scene.offerer.history().relations.get(relation.token()).is_some_and(arrived)).await;
 }
 
 #[tokio::test]
@@ -75,7 +75,7 @@ async fn a_late_or_changed_egress_address_joins_the_rules() {
         egress_becomes(&scene, &relation, 1, &format!("{own},10.1.0.7/32,127.0.0.1/32")).await;
     }
     relation.publish_ingress(&["10.1.0.7/32"]).await.unwrap();
-    assert_eq!(scene.offerer.books().relations[relation.token()].ingress, ["10.1.0.7/32", "127.0.0.1/32"]);
+    assert_eq!(scene.offerer.history().relations[relation.token()].ingress, ["10.1.0.7/32", "127.0.0.1/32"]);
 }
 
 #[tokio::test]

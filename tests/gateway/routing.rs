@@ -17,9 +17,9 @@ async fn controllers_share_a_port_or_have_their_own() {
         // A discharge request has only its Host to say where it belongs.
         offerer.expire_macaroons();
         relate(offerer, &consumer, &details).await;
-        let books = offerer.books();
+        let history = offerer.history();
         assert_eq!(
-            (books.relations.len(), &books.calls_named("POST")[0].host),
+            (history.relations.len(), &history.calls_named("POST")[0].host),
             (1, &format!("{name}.test:17070"))
         );
     }
@@ -61,7 +61,7 @@ async fn a_controller_with_another_ca_is_never_spoken_to() {
     let gateway = Gateway::start(&table).await;
     let refused = gateway.remote("prod").open("/api").await.err().unwrap();
     assert!(refused.message.starts_with("HTTP 503"), "{refused}");
-    assert!(offerer.books().calls.is_empty());
+    assert!(offerer.history().calls.is_empty());
 }
 
 #[tokio::test]

@@ -64,6 +64,6 @@ async fn offers_are_listed_without_subnets_and_nothing_can_be_written() {
     }
     for (facade, method) in [("ApplicationOffers", "DestroyOffers"), ("Controller", "ControllerConfig")] {
         assert_eq!(admin.call(facade, method, json!({})).await.unwrap_err().code, Fault::UNAUTHORIZED);
-        assert!(scene.offerer.books().calls_named(&format!("{facade}.{method}")).is_empty());
+        assert!(scene.offerer.history().calls_named(&format!("{facade}.{method}")).is_empty());
     }
 }

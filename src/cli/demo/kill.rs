@@ -23,9 +23,10 @@ impl Demo {
         let routes = Routes::default();
         routes.add(GATEWAY_ADDRESS, port.address());
         let consumer = Consumer::new(routes, RESTART_DELAY);
-        let details = self.front.user("alice", "alice-password").await?.consume_details(OFFER_URL).await?;
+        let details =
+            self.advertised.user("alice", "alice-password").await?.consume_details(OFFER_URL).await?;
         let relation = consumer.consume(&details)?.relate(Data::of_unit_at("192.168.0.8"));
-        until("the discharge request", || self.offerer.books().held_discharges > 0).await?;
+        until("the discharge request", || self.offerer.history().held_discharges > 0).await?;
         println!(
             "  A second consumer relates through a replica. The controller holds the replica's request to"
         );

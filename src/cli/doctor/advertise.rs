@@ -20,7 +20,7 @@ use crate::net::{Host, HostPort, Stream, Tls, connect};
 use crate::secret::Secret;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Advertised {
+pub struct AdvertiseCheck {
     /// `controller`, `service` or `hub`.
     pub kind: &'static str,
     /// Empty for the hub.
@@ -59,7 +59,7 @@ impl Outcome {
     }
 }
 
-pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Advertised> {
+pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver) -> Vec<AdvertiseCheck> {
     let controllers = config.controllers.values().flat_map(|controller| {
         controller
             .advertise
@@ -82,15 +82,20 @@ pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver
         join_all(visits).await;
         rows
     });
-    let mut rows: Vec<Advertised> = checks.buffered(AT_ONCE).concat().await;
+    let mut rows: Vec<AdvertiseCheck> = checks.buffered(AT_ONCE).concat().await;
     if let Some(hub) = &config.hub {
         rows.extend(check_hub(hub, keys, resolver).await);
     }
     rows
 }
 
-async fn resolve(kind: &'static str, name: &str, address: &HostPort, resolver: &Resolver) -> Vec<Advertised> {
-    let row = |ip, outcome, detail| Advertised {
+async fn resolve(
+    kind: &'static str,
+    name: &str,
+    address: &HostPort,
+    resolver: &Resolver,
+) -> Vec<AdvertiseCheck> {
+    let row = |ip, outcome, detail| AdvertiseCheck {
         kind,
         name: name.into(),
         address: address.clone(),
@@ -173,7 +178,7 @@ async fn visit(
 }
 
 /// Asks as one of the hub's sites would, with a token that is used for this alone.
-async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Advertised> {
+async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<AdvertiseCheck> {
     let as_site = async {
         let (keys, site) = (keys?, hub.sites.keys().next()?.clone());
         let token = Secret::new(keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()?);
@@ -198,7 +203,7 @@ async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<A
         };
         let ip = if let Host::Ip(ip) = found.address.host { Some(ip) } else { None };
         let detail = failure.map(|failure| failure.error);
-        Advertised { kind: "hub", name: String::new(), address: found.hub, ip, outcome, detail }
+        AdvertiseCheck { kind: "hub", name: String::new(), address: found.hub, ip, outcome, detail }
     };
     found.into_iter().map(row).collect()
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::advertise::{Advertised, Outcome};
+use super::advertise::{AdvertiseCheck, Outcome};
 use crate::cli::status::Answer;
 use crate::config::{Config, Controller};
 use crate::controller::UnadmittedStatus;
@@ -28,7 +28,7 @@ pub struct Report {
     pub controllers: Vec<ControllerReport>,
     pub links: Vec<LinkReport>,
     pub services: Vec<ServiceReport>,
-    pub advertised: Vec<Advertised>,
+    pub advertised: Vec<AdvertiseCheck>,
     pub certificates: Vec<CertificateStatus>,
     pub gateways: Vec<GatewayReport>,
 }
@@ -228,7 +228,7 @@ impl Report {
 
     fn judge_advertised(&mut self) {
         let is_running = self.gateways.iter().any(|gateway| gateway.running);
-        for Advertised { address, outcome, .. } in &self.advertised {
+        for AdvertiseCheck { address, outcome, .. } in &self.advertised {
             let (list, remedy) = match outcome {
                 Outcome::Reached | Outcome::Resolved => continue,
                 Outcome::Elsewhere => (

@@ -24,7 +24,7 @@ fn every_example_loads_without_a_warning() {
     for example in examples {
         let name = example.file_name().unwrap();
         let config = parse(&fs::read_to_string(&example).unwrap(), &dir.path().join(name));
-        assert_eq!(config.unwrap_or_else(|invalid| panic!("{invalid}")).warnings, [""; 0]);
+        assert_eq!(config.unwrap_or_else(|error| panic!("{error}")).warnings, [""; 0]);
         assert!(
             reference().contains(&format!("../config/{}", name.display())),
             "{name:?} is not in the reference"
@@ -52,7 +52,7 @@ fn the_reference_has_every_key() {
     );
     let problems = parse(&text, Path::new("gw.toml")).unwrap_err().problems;
     let lists: Vec<&str> =
-        problems.iter().filter_map(|problem| problem.remedy.strip_prefix("use one of: ")).collect();
+        problems.iter().filter_map(|diagnostic| diagnostic.remedy.strip_prefix("use one of: ")).collect();
     assert_eq!(lists.len(), tables.len() + 2);
     let reference = reference();
     for key in lists.iter().flat_map(|list| list.split(", ")) {

@@ -1,7 +1,7 @@
 use super::*;
 
 fn mistakes(text: &str) -> Vec<String> {
-    parse(text, Path::new("gw.toml")).unwrap_err().problems.iter().map(Problem::to_string).collect()
+    parse(text, Path::new("gw.toml")).unwrap_err().problems.iter().map(Diagnostic::to_string).collect()
 }
 
 #[track_caller]

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use aws_lc_rs::digest;
 use lru::LruCache;
 
-use crate::inspect::Pass;
+use crate::inspect::Credential;
 use crate::juju::macaroon::ThirdPartyCaveat;
 
 /// Some 50 MiB when full.
@@ -27,7 +27,7 @@ pub struct Renewed {
     /// The JSON array.
     pub macaroons: String,
     /// What they were let through on.
-    pub pass: Arc<Pass>,
+    pub credential: Arc<Credential>,
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub struct RenewalCache {
     /// Renewals in a row that the controller did not accept, for a relation and method.
     failures: Expiring<(Key, &'static str), u32>,
     /// Whose challenges were passed on. A discharge request itself names nobody.
-    passed_on: Expiring<Key, Arc<Pass>>,
+    passed_on: Expiring<Key, Arc<Credential>>,
 }
 
 impl Key {
@@ -87,15 +87,15 @@ impl RenewalCache {
     pub(in crate::inspect) fn note_passed_on(
         &mut self,
         caveat: &ThirdPartyCaveat,
-        pass: Arc<Pass>,
+        credential: Arc<Credential>,
         now: SystemTime,
     ) {
-        self.passed_on.insert(Key::of_caveat(caveat), pass, now + LIFETIME, now);
+        self.passed_on.insert(Key::of_caveat(caveat), credential, now + LIFETIME, now);
     }
 
     /// On whose call the challenge with this caveat was passed on.
-    pub fn take_passed_on(&mut self, caveat: &ThirdPartyCaveat) -> Option<Arc<Pass>> {
-        self.passed_on.0.pop(&Key::of_caveat(caveat)).map(|(pass, _)| pass)
+    pub fn take_passed_on(&mut self, caveat: &ThirdPartyCaveat) -> Option<Arc<Credential>> {
+        self.passed_on.0.pop(&Key::of_caveat(caveat)).map(|(credential, _)| credential)
     }
 }
 

@@ -14,7 +14,7 @@ pub use cache::RenewalCache;
 use self::cache::{Key, Renewed};
 use super::calls::Call;
 use super::methods::Item;
-use super::{Event, Pass, Path, Refusal, Session, Verdict, Witness, grants};
+use super::{Credential, Event, Observer, Path, Refusal, Session, Verdict, grants};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED, UNAUTHORIZED};
 use crate::juju::json::{Json, Malformed, Object};
@@ -72,7 +72,7 @@ impl Repeatable {
         item: &mut Object<'_>,
         kind: Item,
         model: ModelUuid,
-        pass: &Pass,
+        credential: &Credential,
         connection: u64,
     ) -> Result<Option<Self>, Malformed> {
         let offer_argument = item.text("offer-uuid")?.into_owned();
@@ -85,14 +85,14 @@ impl Repeatable {
         let Some(macaroons) = range_in(request, text) else { return Ok(None) };
 
         let subject = Key::of(&[
-            pass.grant().map_or("", |grant| &grant.id).as_bytes(),
-            pass.user().unwrap_or_default().as_bytes(),
+            credential.grant().map_or("", |grant| &grant.id).as_bytes(),
+            credential.user().unwrap_or_default().as_bytes(),
             model.as_bytes(),
-            pass.offer().as_ref().map_or(&[], |offer| offer.as_bytes()),
+            credential.offer().as_ref().map_or(&[], |offer| offer.as_bytes()),
             &[u8::from(matches!(kind, Item::Offer | Item::Endpoint))],
             relation.as_bytes(),
         ]);
-        let key = match (pass.grant(), kind) {
+        let key = match (credential.grant(), kind) {
             (None, _) => Key::of(&[subject.as_bytes(), text.as_bytes(), &connection.to_le_bytes()]),
             // A secret can move to another relation, which only the macaroons would show.
             (Some(_), Item::SecretUri) => Key::of(&[subject.as_bytes(), text.as_bytes()]),
@@ -121,16 +121,16 @@ impl Session {
         &mut self,
         call: &mut Call,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<Option<String>, Refusal> {
         let Some(repeatable) = &mut call.repeatable else { return Ok(None) };
         let mut found = None;
-        witness.with_renewals(&mut |cache| found = cache.get(repeatable.key, now));
+        observer.with_renewals(&mut |cache| found = cache.get(repeatable.key, now));
         let Some(renewed) = found else { return Ok(None) };
         // With no grant, only the discharge says whose call this is, and the rules may have changed since.
-        if renewed.pass.grant().is_none() {
-            renewed.pass.check_policy(&self.rules)?;
-            call.passes = vec![renewed.pass.clone()];
+        if renewed.credential.grant().is_none() {
+            renewed.credential.check_policy(&self.rules)?;
+            call.credentials = vec![renewed.credential.clone()];
         }
         repeatable.state = State::SentWithCached;
         Ok(Some(repeatable.with(&renewed.macaroons)))
@@ -143,7 +143,7 @@ impl Session {
         call: &mut Call,
         reply: &str,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Option<Verdict> {
         let (method, repeatable) = (call.method.name, call.repeatable.as_mut()?);
         let (subject, key) = (repeatable.subject, repeatable.key);
@@ -152,7 +152,7 @@ impl Session {
         let Some(challenge) = challenge else {
             // The same macaroons would be denied again, where the consumer's own would earn a challenge.
             let is_denied = !matches!(repeatable.state, State::SentAsItCame) && is_error(UNAUTHORIZED);
-            witness.with_renewals(&mut |cache| {
+            observer.with_renewals(&mut |cache| {
                 cache.clear_failures(subject, method);
                 if is_denied {
                     cache.remove(key);
@@ -161,11 +161,11 @@ impl Session {
             return None;
         };
         if !matches!(repeatable.state, State::SentAsItCame) {
-            witness.with_renewals(&mut |cache| cache.remove(key));
+            observer.with_renewals(&mut |cache| cache.remove(key));
         }
         if matches!(repeatable.state, State::Repeated) {
             let detail = "the controller did not accept the macaroons that it had just renewed";
-            return self.fail_renewal(id, call, detail, now, witness);
+            return self.fail_renewal(id, call, detail, now, observer);
         }
         if !challenge.is_local() {
             return None;
@@ -181,7 +181,7 @@ impl Session {
         id: u64,
         discharge: Discharge,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Verdict {
         let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
         let state = call.repeatable.as_mut().map(|it| std::mem::replace(&mut it.state, State::Repeated));
@@ -191,36 +191,38 @@ impl Session {
         };
         let verdict = match discharge {
             Discharge::Issued(answer) => match challenge.complete(&answer) {
-                Ok(macaroons) => match self.repeat(&mut call, macaroons, model, now, witness) {
+                Ok(macaroons) => match self.repeat(&mut call, macaroons, model, now, observer) {
                     Ok(request) => {
                         self.in_flight.insert(id, call);
                         return Verdict::Rewrite(request);
                     }
                     Err(refusal) => {
-                        witness.saw(Event::Refused(&refusal));
+                        observer.observe(Event::Refused(&refusal));
                         Some(Verdict::Answer(refusal.reply_to_call(id, call.method, 1)))
                     }
                 },
                 Err(malformed) => {
                     let detail = format!("the controller's discharge is unreadable: {malformed}");
-                    self.fail_renewal(id, &call, &detail, now, witness)
+                    self.fail_renewal(id, &call, &detail, now, observer)
                 }
             },
             Discharge::Refused => {
-                call.passes
-                    .iter()
-                    .for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Refused, pass)));
+                call.credentials.iter().for_each(|credential| {
+                    observer.observe(Event::Renewal(RenewalOutcome::Refused, credential))
+                });
                 None
             }
             Discharge::Unanswered => {
-                call.passes.iter().for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Failed, pass)));
+                call.credentials.iter().for_each(|credential| {
+                    observer.observe(Event::Renewal(RenewalOutcome::Failed, credential))
+                });
                 let refusal =
                     renewal_failed("no node of the controller answered the request to renew a macaroon");
-                witness.saw(Event::Refused(&refusal));
+                observer.observe(Event::Refused(&refusal));
                 Some(Verdict::Answer(refusal.reply_to(id)))
             }
         };
-        verdict.unwrap_or_else(|| match self.pass_on(id, &reply, &call, now, witness) {
+        verdict.unwrap_or_else(|| match self.pass_on(id, &reply, &call, now, observer) {
             Verdict::Rewrite(edited) => Verdict::Answer(edited),
             Verdict::Forward => Verdict::Answer(reply),
             other => other,
@@ -234,22 +236,23 @@ impl Session {
         macaroons: String,
         model: ModelUuid,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Result<String, Refusal> {
-        let (Some(repeatable), [pass]) = (&call.repeatable, &call.passes[..]) else {
+        let (Some(repeatable), [credential]) = (&call.repeatable, &call.credentials[..]) else {
             return Err(Malformed::Expected("one item").into());
         };
         let mut json = Json::parse(&macaroons)?;
         let pair = json.array()?.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
-        let pass = grants::check_renewed(&pair, &repeatable.offer_argument, model, pass, &self.rules)?;
+        let credential =
+            grants::check_renewed(&pair, &repeatable.offer_argument, model, credential, &self.rules)?;
         let until = keep_until(pair.iter().filter_map(Macaroon::expiry).min(), now);
 
-        call.passes = vec![pass.clone()];
-        self.remember(&call.passes, witness)?;
-        witness.saw(Event::Renewal(RenewalOutcome::Renewed, &pass));
+        call.credentials = vec![credential.clone()];
+        self.remember(&call.credentials, observer)?;
+        observer.observe(Event::Renewal(RenewalOutcome::Renewed, &credential));
         let request = repeatable.with(&macaroons);
-        let renewed = Arc::new(Renewed { macaroons: macaroons.clone(), pass });
-        witness.with_renewals(&mut |cache| cache.insert(repeatable.key, renewed.clone(), until, now));
+        let renewed = Arc::new(Renewed { macaroons: macaroons.clone(), credential });
+        observer.with_renewals(&mut |cache| cache.insert(repeatable.key, renewed.clone(), until, now));
         Ok(request)
     }
 
@@ -260,14 +263,16 @@ impl Session {
         call: &Call,
         detail: &str,
         now: SystemTime,
-        witness: &mut dyn Witness,
+        observer: &mut dyn Observer,
     ) -> Option<Verdict> {
         let (subject, mut failures) = (call.repeatable.as_ref()?.subject, 0);
-        witness.with_renewals(&mut |cache| failures = cache.count_failure(subject, call.method.name, now));
-        call.passes.iter().for_each(|pass| witness.saw(Event::Renewal(RenewalOutcome::Failed, pass)));
+        observer.with_renewals(&mut |cache| failures = cache.count_failure(subject, call.method.name, now));
+        call.credentials
+            .iter()
+            .for_each(|credential| observer.observe(Event::Renewal(RenewalOutcome::Failed, credential)));
         (failures <= MAX_FAILURES).then(|| {
             let refusal = renewal_failed(detail);
-            witness.saw(Event::Refused(&refusal));
+            observer.observe(Event::Refused(&refusal));
             Verdict::Answer(refusal.reply_to(id))
         })
     }

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::workload::Findings;
-use super::{Event, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRules, Verdict, Witness};
+use super::{Event, Observer, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRules, Verdict};
 use crate::config;
 use crate::juju::json::Json;
 use crate::juju::macaroon;
@@ -95,8 +95,8 @@ fn stamped(request: &str, token: &str) -> String {
 #[derive(Default)]
 struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache);
 
-impl Witness for Seen {
-    fn saw(&mut self, event: Event<'_>) {
+impl Observer for Seen {
+    fn observe(&mut self, event: Event<'_>) {
         match event {
             Event::Refused(refusal) => self.0.push(refusal.reason.0),
             Event::Renewal(outcome, _) => self.1.push(outcome),

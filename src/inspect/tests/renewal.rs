@@ -227,7 +227,8 @@ fn a_challenge_is_passed_on_if_it_is_for_jaas_or_one_of_several_or_renewal_is_of
         let mut conversation = connected(extra);
         assert_eq!(conversation.request(&request), Verdict::Forward);
         assert_eq!(code(conversation.reply(&challenge)), "macaroon discharge required");
-        let pass = conversation.seen.2.take_passed_on(&ThirdPartyCaveat::from_query(&v2().query).unwrap());
-        assert_eq!(pass.unwrap().user(), Some("alice"));
+        let credential =
+            conversation.seen.2.take_passed_on(&ThirdPartyCaveat::from_query(&v2().query).unwrap());
+        assert_eq!(credential.unwrap().user(), Some("alice"));
     }
 }

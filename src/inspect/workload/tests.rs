@@ -43,7 +43,7 @@ impl Bench {
         Ok(json.to_string())
     }
 
-    fn pass(&self, direction: Direction, event: Value) -> Value {
+    fn credential(&self, direction: Direction, event: Value) -> Value {
         serde_json::from_str(&self.pass_text(direction, &event.to_string()).unwrap()).unwrap()
     }
 
@@ -95,7 +95,7 @@ fn the_first_rule_wins_and_its_result_is_final() {
         hosts("10.1.0.0/16", "gw:7002"),
     ]);
     assert_eq!(
-        bench.pass(towards_consumer, application(json!({"endpoints": "10.1.0.1:1,10.1.0.2:1"}))),
+        bench.credential(towards_consumer, application(json!({"endpoints": "10.1.0.1:1,10.1.0.2:1"}))),
         application(json!({"endpoints": "10.1.0.2:7001,gw:7002"}))
     );
 }
@@ -111,7 +111,7 @@ fn egress_is_added_once_and_fills_in_what_is_missing() {
         (json!(" "), both),
         (json!(null), both),
     ] {
-        let passed = bench.pass(towards_offerer, unit(0, json!({"egress-subnets": old})));
+        let passed = bench.credential(towards_offerer, unit(0, json!({"egress-subnets": old})));
         assert_eq!(passed, unit(0, json!({"egress-subnets": new})));
     }
     for old in [
@@ -119,7 +119,7 @@ fn egress_is_added_once_and_fills_in_what_is_missing() {
         unit(0, json!(null)),
         json!({"relation-token": "r1", "changed-units": [{"unit-id": 0}]}),
     ] {
-        assert_eq!(bench.pass(towards_offerer, old), unit(0, json!({"egress-subnets": both})));
+        assert_eq!(bench.credential(towards_offerer, old), unit(0, json!({"egress-subnets": both})));
     }
     assert_eq!(bench.status(), []);
 }
@@ -128,7 +128,7 @@ fn egress_is_added_once_and_fills_in_what_is_missing() {
 fn departing_units_and_applications_get_no_egress() {
     let event =
         json!({"application-settings": {}, "changed-units": [{"unit-id": 3}], "departed-units": [4, 3]});
-    assert_eq!(Bench::new([egress(&["source"])]).pass(towards_offerer, event.clone()), event);
+    assert_eq!(Bench::new([egress(&["source"])]).credential(towards_offerer, event.clone()), event);
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn the_firewall_gets_egress_only_while_ingress_is_required() {
         (true, json!(["2001:DB8:0::7/128"]), json!(["2001:DB8:0::7/128"])),
         (false, json!(null), json!(null)),
     ] {
-        assert_eq!(bench.pass(ingress_networks, item(required, old)), item(required, new));
+        assert_eq!(bench.credential(ingress_networks, item(required, old)), item(required, new));
     }
 }
 
@@ -153,7 +153,7 @@ fn a_dry_run_reports_and_changes_nothing() {
         (towards_offerer, unit(0, json!({"egress-subnets": "192.0.2.0/24"}))),
         (ingress_networks, json!({"ingress-required": true})),
     ] {
-        assert_eq!(bench.pass(direction, event.clone()), event);
+        assert_eq!(bench.credential(direction, event.clone()), event);
     }
     assert_eq!(
         bench.status().iter().map(|finding| &finding.summary).collect::<Vec<_>>(),
@@ -216,14 +216,14 @@ proptest! {
     ) {
         let bench = Bench::new([egress(&wanted.iter().map(String::as_str).collect::<Vec<_>>())]);
         let old = Vec::from_iter(present.clone()).join(",");
-        let once = bench.pass(towards_offerer, unit(0, json!({"egress-subnets": old})));
+        let once = bench.credential(towards_offerer, unit(0, json!({"egress-subnets": old})));
         let new = once["changed-units"][0]["settings"]["egress-subnets"].as_str().unwrap();
         prop_assert!(new.starts_with(&old));
         let (mut listed, mut expected) = (new.split(',').collect::<Vec<_>>(), present);
         listed.sort_unstable();
         expected.extend(wanted);
         prop_assert_eq!(listed, Vec::from_iter(&expected));
-        prop_assert_eq!(bench.pass(towards_offerer, once.clone()), once);
+        prop_assert_eq!(bench.credential(towards_offerer, once.clone()), once);
     }
 
     #[test]

@@ -99,7 +99,7 @@ impl Hub {
                 Ok(Some(Ok(channel))) => return Ok(channel),
                 Ok(Some(Err(Unserved::Declined))) => failure = Some(Unserved::Declined),
                 Ok(_) => {}
-                Err(_) => newest.iter().for_each(|link| link.session.doubt()),
+                Err(_) => newest.iter().for_each(|link| link.session.suspect()),
             }
         }
     }
@@ -143,7 +143,7 @@ async fn ask(link: Arc<Link>, opening: &Opening) -> Result<Channel, Unserved> {
     if !response.status().is_success() {
         return Err(Unserved::Declined);
     }
-    link.session.meter.books.streams.fetch_add(1, Relaxed);
+    link.session.meter.counters.streams.fetch_add(1, Relaxed);
     tokio::spawn(pump.run(send, response.into_body()));
     Ok(channel)
 }

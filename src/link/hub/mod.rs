@@ -1,7 +1,7 @@
 //! The public end of links: which sites are linked, and which of them may stay.
 
-mod admission;
 mod callers;
+mod handshake;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -16,9 +16,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::admission::Denied;
-use super::meter::Books;
-use super::session::Session;
+use self::handshake::Denied;
+use super::meter::LinkCounters;
+use super::session::LinkConnection;
 use super::{HubStatus, PortStatus, SiteLinkStatus, SiteStatus};
 use crate::config::{self, Name};
 use crate::keys::Keys;
@@ -46,7 +46,7 @@ struct State {
 struct SiteState {
     links: Vec<Arc<Link>>,
     ports: BTreeMap<Name, (SocketAddr, Arc<Port>)>,
-    books: Arc<Books>,
+    counters: Arc<LinkCounters>,
     last_error: Option<String>,
 }
 
@@ -56,7 +56,7 @@ struct Link {
     token: Secret,
     token_id: String,
     requests: SendRequest<Bytes>,
-    session: Arc<Session>,
+    session: Arc<LinkConnection>,
 }
 
 #[derive(Default)]
@@ -178,7 +178,7 @@ impl SiteState {
             links: links.collect(),
             ports: ports.collect(),
             last_error: self.last_error.clone(),
-            totals: self.books.totals(),
+            totals: self.counters.totals(),
         }
     }
 }

@@ -65,10 +65,10 @@ async fn check_hub(dialer: &Dialer, hub: &HostPort) -> Vec<Diagnosis> {
 
 async fn check(dialer: &Dialer, hub: &HostPort, address: HostPort) -> Diagnosis {
     let start = Instant::now();
-    let outcome = dialer.dial(hub, &address, Purpose::Check).await.map(|greeted| Accepted {
-        protocol_version: greeted.welcome.version,
-        hub_version: greeted.welcome.release,
-        targets: greeted.welcome.targets,
+    let outcome = dialer.dial(hub, &address, Purpose::Check).await.map(|upgraded| Accepted {
+        protocol_version: upgraded.welcome.version,
+        hub_version: upgraded.welcome.release,
+        targets: upgraded.welcome.targets,
         elapsed_ms: start.elapsed().as_millis() as u64,
     });
     Diagnosis { hub: hub.clone(), address, outcome: outcome.map_err(Failure::from) }

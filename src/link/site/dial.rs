@@ -68,7 +68,7 @@ pub struct Dialer {
     tls: TlsConnector,
 }
 
-pub struct Greeted {
+pub struct Upgraded {
     pub tls: TlsStream<Wire>,
     pub heard: LastHeard,
     pub welcome: Welcome,
@@ -93,7 +93,7 @@ impl Dialer {
         hub: &HostPort,
         address: &HostPort,
         purpose: Purpose,
-    ) -> Result<Greeted, DialError> {
+    ) -> Result<Upgraded, DialError> {
         let deadline = Instant::now() + TIMEOUT;
         let (wire, heard) = Wire::new(Stream::Tcp(self.connect(address, deadline).await?));
         let handshake = self.tls.connect(verify::server_name(&hub.host), wire);
@@ -112,7 +112,7 @@ impl Dialer {
         match Answer::parse(&by(deadline, exchange).await.map_err(DialError::Unanswered)?)? {
             Answer::Refusal { code, detail, .. } => Err(DialError::Refused { code, detail }),
             Answer::Welcome(welcome) if welcome.purpose == purpose && VERSIONS.contains(&welcome.version) => {
-                Ok(Greeted { tls, heard, welcome })
+                Ok(Upgraded { tls, heard, welcome })
             }
             Answer::Welcome(_) => Err(Malformed("the hub agreed to something that was not asked").into()),
         }

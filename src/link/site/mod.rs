@@ -1,8 +1,8 @@
 //! The private end of links: one for each address of a hub, as DNS has them.
 
+mod connection;
 mod diagnosis;
 mod dial;
-mod keeper;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -18,8 +18,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::diagnosis::{Diagnosis, diagnose};
 use self::dial::{DialError, Dialer};
-use super::meter::Books;
-use super::session::Session;
+use super::meter::LinkCounters;
+use super::session::LinkConnection;
 use super::{HubAddressStatus, LinkStatus};
 use crate::config::{self, Name};
 use crate::controller::upstream::{LookupError, Resolver};
@@ -71,7 +71,7 @@ struct Shared {
     dialer: Dialer,
     refusals: Refusals,
     deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
-    books: Arc<Books>,
+    counters: Arc<LinkCounters>,
     state: Mutex<State>,
     draining: AtomicBool,
     is_closed: AtomicBool,
@@ -85,12 +85,12 @@ struct State {
     /// What each of the invitation's hubs stands for, or why its name stands for nothing.
     wanted: BTreeMap<HostPort, Result<Vec<HostPort>, Option<String>>>,
     /// By the address that is dialled, so names that share an IP share its link.
-    kept: BTreeMap<HostPort, Kept>,
+    addresses: BTreeMap<HostPort, HubAddress>,
 }
 
-struct Kept {
+struct HubAddress {
     hub: HostPort,
-    session: Option<Arc<Session>>,
+    session: Option<Arc<LinkConnection>>,
     error: Option<String>,
 }
 
@@ -107,7 +107,7 @@ impl Site {
             dialer: Dialer::new(link, resolver)?,
             refusals,
             deliver,
-            books: Arc::default(),
+            counters: Arc::default(),
             state: Mutex::default(),
             draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -145,11 +145,11 @@ impl Site {
 
     pub fn status(&self) -> LinkStatus {
         let (link, state) = (&self.shared.dialer.link, self.shared.state.lock());
-        let kept = state.kept.iter().map(|(address, kept)| HubAddressStatus {
-            hub: kept.hub.clone(),
+        let addresses = state.addresses.iter().map(|(address, addresses)| HubAddressStatus {
+            hub: addresses.hub.clone(),
             address: address.clone(),
-            session: kept.session.as_ref().map(|session| session.status()),
-            error: kept.error.clone(),
+            session: addresses.session.as_ref().map(|session| session.status()),
+            error: addresses.error.clone(),
         });
         let unresolved = state.wanted.iter().filter_map(|(hub, addresses)| {
             let error = addresses.as_ref().err()?.clone();
@@ -158,8 +158,8 @@ impl Site {
         LinkStatus {
             name: link.name.to_string(),
             site: link.invitation.site.to_string(),
-            hubs: kept.chain(unresolved).collect(),
-            totals: self.shared.books.totals(),
+            hubs: addresses.chain(unresolved).collect(),
+            totals: self.shared.counters.totals(),
         }
     }
 }
@@ -194,9 +194,9 @@ impl Shared {
     fn want(self: &Arc<Self>, hub: &HostPort, addresses: Result<Vec<HostPort>, Option<String>>) {
         let mut state = self.state.lock();
         for address in addresses.iter().flatten() {
-            state.kept.entry(address.clone()).or_insert_with(|| {
-                self.spawn(keeper::keep(self.clone(), hub.clone(), address.clone()));
-                Kept { hub: hub.clone(), session: None, error: None }
+            state.addresses.entry(address.clone()).or_insert_with(|| {
+                self.spawn(connection::keep(self.clone(), hub.clone(), address.clone()));
+                HubAddress { hub: hub.clone(), session: None, error: None }
             });
         }
         state.wanted.insert(hub.clone(), addresses);
@@ -209,7 +209,7 @@ impl State {
         self.wanted.values().flatten().any(|addresses| addresses.contains(address))
     }
 
-    fn sessions(&self) -> impl Iterator<Item = (&HostPort, &Arc<Session>)> {
-        self.kept.iter().filter_map(|(address, kept)| Some((address, kept.session.as_ref()?)))
+    fn sessions(&self) -> impl Iterator<Item = (&HostPort, &Arc<LinkConnection>)> {
+        self.addresses.iter().filter_map(|(address, addresses)| Some((address, addresses.session.as_ref()?)))
     }
 }

@@ -1,4 +1,4 @@
-mod admission;
+mod handshake;
 mod replicas;
 mod streams;
 mod version_1;

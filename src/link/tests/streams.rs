@@ -18,7 +18,7 @@ use crate::link::channel::Channel;
 use crate::link::message::Opening;
 use crate::link::meter::Wire;
 use crate::link::record::Record;
-use crate::link::session::{Session, configured, ended};
+use crate::link::session::{LinkConnection, configured, ended};
 use crate::link::window::INITIAL;
 use crate::net::Stream;
 
@@ -27,7 +27,7 @@ const SECOND: Duration = Duration::from_secs(1);
 struct Pair {
     requests: SendRequest<Bytes>,
     arrivals: mpsc::UnboundedReceiver<Channel>,
-    sessions: [Arc<Session>; 2],
+    sessions: [Arc<LinkConnection>; 2],
     ends: [JoinHandle<String>; 2],
     /// Stops the path without closing it.
     silence: CancellationToken,
@@ -48,7 +48,7 @@ impl Pair {
             let _ = timeout(SECOND, &mut client).await;
         }
         let sessions =
-            [hub_heard, site_heard].map(|heard| Session::new(1, String::new(), heard, Arc::default()));
+            [hub_heard, site_heard].map(|heard| LinkConnection::new(1, String::new(), heard, Arc::default()));
         let ([hub, site], (deliver, arrivals)) = (sessions.clone(), mpsc::unbounded_channel());
         let hub = async move { hub.supervise(client.ping_pong(), async { ended(client.await) }).await };
         let site = async move {
@@ -178,7 +178,7 @@ async fn stalled_readers_hold_one_small_window_each_and_block_nobody() {
         stalled.push(far);
     }
     sleep(SECOND).await;
-    assert_eq!(pair.sessions[1].meter.books.received.load(Relaxed), 300 * INITIAL as u64);
+    assert_eq!(pair.sessions[1].meter.counters.received.load(Relaxed), 300 * INITIAL as u64);
     let (near, mut far) = pair.open().await;
     flood(near);
     read(&mut far, 1 << 20).await;
@@ -204,7 +204,7 @@ async fn the_window_opens_to_fill_a_long_path_and_closes_when_idle() {
     sleep(10 * SECOND).await;
     flood(near);
     sleep(SECOND).await;
-    assert_eq!(pair.sessions[1].meter.books.received.load(Relaxed), (96 << 20) + INITIAL as u64);
+    assert_eq!(pair.sessions[1].meter.counters.received.load(Relaxed), (96 << 20) + INITIAL as u64);
     read(&mut far, 1 << 20).await;
 }
 

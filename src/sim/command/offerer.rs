@@ -66,11 +66,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let data = args.writes.data(metronome.serial);
         offerer.edit(|world| world.offers.iter_mut().for_each(|offer| offer.data.clone_from(&data)));
 
-        let discharges = offerer.books().discharges;
+        let discharges = offerer.history().discharges;
         if std::mem::replace(&mut printed_discharges, discharges) != discharges {
             args.writes.report(format_args!("counts discharges={discharges}"));
         }
-        let relations = offerer.books().relations.clone();
+        let relations = offerer.history().relations.clone();
         for (token, joined) in
             relations.iter().filter(|(token, joined)| saved.relations.get(*token) != Some(joined))
         {

@@ -48,7 +48,7 @@ pub(super) async fn serve(
     let service = hyper::service::service_fn(|request| async {
         let is_first = is_busy.send_replace(Some(true)).is_none();
         let response = route(&state, node, &upgrade, request).await;
-        state.books.lock().http_connections += u64::from(is_first && upgrade.lock().is_none());
+        state.history.lock().http_connections += u64::from(is_first && upgrade.lock().is_none());
         is_busy.send_replace(Some(false));
         response
     });
@@ -94,7 +94,7 @@ async fn route(
     let (head, body) = request.into_parts();
     let body = Limited::new(body, MAX_BODY).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
     let query = head.uri.query().unwrap_or_default();
-    state.books.lock().record(&origin, head.method.to_string(), query);
+    state.history.lock().record(&origin, head.method.to_string(), query);
     let form = form_urlencoded::parse(query.as_bytes()).chain(form_urlencoded::parse(&body));
     let form = Form(form.map(|(key, value)| (key.into_owned(), value.into_owned())).collect());
     let (status, answer) = match (head.method.as_str(), origin.path.as_str()) {
@@ -139,7 +139,7 @@ async fn hold(state: &State, form: &Form) {
     };
     let mut world = state.world.subscribe();
     if is_held(&world.borrow()) {
-        state.books.lock().held_discharges += 1;
+        state.history.lock().held_discharges += 1;
         let _ = world.wait_for(|world| !world.holds_relation_discharges).await;
     }
 }
@@ -160,10 +160,10 @@ fn discharge(state: &State, form: &Form, is_login: bool) -> Answer {
         return (status, body);
     }
     if !is_login && !world.offer(claim("offer-uuid")).is_ok_and(|offer| offer.admits(user)) {
-        state.books.lock().refused_discharges += 1;
+        state.history.lock().refused_discharges += 1;
         return failure(StatusCode::INTERNAL_SERVER_ERROR, "", "permission denied");
     }
-    state.books.lock().discharges += 1;
+    state.history.lock().discharges += 1;
     (StatusCode::OK, json!({"Macaroon": bakery.discharge(&id, &condition)}))
 }
 

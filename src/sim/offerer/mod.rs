@@ -44,12 +44,12 @@ struct State {
     identity: Identity,
     /// Watchers wake for changes to this alone, so consumers' writes cost them nothing.
     world: watch::Sender<World>,
-    books: Mutex<Books>,
+    history: Mutex<History>,
 }
 
 /// What callers have done to the controller.
 #[derive(Default)]
-pub struct Books {
+pub struct History {
     /// By relation token.
     pub relations: BTreeMap<String, Joined>,
     /// The latest calls and plain HTTP requests, oldest first.
@@ -115,8 +115,8 @@ impl Offerer {
             world.addresses = nodes.iter().map(|node| vec![node.port.address().to_string()]).collect();
         }
         let acceptor = identity.acceptor()?;
-        let books = Mutex::new(Books { relations, ..Books::default() });
-        let state = Arc::new(State { identity, world: watch::Sender::new(world), books });
+        let history = Mutex::new(History { relations, ..History::default() });
+        let state = Arc::new(State { identity, world: watch::Sender::new(world), history });
         let offerer = Self { state, acceptor, nodes };
         (0..listen.len()).try_for_each(|node| offerer.start_node(node))?;
         Ok(offerer)
@@ -173,8 +173,8 @@ impl Offerer {
     }
 
     /// The controller waits while this is held.
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        self.state.books.lock()
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.state.history.lock()
     }
 
     /// What `GetConsumeDetails` tells `user` with no gateway in between.
@@ -189,7 +189,7 @@ impl Offerer {
     }
 }
 
-impl Books {
+impl History {
     pub fn calls_named(&self, name: &str) -> Vec<Call> {
         self.calls.iter().filter(|call| call.name == name).cloned().collect()
     }

@@ -3,13 +3,13 @@
 use serde_json::{Value, json};
 
 use super::bakery::Bakery;
-use super::session::{Request, Session, changes, each};
+use super::session::{Request, RpcConnection, changes, each};
 use super::{Joined, Offer, Release, World};
 use crate::sim::{Data, Fault, strings, text};
 
 type Method = fn(&mut Item) -> Result<Value, Fault>;
 
-pub(super) fn answer(session: &mut Session, world: &World, request: &Request) -> Result<Value, Fault> {
+pub(super) fn answer(session: &mut RpcConnection, world: &World, request: &Request) -> Result<Value, Fault> {
     let (array, method): (_, Method) = match (request.facade.as_str(), request.method.as_str()) {
         ("CrossModelRelations", "WatchOfferStatus") => ("args", watch_offer),
         ("CrossModelRelations", "RegisterRemoteRelations") => ("relations", register),
@@ -30,7 +30,7 @@ pub(super) fn answer(session: &mut Session, world: &World, request: &Request) ->
 
 /// One item of a bulk call.
 struct Item<'a, 's> {
-    session: &'a mut Session<'s>,
+    session: &'a mut RpcConnection<'s>,
     world: &'a World,
     json: &'a Value,
 }
@@ -52,8 +52,8 @@ impl<'a> Item<'a, '_> {
     }
 
     fn relation(&self, token: &str) -> Result<Related<'a>, Fault> {
-        let books = self.session.state.books.lock();
-        let joined = books.relations.get(token).ok_or_else(|| Fault::not_found("relation"))?;
+        let history = self.session.state.history.lock();
+        let joined = history.relations.get(token).ok_or_else(|| Fault::not_found("relation"))?;
         Ok(Related {
             token: token.to_owned(),
             key: joined.key.clone(),
@@ -63,11 +63,11 @@ impl<'a> Item<'a, '_> {
 
     /// The secrets calls name the consuming application instead.
     fn relation_of_application(&self) -> Result<Related<'a>, Fault> {
-        let books = self.session.state.books.lock();
+        let history = self.session.state.history.lock();
         let application = self.field("application-token");
-        let found = books.relations.iter().find(|(_, joined)| joined.application_token == application);
+        let found = history.relations.iter().find(|(_, joined)| joined.application_token == application);
         let token = found.map(|(token, _)| token.clone()).unwrap_or_default();
-        drop(books);
+        drop(history);
         self.relation(&token)
     }
 
@@ -87,7 +87,7 @@ impl<'a> Item<'a, '_> {
 
     fn update(&self, change: impl FnOnce(&mut Joined)) -> Result<Value, Fault> {
         let token = self.authorised_relation()?.token;
-        self.session.state.books.lock().relations.entry(token).and_modify(change);
+        self.session.state.history.lock().relations.entry(token).and_modify(change);
         Ok(json!({}))
     }
 
@@ -133,7 +133,7 @@ fn register(item: &mut Item) -> Result<Value, Fault> {
     };
     item.session
         .state
-        .books
+        .history
         .lock()
         .relations
         .entry(item.field("relation-token").to_owned())
@@ -179,7 +179,7 @@ fn publish_ingress(item: &mut Item) -> Result<Value, Fault> {
     let token = item.authorised_relation()?.token;
     let is_stored = |joined: &Joined| networks.iter().any(|network| joined.ingress.contains(network));
     if item.world.release == Release::V4_0
-        && item.session.state.books.lock().relations.get(&token).is_some_and(is_stored)
+        && item.session.state.history.lock().relations.get(&token).is_some_and(is_stored)
     {
         return Err(Fault::uncoded("inserting relation network ingress: UNIQUE constraint failed"));
     }

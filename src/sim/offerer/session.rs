@@ -46,7 +46,7 @@ pub(super) struct Request {
     pub params: Value,
 }
 
-pub(super) struct Session<'a> {
+pub(super) struct RpcConnection<'a> {
     pub state: &'a State,
     pub origin: Origin,
     /// `None` before login.
@@ -56,11 +56,11 @@ pub(super) struct Session<'a> {
 }
 
 /// Returns an event if there is anything that it has not reported yet.
-pub(super) type Source = Box<dyn FnMut(&World) -> Option<Value> + Send>;
+pub(super) type WatchedState = Box<dyn FnMut(&World) -> Option<Value> + Send>;
 
 struct Watcher {
     facade: &'static str,
-    source: Mutex<Source>,
+    source: Mutex<WatchedState>,
     stop: CancellationToken,
 }
 
@@ -68,7 +68,8 @@ pub(super) async fn serve<S>(state: &State, origin: Origin, mut socket: WebSocke
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
-    let mut session = Session { state, origin, user_tag: None, watchers: HashMap::new(), watchers_made: 0 };
+    let mut session =
+        RpcConnection { state, origin, user_tag: None, watchers: HashMap::new(), watchers_made: 0 };
     let mut waiting = FuturesUnordered::new();
     loop {
         let (number, outcome) = tokio::select! {
@@ -99,12 +100,12 @@ where
     }
 }
 
-impl Session<'_> {
+impl RpcConnection<'_> {
     /// Records a message, even one that is malformed and so ends the connection.
     fn receive(&self, bytes: &[u8]) -> Option<Request> {
         let request = serde_json::from_slice::<Request>(bytes).ok();
         let name = request.as_ref().map(|request| format!("{}.{}", request.facade, request.method));
-        self.state.books.lock().record(
+        self.state.history.lock().record(
             &self.origin,
             name.unwrap_or_default(),
             &String::from_utf8_lossy(bytes),
@@ -211,7 +212,7 @@ impl Session<'_> {
     }
 
     /// Starts a watcher, and returns its first event with its id.
-    pub fn watch(&mut self, facade: &'static str, world: &World, mut source: Source) -> Value {
+    pub fn watch(&mut self, facade: &'static str, world: &World, mut source: WatchedState) -> Value {
         self.watchers_made += 1;
         let id = self.watchers_made.to_string();
         let mut first = source(world).unwrap_or_default();
@@ -249,7 +250,7 @@ impl Watcher {
 }
 
 /// Reports a view of the world as `changes`: at first, and then whenever it differs.
-pub(super) fn changes(view: impl Fn(&World) -> Value + Send + 'static) -> Source {
+pub(super) fn changes(view: impl Fn(&World) -> Value + Send + 'static) -> WatchedState {
     let mut reported = None;
     Box::new(move |world| {
         let current = Some(view(world));

@@ -58,9 +58,9 @@ pub(super) fn answer(state: &State, world: &World, user: &str, request: &Request
         ("Spaces", "ListSpaces") if user != "admin" => Err(Fault::denied()),
         ("Spaces", "ListSpaces") => Ok(json!({"results": spaces(world)})),
         ("Application", "Consume") => {
-            each(&params["args"], |item| consume::add(&mut state.books.lock(), world.release, item))
+            each(&params["args"], |item| consume::add(&mut state.history.lock(), world.release, item))
         }
-        ("Client", "FullStatus") => Ok(consume::status(&state.books.lock(), world.release)),
+        ("Client", "FullStatus") => Ok(consume::status(&state.history.lock(), world.release)),
         _ => Err(request.unknown()),
     }
 }
@@ -125,8 +125,8 @@ fn details(world: &World, offer: &Offer, user: &str, facade_version: u64) -> Val
 fn listing(state: &State, world: &World, offer: &Offer, user: &str, facade_version: u64) -> Value {
     let mut listing = details(world, offer, user, facade_version);
     if user == "admin" {
-        let books = state.books.lock();
-        let joined = books.relations.values().filter(|joined| joined.offer_uuid == offer.uuid);
+        let history = state.history.lock();
+        let joined = history.relations.values().filter(|joined| joined.offer_uuid == offer.uuid);
         listing["application-name"] = offer.name.as_str().into();
         listing["connections"] = joined
             .map(|joined| json!({"username": joined.user, "ingress-subnets": joined.ingress}))

@@ -19,7 +19,7 @@ async fn a_cut_discharge_of_a_relation_watch_suspends_except_in_4_0() {
         let consumer = consumer_in(release, &[&offerer]);
         let saas = consumer.consume(&offerer.consume_details(URL, "alice").unwrap()).unwrap();
         let relation = saas.relate(Data::default());
-        until("the request", || offerer.books().held_discharges == 1).await;
+        until("the request", || offerer.history().held_discharges == 1).await;
         offerer.stop_node(0).await;
         offerer.edit(|world| world.holds_relation_discharges = false);
         offerer.start_node(0).unwrap();
@@ -62,7 +62,7 @@ async fn a_refused_discharge_of_the_offer_shows_and_suspends_nothing() {
         let saas = consumer.consume(&details.unwrap()).unwrap();
         saas.relate(Data::default());
         until("the error", || is_error(&saas.shown_status())).await;
-        assert!(consumer.counts().is_unharmed() && offerer.books().refused_discharges > 0);
+        assert!(consumer.counts().is_unharmed() && offerer.history().refused_discharges > 0);
     }
 }
 
@@ -92,7 +92,7 @@ async fn a_mere_removal_of_an_address_reaches_only_2_9() {
         let offerer = Offerer::start(2).unwrap();
         let consumer = consumer_in(release, &[&offerer]);
         let saas = consumer.consume(&offerer.consume_details(URL, "alice").unwrap()).unwrap();
-        let waits = || offerer.books().calls_named("NotifyWatcher.Next").len();
+        let waits = || offerer.history().calls_named("NotifyWatcher.Next").len();
         until("the updater", || waits() == 1).await;
         offerer.edit(|world| world.addresses.truncate(1));
         until("the updater's verdict", || waits() == 2).await;
@@ -128,13 +128,13 @@ async fn consuming_again_depends_on_the_release() {
             connection.call_one("Application", "Consume", json!({"args": [item]})).await
         };
         consume("a", "first", "old.test:17070").await.unwrap();
-        west.books().terminated_saas.extend(is_terminated.then(|| "first".to_owned()));
+        west.history().terminated_saas.extend(is_terminated.then(|| "first".to_owned()));
         let fault = consume(offer, name, "new.test:17070").await.err();
 
-        let books = west.books();
+        let history = west.history();
         assert_eq!(fault.map(|fault| fault.code).unwrap_or_default(), code);
-        assert_eq!(books.saas.values().map(|saas| text(&saas["offer-uuid"])).collect::<Vec<_>>(), held);
-        assert_eq!(books.external_controllers["prod"]["addrs"][0], "new.test:17070");
+        assert_eq!(history.saas.values().map(|saas| text(&saas["offer-uuid"])).collect::<Vec<_>>(), held);
+        assert_eq!(history.external_controllers["prod"]["addrs"][0], "new.test:17070");
     }
 }
 
@@ -147,5 +147,5 @@ async fn an_http_connection_is_kept_alive_until_it_is_idle() {
     let mut answers = Vec::new();
     let _ = tokio::time::timeout(PATIENCE, tls.read_to_end(&mut answers)).await.unwrap();
     assert_eq!(String::from_utf8_lossy(&answers).matches("200 OK").count(), 2);
-    assert_eq!(offerer.books().http_connections, 1);
+    assert_eq!(offerer.history().http_connections, 1);
 }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::class;
-use super::lanes::{Lane, Node};
+use super::topology::{Node, Path};
 use crate::status::report::Tone;
 use crate::text::{excerpt, printable};
 
@@ -36,23 +36,23 @@ const ENTRANCES: Column = Column { heading: "Ways in", left: 320, width: 210 };
 const ROUTES: Column = Column { heading: "This gateway", left: 606, width: 170 };
 const TARGETS: Column = Column { heading: "Reaches", left: 879, width: 280 };
 
-pub fn render(mut lanes: Vec<Lane>) -> Markup {
-    if lanes.is_empty() {
+pub fn render(mut topology: Vec<Path>) -> Markup {
+    if topology.is_empty() {
         return html! { p.notice.idle { "Nothing is configured yet. Add a controller, a service or a site." } };
     }
-    let hidden = lanes.len().saturating_sub(LANES_SHOWN);
+    let hidden = topology.len().saturating_sub(LANES_SHOWN);
     if hidden > 0 {
-        lanes.sort_by_key(|lane| lane.route.tone == Tone::Good);
-        lanes.truncate(LANES_SHOWN);
+        topology.sort_by_key(|path| path.route.tone == Tone::Good);
+        topology.truncate(LANES_SHOWN);
     }
     let mut bottom = HEADING_HEIGHT;
     let mut drawn = Vec::new();
-    for mut lane in lanes {
-        let rows = [&mut lane.callers, &mut lane.entrances, &mut lane.targets]
+    for mut path in topology {
+        let rows = [&mut path.callers, &mut path.entrances, &mut path.targets]
             .map(shorten)
             .into_iter()
             .fold(1, usize::max);
-        drawn.push(draw_lane(&lane, bottom + rows * ROW_HEIGHT / 2));
+        drawn.push(draw_lane(&path, bottom + rows * ROW_HEIGHT / 2));
         bottom += rows * ROW_HEIGHT + LANE_GAP;
     }
     html! {
@@ -62,7 +62,7 @@ pub fn render(mut lanes: Vec<Lane>) -> Markup {
                 @for column in [CALLERS, ENTRANCES, ROUTES, TARGETS] {
                     text.heading x=(column.left + column.width / 2) y="22" { (column.heading) }
                 }
-                @for lane in drawn { (lane) }
+                @for path in drawn { (path) }
             }
             @if hidden > 0 { p.advice { (hidden) " more are in the tables below." } }
         }
@@ -82,24 +82,24 @@ fn shorten(nodes: &mut Vec<Node>) -> usize {
     nodes.len()
 }
 
-fn draw_lane(lane: &Lane, middle: usize) -> Markup {
+fn draw_lane(path: &Path, middle: usize) -> Markup {
     // Which caller came by which way is not known, so their lines meet in between.
     let junction = (CALLERS.right() + ENTRANCES.left) / 2;
     html! {
-        @for (y, node) in stacked(&lane.callers, middle) {
+        @for (y, node) in stacked(&path.callers, middle) {
             (edge(node, (CALLERS.right(), y), (junction, middle)))
             (draw_node(node, CALLERS, y))
         }
-        @for (y, node) in stacked(&lane.entrances, middle) {
+        @for (y, node) in stacked(&path.entrances, middle) {
             (edge(node, (junction, middle), (ENTRANCES.left, y)))
             (edge(node, (ENTRANCES.right(), y), (ROUTES.left, middle)))
             (draw_node(node, ENTRANCES, y))
         }
-        @for (y, node) in stacked(&lane.targets, middle) {
+        @for (y, node) in stacked(&path.targets, middle) {
             (edge(node, (ROUTES.right(), middle), (TARGETS.left, y)))
             (draw_node(node, TARGETS, y))
         }
-        (draw_node(&lane.route, ROUTES, middle))
+        (draw_node(&path.route, ROUTES, middle))
     }
 }
 

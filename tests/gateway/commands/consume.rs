@@ -27,19 +27,19 @@ async fn it_shows_what_it_would_do_and_waits_for_consent() {
         assert!(output.stdout.contains(shown), "{shown}: {output:?}");
     }
     assert!(output.code == Some(2) && output.stderr.contains("--yes"), "{output:?}");
-    assert!(west.books().calls_named("Application.Consume").is_empty());
+    assert!(west.history().calls_named("Application.Consume").is_empty());
 }
 
 #[tokio::test]
 async fn a_saas_is_reused_only_for_the_same_offer() {
     let (west, folder) = consumers_side().await;
     assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("juju integrate"));
-    let saas = west.books().saas.clone();
+    let saas = west.history().saas.clone();
     assert_eq!(saas["db"]["offer-url"], "prod:admin/db.pg");
     assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("cmr-gateway admit"));
     fail(&folder, "consume redis.offer --model west:shop --as db --yes", 1, "choose another name").await;
-    assert_eq!(west.books().calls_named("Application.Consume").len(), 2);
-    assert_eq!(west.books().saas, saas);
+    assert_eq!(west.history().calls_named("Application.Consume").len(), 2);
+    assert_eq!(west.history().saas, saas);
 }
 
 #[tokio::test]
@@ -50,9 +50,9 @@ async fn the_model_comes_from_the_cache_unless_that_is_stale() {
         let models = json!({"controllers": {"west": {"models": {"admin/shop": {"uuid": cached}}}}});
         folder.write("juju/models.yaml", &models.to_string());
         succeed(&folder, &format!("{CONSUME} --yes")).await;
-        assert_eq!(west.books().calls_named("ModelManager.ListModels").len(), listings);
+        assert_eq!(west.history().calls_named("ModelManager.ListModels").len(), listings);
         assert_eq!(
-            west.books().calls_named("Application.Consume").pop().unwrap().path,
+            west.history().calls_named("Application.Consume").pop().unwrap().path,
             format!("/model/{shop}/api")
         );
     }
@@ -65,7 +65,7 @@ async fn a_bad_file_reaches_no_controller() {
     let (west, folder) = consumers_side().await;
     folder.write("pg.offer", &folder.read("pg.offer").replace("prod.test:17070", "a\\u001b[2J"));
     fail(&folder, &format!("{CONSUME} --yes"), 2, "`addrs`").await;
-    assert!(west.books().calls.is_empty());
+    assert!(west.history().calls.is_empty());
 }
 
 #[tokio::test]

@@ -44,7 +44,7 @@ async fn four_commands_lead_from_nothing_to_a_relation_on_each_release() {
         succeed(&folder, "grant prod:admin/db.pg --output pg.offer").await;
         succeed(&folder, "consume pg.offer --model west:shop --yes").await;
 
-        let item = west.books().saas["pg"].clone();
+        let item = west.history().saas["pg"].clone();
         let stored = json!({"offer": item, "macaroon": item["macaroon"], "external-controller": item["external-controller"]});
         relate(&prod, &gateway.consumer(), &stored).await;
         let versions = [

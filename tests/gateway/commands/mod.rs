@@ -54,6 +54,6 @@ fn read_json(folder: &Folder, name: &str) -> Value {
 
 /// The facade version of the latest call with this name.
 fn version_of(controller: &Offerer, name: &str) -> Value {
-    let call = controller.books().calls_named(name).pop().unwrap();
+    let call = controller.history().calls_named(name).pop().unwrap();
     serde_json::from_str::<Value>(&call.text).unwrap()["version"].take()
 }

@@ -17,11 +17,11 @@ async fn a_live_relation_moves_in_and_back_out() {
     let (consumer, details) = (gateway.consumer(), prod.consume_details(OFFER_URL, "alice").unwrap());
     let mut item = details["offer"].clone();
     item["macaroon"] = details["macaroon"].clone();
-    west.books().saas.insert("db".into(), item);
+    west.history().saas.insert("db".into(), item);
     routes.allow(direct);
     let (saas, relation) = relate(&prod, &consumer, &details).await;
     let apply_wests_record = || {
-        let record = west.books().external_controllers[&format!("controller-{}", prod.uuid())].clone();
+        let record = west.history().external_controllers[&format!("controller-{}", prod.uuid())].clone();
         consumer.repoint(&json!({"external-controller": record})).unwrap();
     };
 
@@ -74,8 +74,8 @@ async fn a_live_relation_moves_in_and_back_out() {
     }
 
     assert_eq!(saas.controller().unwrap().ca_pem(), prod.ca_pem());
-    assert_eq!(prod.books().relations.keys().collect::<Vec<_>>(), [relation.token()]);
-    assert_eq!(west.books().saas.len(), 1);
+    assert_eq!(prod.history().relations.keys().collect::<Vec<_>>(), [relation.token()]);
+    assert_eq!(west.history().saas.len(), 1);
     assert_unharmed(&consumer);
 }
 

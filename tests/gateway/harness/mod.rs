@@ -118,7 +118,7 @@ pub async fn exchange(offerer: &Offerer, relation: &Relation, word: &str) {
     relation.edit(|data| data.set("word", word));
     until("the offerer's data", || relation.view().data.get("word") == Some(word)).await;
     let arrived = |joined: &Joined| joined.data.get("word") == Some(word);
-    until("the consumer's data", || offerer.books().relations.get(relation.token()).is_some_and(arrived))
+    until("the consumer's data", || offerer.history().relations.get(relation.token()).is_some_and(arrived))
         .await;
 }
 

@@ -16,7 +16,7 @@ async fn a_message_may_take_most_of_max_buffered() {
     let word = "x".repeat(2200 << 10);
     relation.edit(|data| data.set("word", &word));
     let arrived = |joined: &Joined| joined.data.get("word") == Some(&word);
-    until("the data", || scene.offerer.books().relations.get(relation.token()).is_some_and(arrived)).await;
+    until("the data", || scene.offerer.history().relations.get(relation.token()).is_some_and(arrived)).await;
     assert_eq!(scene.gateway.refusal_counts().await, [].into());
 }
 
@@ -48,7 +48,7 @@ async fn ten_thousand_units_pass_both_ways_and_log_a_few_lines() {
     let relation = saas.relate(crowd);
     until("the first event", || relation.view().data.units.len() == 10_000).await;
     let arrived = |joined: &Joined| joined.data.units.len() == 10_000;
-    until("the units", || scene.offerer.books().relations.get(relation.token()).is_some_and(arrived)).await;
+    until("the units", || scene.offerer.history().relations.get(relation.token()).is_some_and(arrived)).await;
     assert_eq!(scene.gateway.refusal_counts().await, [].into());
     let lines = scene.gateway.logged("new finding; see `status`").len();
     assert!((1..50).contains(&lines), "{lines}");

@@ -28,7 +28,7 @@ async fn max_discharges_per_minute() {
     assert_eq!(status, 503);
     assert_names(body, "max_discharges_per_minute");
     scene.grantee_from(3, &details).await;
-    assert_eq!(scene.offerer.books().discharges, 3);
+    assert_eq!(scene.offerer.history().discharges, 3);
     scene.assert_refused("max_discharges_per_minute", 1).await;
 }
 
@@ -56,7 +56,7 @@ async fn max_failed_logins_per_minute_counts_only_failures() {
     assert_eq!(fault.code, TRY_AGAIN);
     assert_names(fault, "max_failed_logins_per_minute");
     assert_names(form("one-guess-too-many").await.1, "max_failed_logins_per_minute");
-    assert!(!scene.offerer.books().calls.iter().any(|call| call.text.contains("one-guess-too-many")));
+    assert!(!scene.offerer.history().calls.iter().any(|call| call.text.contains("one-guess-too-many")));
 
     scene.grantee_from(2, &scene.grant().await).await;
     scene.seen_from(3).user("alice", "alice-password").await.unwrap();

@@ -143,7 +143,7 @@ async fn a_stopping_hub_leaves_the_address_updater_running() {
     let consumer = consumer(&federation.routes);
     let _relation = federation.relate(&consumer).await;
     until("the updater", || {
-        !federation.offerer.books().calls_named("CrossController.ControllerInfo").is_empty()
+        !federation.offerer.history().calls_named("CrossController.ControllerInfo").is_empty()
     })
     .await;
     federation.hub.signal(Signal::TERM);

@@ -105,7 +105,7 @@ async fn one_gateway_is_a_hub_of_two_sites_a_site_and_a_plain_gateway() {
     relate(&own, &middle.consumer(), &details).await;
     for (offerer, (_, relation), _) in &inner {
         exchange(offerer, relation, "again").await;
-        assert_eq!(offerer.books().relations.len(), 1);
+        assert_eq!(offerer.history().relations.len(), 1);
     }
     assert_eq!(outer.logged("link up").len(), 1);
 }

@@ -1,8 +1,8 @@
 //! Bounded floods against a gateway with default limits, in a container with 1 GiB of memory.
 //! `tests/overload/run` makes the image and the private network, and runs these one at a time.
 
-mod arena;
 mod fairness;
+mod fixture;
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
-use self::arena::{Arena, OPEN_FILES};
+use self::fixture::{FloodFixture, OPEN_FILES};
 use crate::harness::raw::{Raw, fragment, offer_item, request, watch_offer};
 use crate::harness::*;
 
@@ -29,25 +29,25 @@ where
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn slow_handshakes() {
-    let arena = &Arena::start(OPEN_FILES).await;
+    let fixture = &FloodFixture::start(OPEN_FILES).await;
     // The largest ClientHello that TLS libraries take, but for its end.
     let hello = [&[1, 0, 0xff, 0xf0][..], &[0; 65_000]].concat();
     let record = |part: &[u8]| [&[22, 3, 1][..], &(part.len() as u16).to_be_bytes(), part].concat();
     let hello = &hello.chunks(16_384).flat_map(record).collect::<Vec<_>>();
     let load = crowd(12_000, async |number| {
-        let mut tcp = arena.seen_from(number).tcp().await?;
+        let mut tcp = fixture.seen_from(number).tcp().await?;
         tcp.write_all(hello).await?;
         Ok(tcp)
     });
-    arena.endure(load, &["max_strangers", "handshake_timeout"]).await;
+    fixture.endure(load, &["max_strangers", "handshake_timeout"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn endless_fragments() {
-    let arena = &Arena::start(OPEN_FILES).await;
+    let fixture = &FloodFixture::start(OPEN_FILES).await;
     let send = async |number, details: Option<&Value>, length, count| {
-        let mut raw = Raw::login(&arena.seen_from(number), &arena.model_path).await?;
+        let mut raw = Raw::login(&fixture.seen_from(number), &fixture.model_path).await?;
         if let Some(details) = details {
             raw.show_grant(details).await?;
         }
@@ -60,22 +60,22 @@ async fn endless_fragments() {
         Ok(raw)
     };
     let load = async {
-        let unending = crowd(4, |number| send(number, Some(&arena.details), 1 << 20, 64)).await;
+        let unending = crowd(4, |number| send(number, Some(&fixture.details), 1 << 20, 64)).await;
         let strangers = crowd(800, |number| send(number, None, 64 << 10, 4)).await;
-        let grantees = crowd(40, |number| send(number, Some(&arena.details), 1 << 20, 32)).await;
+        let grantees = crowd(40, |number| send(number, Some(&fixture.details), 1 << 20, 32)).await;
         (unending, strangers, grantees)
     };
-    arena.endure(load, &["max_buffered"]).await;
+    fixture.endure(load, &["max_buffered"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn readers_that_never_read() {
     const ANY_ID: u64 = 987_654_321_987;
-    let arena = &Arena::start(OPEN_FILES).await;
+    let fixture = &FloodFixture::start(OPEN_FILES).await;
     // Sends until the gateway stops reading, which it must do long before this much has been answered.
     let deafen = async |number, details: Option<&Value>, call: &str| {
-        let mut raw = Raw::login(&arena.seen_from(number), &arena.model_path).await.unwrap();
+        let mut raw = Raw::login(&fixture.seen_from(number), &fixture.model_path).await.unwrap();
         if let Some(details) = details {
             raw.show_grant(details).await.unwrap();
         }
@@ -93,60 +93,61 @@ async fn readers_that_never_read() {
     };
     // The gateway answers the first itself. The controller answers the second, with a challenge.
     let refused = &request(ANY_ID, "Client", 6, "FullStatus", json!({}));
-    let forwarded = &watch_offer(ANY_ID, json!([offer_item(&arena.details)]));
+    let forwarded = &watch_offer(ANY_ID, json!([offer_item(&fixture.details)]));
     let strangers = join_all((0..96).map(|number| deafen(number, None, refused)));
-    let grantees = join_all((0..3).map(|number| deafen(number, Some(&arena.details), forwarded)));
+    let grantees = join_all((0..3).map(|number| deafen(number, Some(&fixture.details), forwarded)));
     let load = async { tokio::join!(strangers, grantees) };
-    arena.endure(load, &["forbidden_method"]).await;
+    fixture.endure(load, &["forbidden_method"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn a_flood_of_strangers() {
-    let arena = &Arena::start(OPEN_FILES).await;
-    let load = crowd(8_500, async |number| Raw::login(&arena.seen_from(number), "/api").await);
-    arena.endure(load, &["max_strangers"]).await;
+    let fixture = &FloodFixture::start(OPEN_FILES).await;
+    let load = crowd(8_500, async |number| Raw::login(&fixture.seen_from(number), "/api").await);
+    fixture.endure(load, &["max_strangers"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn exhausted_descriptors() {
-    let arena = &Arena::start(512).await;
+    let fixture = &FloodFixture::start(512).await;
     let load = async {
-        let from_one = crowd(500, async |_| Raw::login(&arena.seen_from(0), "/api").await).await;
-        let from_many = crowd(1000, async |number| Raw::login(&arena.seen_from(number), "/api").await).await;
-        (from_one, from_many, crowd(1000, async |number| Ok(arena.seen_from(number).tcp().await?)).await)
+        let from_one = crowd(500, async |_| Raw::login(&fixture.seen_from(0), "/api").await).await;
+        let from_many =
+            crowd(1000, async |number| Raw::login(&fixture.seen_from(number), "/api").await).await;
+        (from_one, from_many, crowd(1000, async |number| Ok(fixture.seen_from(number).tcp().await?)).await)
     };
-    arena.endure(load, &["max_connections"]).await;
+    fixture.endure(load, &["max_connections"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "run by tests/overload/run"]
 async fn two_thousand_saas_reconnect_at_once() {
     const SAAS: usize = 2000;
-    let arena = &Arena::start(OPEN_FILES).await;
-    let remote = &arena.gateway.remote("prod");
+    let fixture = &FloodFixture::start(OPEN_FILES).await;
+    let remote = &fixture.gateway.remote("prod");
 
     // The worst moment: beside the address updater, all have logged in and none has shown its grant.
-    let strangers = crowd(SAAS as u32, async |_| Raw::login(remote, &arena.model_path).await).await;
+    let strangers = crowd(SAAS as u32, async |_| Raw::login(remote, &fixture.model_path).await).await;
     assert_eq!(strangers.len(), SAAS);
     drop(strangers);
-    while arena.gateway.status().await["controllers"][0]["traffic"]["connections"].as_u64().unwrap() > 2 {
+    while fixture.gateway.status().await["controllers"][0]["traffic"]["connections"].as_u64().unwrap() > 2 {
         sleep(Duration::from_millis(50)).await;
     }
 
     let (consumer, start) =
-        (Consumer::new(arena.gateway.routes.clone(), Duration::from_secs(3)), Instant::now());
-    let relate = |_| consumer.consume(&arena.details).unwrap().relate(Data::of_unit_at("192.168.0.7"));
+        (Consumer::new(fixture.gateway.routes.clone(), Duration::from_secs(3)), Instant::now());
+    let relate = |_| consumer.consume(&fixture.details).unwrap().relate(Data::of_unit_at("192.168.0.7"));
     let relations: Vec<_> = (0..SAAS).map(relate).collect();
     let joined = relations
         .iter()
         .map(async |relation| drop(relation.subscribe().wait_for(|view| view.joins > 0).await));
     let outcome = timeout(Duration::from_secs(180), join_all(joined)).await;
 
-    let (counts, refusals) = (consumer.counts(), arena.gateway.refusal_counts().await);
+    let (counts, refusals) = (consumer.counts(), fixture.gateway.refusal_counts().await);
     let Counts { discharges, restarts, .. } = counts;
-    arena.report(&format!("{:.0?}, {discharges} discharges, {restarts} retries", start.elapsed())).await;
+    fixture.report(&format!("{:.0?}, {discharges} discharges, {restarts} retries", start.elapsed())).await;
     assert!(outcome.is_ok(), "not all have joined: {counts:?}");
     assert!(refusals.is_empty(), "{refusals:?}");
     assert!(discharges >= 2 * SAAS as u64);

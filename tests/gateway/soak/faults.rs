@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::estate::{Estate, NODES, Role};
+use super::fleet::{Fleet, NODES, Role};
 use crate::harness::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +44,7 @@ impl Trouble {
     ];
 
     /// Returns once it has been mended.
-    pub async fn strike(self, estate: &mut Estate, random: &mut Rng) {
+    pub async fn strike(self, fleet: &mut Fleet, random: &mut Rng) {
         let node = random.usize(..NODES);
         let (one, all) = (node..node + 1, 0..NODES);
         let brief = Duration::from_millis(random.u64(200..3_000));
@@ -53,58 +53,58 @@ impl Trouble {
         let any = Duration::from_millis(random.u64(200..13_000));
         let outage = [Outage::Silent, Outage::ServerFailure][random.usize(..2)];
         let is_dns_lost = random.u8(..4) == 0 || self == Self::DnsLost;
-        estate.dns.set_outage(is_dns_lost.then_some(outage));
+        fleet.dns.set_outage(is_dns_lost.then_some(outage));
 
         match self {
-            Self::NodeKilled => kill(estate, one, brief).await,
-            Self::ControllerKilled => kill(estate, all, any).await,
-            Self::NodeCutOff => cut_off(estate, one, any).await,
-            Self::ControllerCutOff => cut_off(estate, all, long).await,
+            Self::NodeKilled => kill(fleet, one, brief).await,
+            Self::ControllerKilled => kill(fleet, all, any).await,
+            Self::NodeCutOff => cut_off(fleet, one, any).await,
+            Self::ControllerCutOff => cut_off(fleet, all, long).await,
             Self::ConsumerCutOff => {
-                estate.front_cable.set_silent(true);
-                last(estate, brief).await;
-                estate.front_cable.set_silent(false);
+                fleet.front_cable.set_silent(true);
+                last(fleet, brief).await;
+                fleet.front_cable.set_silent(false);
             }
-            Self::GatewayKilled => stop(estate, Role::Spare, Signal::KILL, brief).await,
-            Self::GatewayRestarted => stop(estate, Role::Spare, Signal::TERM, brief).await,
-            Self::HubKilled => stop(estate, Role::Hub, Signal::KILL, brief).await,
-            Self::HubRestarted => stop(estate, Role::Hub, Signal::TERM, brief).await,
-            Self::SiteKilled => stop(estate, Role::Site, Signal::KILL, brief).await,
-            Self::SiteRestarted => stop(estate, Role::Site, Signal::TERM, brief).await,
+            Self::GatewayKilled => stop(fleet, Role::Spare, Signal::KILL, brief).await,
+            Self::GatewayRestarted => stop(fleet, Role::Spare, Signal::TERM, brief).await,
+            Self::HubKilled => stop(fleet, Role::Hub, Signal::KILL, brief).await,
+            Self::HubRestarted => stop(fleet, Role::Hub, Signal::TERM, brief).await,
+            Self::SiteKilled => stop(fleet, Role::Site, Signal::KILL, brief).await,
+            Self::SiteRestarted => stop(fleet, Role::Site, Signal::TERM, brief).await,
             Self::Reloaded => {
                 let id = uuid::Uuid::from_u128(random.u128(..));
-                tokio::join!(reload(&estate.veteran, id), reload(estate.gateway(Role::Spare), id));
+                tokio::join!(reload(&fleet.veteran, id), reload(fleet.gateway(Role::Spare), id));
             }
             // Longer than the TTL.
-            Self::DnsLost => last(estate, brief + Duration::from_secs(1)).await,
+            Self::DnsLost => last(fleet, brief + Duration::from_secs(1)).await,
         }
-        estate.dns.set_outage(None);
+        fleet.dns.set_outage(None);
     }
 }
 
-async fn stop(estate: &mut Estate, role: Role, signal: Signal, outage: Duration) {
-    estate.stop(role, signal).await;
-    last(estate, outage).await;
-    estate.restart(role).await;
+async fn stop(fleet: &mut Fleet, role: Role, signal: Signal, outage: Duration) {
+    fleet.stop(role, signal).await;
+    last(fleet, outage).await;
+    fleet.restart(role).await;
 }
 
-async fn kill(estate: &mut Estate, nodes: std::ops::Range<usize>, outage: Duration) {
+async fn kill(fleet: &mut Fleet, nodes: std::ops::Range<usize>, outage: Duration) {
     for node in nodes.clone() {
-        estate.offerer.stop_node(node).await;
+        fleet.offerer.stop_node(node).await;
     }
-    last(estate, outage).await;
-    nodes.for_each(|node| estate.offerer.start_node(node).unwrap());
+    last(fleet, outage).await;
+    nodes.for_each(|node| fleet.offerer.start_node(node).unwrap());
 }
 
-async fn cut_off(estate: &mut Estate, nodes: std::ops::Range<usize>, outage: Duration) {
-    estate.node_cables[nodes.clone()].iter().for_each(|cable| cable.set_silent(true));
-    last(estate, outage).await;
-    estate.node_cables[nodes].iter().for_each(|cable| cable.set_silent(false));
+async fn cut_off(fleet: &mut Fleet, nodes: std::ops::Range<usize>, outage: Duration) {
+    fleet.node_cables[nodes.clone()].iter().for_each(|proxy| proxy.set_silent(true));
+    last(fleet, outage).await;
+    fleet.node_cables[nodes].iter().for_each(|proxy| proxy.set_silent(false));
 }
 
 /// Charms go on writing during an outage.
-async fn last(estate: &mut Estate, outage: Duration) {
-    estate.edit();
+async fn last(fleet: &mut Fleet, outage: Duration) {
+    fleet.edit();
     sleep(outage).await;
 }
 

@@ -1,16 +1,16 @@
 //! Relations under one random fault after another. `tests/soak/run` runs this.
 
-mod cable;
-mod estate;
 mod faults;
+mod fleet;
+mod proxy;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use self::estate::{Estate, RELATIONS, Role};
 use self::faults::Trouble;
+use self::fleet::{Fleet, RELATIONS, Role};
 use crate::harness::usage::need_open_files;
 
 /// The allocator keeps much of what the worst burst needed, and bursts differ.
@@ -22,16 +22,16 @@ async fn relations_outlive_random_faults() {
     let setting = |name| std::env::var(name).expect("run this with tests/soak/run").parse::<u64>().unwrap();
     let (length, seed) = (Duration::from_secs(setting("SOAK_SECONDS")), setting("SOAK_SEED"));
     need_open_files(10_000);
-    let (start, estate) = (Instant::now(), Estate::start().await);
-    let mut soak = Soak { estate, random: Rng::with_seed(seed), start, rounds: BTreeMap::new() };
-    soak.estate.converge().await;
+    let (start, fleet) = (Instant::now(), Fleet::start().await);
+    let mut soak = Soak { fleet, random: Rng::with_seed(seed), start, rounds: BTreeMap::new() };
+    soak.fleet.converge().await;
     println!("seed {seed}: {RELATIONS} relations joined in {:.0?}", start.elapsed());
 
     // First the burst that takes the most memory: one gateway with every renewal of its consumer under way.
-    soak.estate.stop(Role::Spare, rustix::process::Signal::TERM).await;
+    soak.fleet.stop(Role::Spare, rustix::process::Signal::TERM).await;
     soak.round(Trouble::ControllerCutOff, Some(150)).await;
-    soak.estate.restart(Role::Spare).await;
-    let before = soak.estate.measure(Estate::DESCRIPTORS_AT_REST).await;
+    soak.fleet.restart(Role::Spare).await;
+    let before = soak.fleet.measure(Fleet::DESCRIPTORS_AT_REST).await;
 
     let mut deck = Vec::new();
     while start.elapsed() < length || soak.rounds.len() < Trouble::ALL.len() {
@@ -45,18 +45,18 @@ async fn relations_outlive_random_faults() {
         let moment = (!is_calm).then(|| soak.random.u64(1..RELATIONS as u64 / 2));
         soak.round(trouble, moment).await;
     }
-    let after = soak.estate.measure(Estate::DESCRIPTORS_AT_REST).await;
+    let after = soak.fleet.measure(Fleet::DESCRIPTORS_AT_REST).await;
 
-    let [direct, linked] = soak.estate.counts();
-    println!("after {:.0?}, and {} discharges:", start.elapsed(), soak.estate.offerer.books().discharges);
+    let [direct, linked] = soak.fleet.counts();
+    println!("after {:.0?}, and {} discharges:", start.elapsed(), soak.fleet.offerer.history().discharges);
     println!("direct: {direct:?}\nlinked: {linked:?}\nrounds: {:?}", soak.rounds);
     println!("before: {before:.1?}\nafter:  {after:.1?}");
-    soak.estate.assert_unharmed();
+    soak.fleet.assert_unharmed();
     assert!(after.resident_mib <= before.resident_mib + MEMORY_LEEWAY_MIB, "memory has grown");
 }
 
 struct Soak {
-    estate: Estate,
+    fleet: Fleet,
     random: Rng,
     start: Instant,
     rounds: BTreeMap<Trouble, u64>,
@@ -68,12 +68,12 @@ impl Soak {
         let when = if moment.is_some() { "while reconnecting" } else { "while calm" };
         print!("{:4} s  {trouble:?} {when}: ", self.start.elapsed().as_secs());
         if let Some(discharges) = moment {
-            self.estate.start_reconnecting(discharges).await;
+            self.fleet.start_reconnecting(discharges).await;
         }
-        trouble.strike(&mut self.estate, &mut self.random).await;
+        trouble.strike(&mut self.fleet, &mut self.random).await;
         let mended = Instant::now();
-        self.estate.converge().await;
-        self.estate.assert_unharmed();
+        self.fleet.converge().await;
+        self.fleet.assert_unharmed();
         println!("converged in {:.1?}", mended.elapsed());
         *self.rounds.entry(trouble).or_default() += 1;
     }

@@ -65,7 +65,7 @@ fn user_information(before: &[u8]) -> usize {
     word.max(after_last(|byte| b",;/?=(['".contains(byte)))
 }
 
-/// Charms put passwords in URLs unescaped. A `/` in one leaves `user:pass`, where `host:port` should be.
+/// Charms put passwords in URLs unescaped. A `/` in one leaves `user:credential`, where `host:port` should be.
 fn is_cut_password(authority: &[u8]) -> bool {
     let after_colon = memrchr(b':', authority).map(|colon| &authority[colon + 1..]);
     after_colon.is_some_and(|port| !port.iter().all(u8::is_ascii_digit) && !port.ends_with(b"]"))

@@ -22,10 +22,10 @@ fn with_every_fault() -> Bench {
         "url": "http://pg.db.svc:65535",
         "db_port": "65535",
     });
-    bench.pass(towards_consumer, application(settings));
-    bench.pass(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
-    bench.pass(towards_offerer, unit(4, json!({"egress-subnets": ""})));
-    bench.pass(secret_backend, backend("https://10.0.0.9:8200"));
+    bench.credential(towards_consumer, application(settings));
+    bench.credential(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    bench.credential(towards_offerer, unit(4, json!({"egress-subnets": ""})));
+    bench.credential(secret_backend, backend("https://10.0.0.9:8200"));
     bench
 }
 
@@ -73,12 +73,12 @@ fn credentials_and_harmless_values_are_no_findings() {
         "max-connections": "65535",
         "dashboard": "10.0.0.6 ".repeat(1000),
     });
-    bench.pass(towards_consumer, unit(0, settings));
-    bench.pass(
+    bench.credential(towards_consumer, unit(0, settings));
+    bench.credential(
         towards_offerer,
         unit(0, json!({"egress-subnets": "10.2.0.1/32", "ingress-address": "10.2.0.1"})),
     );
-    bench.pass(secret_backend, backend("https://vault.example.com:8200"));
+    bench.credential(secret_backend, backend("https://vault.example.com:8200"));
     assert_eq!(bench.status(), []);
 }
 
@@ -86,23 +86,23 @@ fn credentials_and_harmless_values_are_no_findings() {
 fn findings_clear_one_by_one_as_their_causes_go() {
     use FindingKind::*;
     let mut bench = with_every_fault();
-    bench.pass(towards_consumer, application(json!({"endpoints": "db.example.com"})));
-    bench.pass(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
+    bench.credential(towards_consumer, application(json!({"endpoints": "db.example.com"})));
+    bench.credential(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
     assert_eq!(kinds(&bench), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
-    bench.pass(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
-    bench.pass(secret_backend, backend("https://vault.example.com"));
+    bench.credential(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
+    bench.credential(secret_backend, backend("https://vault.example.com"));
     assert_eq!(kinds(&bench), [PrivateAddress]);
     bench.rules.push(hosts("10.152.183.0/24", "192.168.0.1:7"));
-    bench.pass(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    bench.credential(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
     assert_eq!(kinds(&bench), []);
 }
 
 #[test]
 fn a_late_egress_address_or_the_relations_end_clears() {
     let bench = with_every_fault();
-    bench.pass(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
+    bench.credential(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
     assert!(!kinds(&bench).contains(&FindingKind::MissingEgressSubnets));
-    bench.pass(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
+    bench.credential(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
     assert_eq!(kinds(&bench), [FindingKind::UnreachableSecretBackend]);
 }
 
@@ -110,7 +110,7 @@ fn a_late_egress_address_or_the_relations_end_clears() {
 fn findings_go_stale_only_after_their_connection_ends() {
     let all = Findings::default();
     let bench = Bench { findings: all.for_connection(), ..Bench::new([]) };
-    bench.pass(towards_offerer, unit(0, json!({})));
+    bench.credential(towards_offerer, unit(0, json!({})));
     let much_later = bench.now + 1000 * HOUR;
     assert_eq!(all.status(much_later).len(), 1);
     drop(bench);
@@ -122,7 +122,7 @@ fn findings_go_stale_only_after_their_connection_ends() {
 fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
     let all = Findings::default();
     let quiet = Bench { findings: all.for_connection(), ..Bench::new([]) };
-    quiet.pass(towards_offerer, unit(0, json!({})));
+    quiet.credential(towards_offerer, unit(0, json!({})));
     let mut noisy = Bench { findings: all.clone(), ..Bench::new([]) };
     for n in 0..2000 {
         noisy.offer =
@@ -130,7 +130,7 @@ fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
         let mut event =
             unit(n, json!({format!("{n}{}", "k".repeat(200)): format!("10.0.{}.{}", n / 256, n % 256)}));
         event["relation-token"] = json!((n / 20).to_string());
-        noisy.pass(towards_consumer, event);
+        noisy.credential(towards_consumer, event);
     }
     let status = quiet.status();
     assert!(status.len() <= 513 && status.iter().all(|finding| finding.summary.len() < 1000));

@@ -30,29 +30,29 @@ impl FromLinks {
         let this = self.clone();
         Arc::new(move |arrival| {
             if let Some(running) = this.0.get().and_then(Weak::upgrade) {
-                running.arrive_by_link(arrival);
+                running.accept_from_link(arrival);
             }
         })
     }
 }
 
 impl Running {
-    pub(super) fn arrive_by_socket(
+    pub(super) fn accept_from_socket(
         self: Arc<Self>,
         configured: SocketAddr,
         socket: TcpStream,
         peer: SocketAddr,
     ) {
         let generation = self.current();
-        let Some(door) = generation.doors.get(&configured) else { return };
-        if door.proxy_protocol_from.contains(peer.ip()) {
-            tokio::spawn(self.arrive_by_balancer(configured, socket, peer));
+        let Some(listener) = generation.listeners.get(&configured) else { return };
+        if listener.proxy_protocol_from.contains(peer.ip()) {
+            tokio::spawn(self.accept_from_balancer(configured, socket, peer));
         } else {
-            self.dispatch(&generation, &door.target, Stream::Tcp(socket), peer, None);
+            self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
         }
     }
 
-    async fn arrive_by_balancer(
+    async fn accept_from_balancer(
         self: Arc<Self>,
         configured: SocketAddr,
         mut socket: TcpStream,
@@ -61,7 +61,9 @@ impl Running {
         let limit = self.current().config.limits.handshake_timeout;
         let header = timeout(limit, proxy_header::read(&mut socket)).await;
         let generation = self.current();
-        let Some(target) = generation.doors.get(&configured).map(|door| &door.target) else { return };
+        let Some(target) = generation.listeners.get(&configured).map(|listener| &listener.target) else {
+            return;
+        };
         match header {
             Ok(Ok(peer)) => {
                 self.dispatch(&generation, target, Stream::Tcp(socket), peer.unwrap_or(balancer), None)
@@ -77,7 +79,7 @@ impl Running {
         }
     }
 
-    fn arrive_by_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
+    fn accept_from_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
         let generation = self.current();
         match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
             // Only a controller's caller can be asking for a discharge, which no other hub would get.
@@ -119,8 +121,9 @@ impl Running {
         link: Option<(Name, HubDrain)>,
     ) -> Result<(), Refusal> {
         let limits = generation.config.limits;
-        let admit =
-            || self.admission.admit(peer.ip(), generation.capacity).map_err(|full| Refusal::limit(full.0));
+        let open_slot = || {
+            self.connections.open_slot(peer.ip(), generation.capacity).map_err(|full| Refusal::limit(full.0))
+        };
         match target {
             Target::Admin => {
                 let place = self.admin_places.clone().try_acquire_owned();
@@ -132,8 +135,8 @@ impl Running {
             Target::Controllers(port) => {
                 port.screen(peer.ip())?;
                 let (link, hub) = link.unzip();
-                let caller = Caller { peer, link, accepted: Instant::now(), ticket: admit()? };
-                self.lasting.commons.requests.spawn(async move {
+                let caller = Caller { peer, link, accepted: Instant::now(), slot: open_slot()? };
+                self.process.proxy.requests.spawn(async move {
                     port.serve(stream, caller).await;
                     // Whatever still holds the stream is a relay, which could be given a challenge.
                     hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
@@ -141,25 +144,24 @@ impl Running {
             }
             Target::Service(config, service) => {
                 // One that the service will refuse must not take another's place first.
-                let mut ticket = config.allow_from.contains(peer.ip()).then(admit).transpose()?;
-                ticket.iter_mut().for_each(|ticket| ticket.trust());
-                self.forwards.spawn(holding(ticket, async move { service.serve(stream, peer).await }));
+                let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
+                slot.iter_mut().for_each(|slot| slot.trust());
+                self.forwards.spawn(holding(slot, async move { service.serve(stream, peer).await }));
             }
             Target::SitePort { hub, site, name } => {
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
-                let mut ticket = admit()?;
-                ticket.trust();
-                self.forwards.spawn(holding(ticket, async move {
-                    hub.serve_caller(&site, &name, stream, peer).await
-                }));
+                let mut slot = open_slot()?;
+                slot.trust();
+                self.forwards
+                    .spawn(holding(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }));
             }
             Target::Hub(hub) => {
-                self.lasting.commons.count_handshake(peer.ip(), &limits)?;
-                let mut ticket = admit()?;
-                let evicted = ticket.evicted();
+                self.process.proxy.count_handshake(peer.ip(), &limits)?;
+                let mut slot = open_slot()?;
+                let evicted = slot.evicted();
                 tokio::spawn(async move {
                     tokio::select! {
-                        () = hub.serve_link(stream, peer, limits.handshake_timeout, || ticket.trust()) => {}
+                        () = hub.serve_link(stream, peer, limits.handshake_timeout, || slot.trust()) => {}
                         _ = evicted => {}
                     }
                 });
@@ -169,7 +171,7 @@ impl Running {
     }
 
     fn refuse(&self, at: &str, refusal: &Refusal, peer: SocketAddr) {
-        self.lasting.commons.refusals.record(
+        self.process.proxy.refusals.record(
             at,
             refusal.reason,
             Some(peer.ip().to_canonical()),

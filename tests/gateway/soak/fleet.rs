@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::cable::Cable;
+use super::proxy::CuttableProxy;
 use crate::harness::usage::Usage;
 use crate::harness::*;
 
@@ -18,15 +18,15 @@ const LINKED: usize = 200;
 /// Only a failure takes this long, however busy the machine.
 const PATIENCE: Duration = Duration::from_secs(180);
 
-pub struct Estate {
+pub struct Fleet {
     pub offerer: Offerer,
     /// From the gateways to each node.
-    pub node_cables: Vec<Cable>,
+    pub node_cables: Vec<CuttableProxy>,
     pub dns: Dns,
     /// Runs from start to finish, so that a leak would show.
     pub veteran: Gateway,
     /// From the consumer to the veteran.
-    pub front_cable: Cable,
+    pub front_cable: CuttableProxy,
     /// By [`Role`].
     mortals: [Gateway; 3],
     consumers: [Consumer; 2],
@@ -45,13 +45,13 @@ pub enum Role {
     Site,
 }
 
-impl Estate {
+impl Fleet {
     pub async fn start() -> Self {
         let (offerer, dns) = (offerer(NODES), Dns::start().await);
-        let node_cables: Vec<_> = offerer.addresses().into_iter().map(Cable::to).collect();
+        let node_cables: Vec<_> = offerer.addresses().into_iter().map(CuttableProxy::to).collect();
         dns.set("nodes.test", &["127.0.0.1"]);
         let addresses: Vec<_> =
-            node_cables.iter().map(|cable| format!("nodes.test:{}", cable.address().port())).collect();
+            node_cables.iter().map(|proxy| format!("nodes.test:{}", proxy.address().port())).collect();
         let ports = [(); 4].map(|()| Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
         let [at_veteran, at_spare, for_sites, at_hub] = ports.each_ref().map(Port::address);
         let config = |entrance: String| {
@@ -75,7 +75,7 @@ impl Estate {
             .await;
         let site = Gateway::start_in(site, "info").await;
 
-        let front_cable = Cable::to(at_veteran);
+        let front_cable = CuttableProxy::to(at_veteran);
         let consumers = [&[front_cable.address(), at_spare][..], &[at_hub]].map(|sockets| {
             let routes = Routes::default();
             sockets.iter().for_each(|&socket| routes.add("prod.test:17070", socket));
@@ -125,17 +125,17 @@ impl Estate {
             let has_arrived = |joined: &Joined| joined.data == *expected;
             !view.suspended
                 && view.data == offered
-                && self.offerer.books().relations.get(relation.token()).is_some_and(has_arrived)
+                && self.offerer.history().relations.get(relation.token()).is_some_and(has_arrived)
         };
         self.await_that("all data to converge", || self.relations.iter().all(is_level)).await;
     }
 
     /// Breaks every connection, and returns once the controller has given so many of the discharges that follow.
     pub async fn start_reconnecting(&self, discharges: u64) {
-        let goal = self.offerer.books().discharges + discharges;
+        let goal = self.offerer.history().discharges + discharges;
         self.offerer.expire_macaroons();
-        self.node_cables.iter().for_each(Cable::break_connections);
-        self.await_that("the consumers to reconnect", || self.offerer.books().discharges >= goal).await;
+        self.node_cables.iter().for_each(CuttableProxy::break_connections);
+        self.await_that("the consumers to reconnect", || self.offerer.history().discharges >= goal).await;
     }
 
     pub fn gateway(&self, role: Role) -> &Gateway {

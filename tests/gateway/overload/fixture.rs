@@ -16,7 +16,7 @@ use crate::harness::*;
 pub const OPEN_FILES: u64 = 20_000;
 const MEMORY: u64 = 1 << 30;
 
-pub struct Arena {
+pub struct FloodFixture {
     pub gateway: Gateway,
     /// An offer file whose macaroon has expired, as a stored one has.
     pub details: Value,
@@ -28,7 +28,7 @@ pub struct Arena {
     pid: u32,
 }
 
-impl Arena {
+impl FloodFixture {
     pub async fn start(open_files: u64) -> Self {
         need_open_files(OPEN_FILES);
         let name = std::env::var("OVERLOAD_NAME").expect("run this with tests/overload/run");

@@ -27,7 +27,7 @@ pub struct Capacity {
 pub struct Full(pub &'static str);
 
 #[derive(Clone, Default)]
-pub struct Admission(Arc<Mutex<Table>>);
+pub struct Connections(Arc<Mutex<Table>>);
 
 #[derive(Default)]
 struct Table {
@@ -51,16 +51,16 @@ struct Counts {
 }
 
 /// One connection's place. Dropping it frees the place.
-pub struct Ticket {
-    admission: Admission,
+pub struct Slot {
+    connections: Connections,
     source: Source,
     id: u64,
     eviction: Arc<SetOnce<Full>>,
     is_stranger: bool,
 }
 
-impl Admission {
-    pub fn admit(&self, ip: IpAddr, capacity: Capacity) -> Result<Ticket, Full> {
+impl Connections {
+    pub fn open_slot(&self, ip: IpAddr, capacity: Capacity) -> Result<Slot, Full> {
         let source = Source::from(ip);
         let mut table = self.0.lock();
         let (open, excess) = table.sources.get(&source).map_or((0, 0), |own| (own.open, own.excess()));
@@ -78,7 +78,7 @@ impl Admission {
             own.open += 1;
             own.unproven.insert(id, eviction.clone());
         });
-        Ok(Ticket { admission: self.clone(), source, id, eviction, is_stranger: false })
+        Ok(Slot { connections: self.clone(), source, id, eviction, is_stranger: false })
     }
 
     /// For when the system runs out of descriptors before the limit is reached.
@@ -135,10 +135,10 @@ impl Counts {
     }
 }
 
-impl Ticket {
-    /// Counts the connection among its source's strangers until [`Ticket::trust`].
+impl Slot {
+    /// Counts the connection among its source's strangers until [`Slot::trust`].
     pub fn enter_as_stranger(&mut self, per_source: usize) -> Result<(), Full> {
-        let mut table = self.admission.0.lock();
+        let mut table = self.connections.0.lock();
         let own = table.sources.entry(self.source).or_default();
         if own.strangers >= per_source {
             return Err(Full("max_strangers_per_source"));
@@ -153,7 +153,7 @@ impl Ticket {
 
     /// From now on the connection keeps its place.
     pub fn trust(&mut self) {
-        self.admission.0.lock().update(self.source, |own| {
+        self.connections.0.lock().update(self.source, |own| {
             own.unproven.remove(&self.id);
             own.strangers -= usize::from(std::mem::take(&mut self.is_stranger));
         });
@@ -166,10 +166,10 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Slot {
     fn drop(&mut self) {
         self.trust();
-        self.admission.0.lock().update(self.source, |own| own.open -= 1);
+        self.connections.0.lock().update(self.source, |own| own.open -= 1);
     }
 }
 
@@ -181,73 +181,73 @@ mod tests {
 
     const CAPACITY: Capacity = Capacity { total: 100, per_source: 100, unproven: 100 };
 
-    fn admit(admission: &Admission, host: u8) -> Result<Ticket, Full> {
-        admission.admit([192, 0, 2, host].into(), CAPACITY)
+    fn open_slot(connections: &Connections, host: u8) -> Result<Slot, Full> {
+        connections.open_slot([192, 0, 2, host].into(), CAPACITY)
     }
 
-    fn fill(admission: &Admission, hosts: impl IntoIterator<Item = u8>) -> Vec<Ticket> {
-        hosts.into_iter().map(|host| admit(admission, host).unwrap()).collect()
+    fn fill(connections: &Connections, hosts: impl IntoIterator<Item = u8>) -> Vec<Slot> {
+        hosts.into_iter().map(|host| open_slot(connections, host).unwrap()).collect()
     }
 
-    fn evicted(tickets: &[Ticket]) -> Vec<usize> {
-        (0..tickets.len()).filter(|&index| tickets[index].evicted().now_or_never().is_some()).collect()
+    fn evicted(slots: &[Slot]) -> Vec<usize> {
+        (0..slots.len()).filter(|&index| slots[index].evicted().now_or_never().is_some()).collect()
     }
 
     #[test]
     fn a_full_gateway_evicts_the_oldest_stranger_of_the_greediest_source() {
-        let admission = Admission::default();
-        let mut tickets = fill(&admission, [1; 40].into_iter().chain([2; 60]));
-        tickets[40].trust();
-        assert_eq!(admit(&admission, 2).err(), Some(Full("max_connections")));
-        let _newcomer = admit(&admission, 1).unwrap();
-        assert_eq!(evicted(&tickets), [41]);
+        let connections = Connections::default();
+        let mut slots = fill(&connections, [1; 40].into_iter().chain([2; 60]));
+        slots[40].trust();
+        assert_eq!(open_slot(&connections, 2).err(), Some(Full("max_connections")));
+        let _newcomer = open_slot(&connections, 1).unwrap();
+        assert_eq!(evicted(&slots), [41]);
     }
 
     #[test]
     fn one_connection_from_each_of_many_sources_does_not_lock_a_consumer_out() {
-        let admission = Admission::default();
-        let flood = fill(&admission, 1..=100);
-        let consumer = fill(&admission, [200; MODEST]);
+        let connections = Connections::default();
+        let flood = fill(&connections, 1..=100);
+        let consumer = fill(&connections, [200; MODEST]);
         assert_eq!((evicted(&flood), evicted(&consumer)), ((0..MODEST).collect(), vec![]));
     }
 
     #[test]
     fn proven_connections_excuse_their_source() {
-        let admission = Admission::default();
-        let mut tickets = fill(&admission, [1; 66].into_iter().chain([2; 34]));
-        tickets[..20].iter_mut().for_each(Ticket::trust);
-        let _newcomer = admit(&admission, 1).unwrap();
-        assert_eq!(evicted(&tickets), [66]);
+        let connections = Connections::default();
+        let mut slots = fill(&connections, [1; 66].into_iter().chain([2; 34]));
+        slots[..20].iter_mut().for_each(Slot::trust);
+        let _newcomer = open_slot(&connections, 1).unwrap();
+        assert_eq!(evicted(&slots), [66]);
     }
 
     #[test]
     fn a_burst_from_many_sources_does_not_evict_a_known_consumers_discharge_request() {
-        let admission = Admission::default();
-        let mut consumer = fill(&admission, [255; 2]);
+        let connections = Connections::default();
+        let mut consumer = fill(&connections, [255; 2]);
         consumer[0].trust();
         let mut flood = Vec::new();
         for host in 1..=250 {
-            flood.push(admit(&admission, host).unwrap());
-            flood.retain(|ticket| ticket.evicted().now_or_never().is_none());
+            flood.push(open_slot(&connections, host).unwrap());
+            flood.retain(|slot| slot.evicted().now_or_never().is_none());
         }
         assert_eq!((flood.len(), evicted(&consumer)), (98, vec![]));
     }
 
     #[test]
     fn trusted_connections_keep_their_places_until_they_end() {
-        let admission = Admission::default();
-        let mut tickets = fill(&admission, 1..=100);
-        tickets.iter_mut().for_each(Ticket::trust);
-        assert_eq!(admit(&admission, 200).err(), Some(Full("max_connections")));
-        tickets.clear();
-        let table = admission.0.lock();
+        let connections = Connections::default();
+        let mut slots = fill(&connections, 1..=100);
+        slots.iter_mut().for_each(Slot::trust);
+        assert_eq!(open_slot(&connections, 200).err(), Some(Full("max_connections")));
+        slots.clear();
+        let table = connections.0.lock();
         assert_eq!((table.open, table.unproven, table.sources.len(), table.ranking.len()), (0, 0, 0, 0));
     }
 
     #[test]
     fn a_trusted_connection_is_no_longer_counted_as_a_stranger() {
-        let admission = Admission::default();
-        let [mut first, mut second] = [1, 1].map(|host| admit(&admission, host).unwrap());
+        let connections = Connections::default();
+        let [mut first, mut second] = [1, 1].map(|host| open_slot(&connections, host).unwrap());
         first.enter_as_stranger(1).unwrap();
         assert_eq!(second.enter_as_stranger(1), Err(Full("max_strangers_per_source")));
         first.trust();

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use crate::harness::{Port, Server};
 
-pub struct Cable {
+pub struct CuttableProxy {
     server: Server,
     state: watch::Sender<State>,
 }
@@ -19,7 +19,7 @@ struct State {
     breaks: u64,
 }
 
-impl Cable {
+impl CuttableProxy {
     pub fn to(target: SocketAddr) -> Self {
         let (state, states) = watch::channel(State::default());
         let server = Server::start(Port::ANY_ON_LOOPBACK, move |near| carry(near, target, states.clone()));

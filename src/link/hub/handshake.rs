@@ -19,8 +19,8 @@ use crate::keys::{SiteToken, TokenError};
 use crate::link::channel::Channel;
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
 use crate::link::message::{Notice, Opening};
-use crate::link::meter::{Books, LastHeard, Wire};
-use crate::link::session::{Session, configured, ended};
+use crate::link::meter::{LastHeard, LinkCounters, Wire};
+use crate::link::session::{LinkConnection, configured, ended};
 use crate::net::Stream;
 use crate::secret::Secret;
 use crate::telemetry::Reason;
@@ -78,11 +78,11 @@ impl Denied {
     }
 }
 
-struct Admitted {
+struct Accepted {
     hello: Hello,
     claims: SiteToken,
     welcome: Welcome,
-    books: Arc<Books>,
+    counters: Arc<LinkCounters>,
 }
 
 impl Hub {
@@ -97,9 +97,9 @@ impl Hub {
     ) {
         let deadline = Instant::now() + handshake_timeout;
         let (wire, heard) = Wire::new(stream);
-        match timeout_at(deadline, self.greet(wire, on_verified)).await.unwrap_or(Err(Denied::Timeout)) {
-            Ok((tls, admitted)) if admitted.hello.purpose == Purpose::Serve => {
-                self.keep_link(tls, admitted, heard, peer, deadline).await;
+        match timeout_at(deadline, self.handshake(wire, on_verified)).await.unwrap_or(Err(Denied::Timeout)) {
+            Ok((tls, accepted)) if accepted.hello.purpose == Purpose::Serve => {
+                self.keep_link(tls, accepted, heard, peer, deadline).await;
             }
             Ok((mut tls, _)) => drop(timeout_at(deadline, tls.shutdown()).await),
             // A load balancer's health check connects and leaves.
@@ -108,22 +108,22 @@ impl Hub {
         }
     }
 
-    async fn greet(
+    async fn handshake(
         &self,
         wire: Wire,
         on_verified: impl FnOnce(),
-    ) -> Result<(TlsStream<Wire>, Admitted), Denied> {
+    ) -> Result<(TlsStream<Wire>, Accepted), Denied> {
         let acceptor = TlsAcceptor::from(self.state.lock().tls.clone());
         let mut tls = acceptor.accept(wire).await.map_err(Denied::from_tls)?;
         let head = hello::read_head(&mut tls).await.map_err(|_| Denied::Left)?;
         let verdict =
-            Hello::parse(&head).map_err(Denied::from).and_then(|hello| self.state.lock().admit(hello));
+            Hello::parse(&head).map_err(Denied::from).and_then(|hello| self.state.lock().accept(hello));
         match verdict {
-            Ok(admitted) => {
+            Ok(accepted) => {
                 on_verified();
-                let answer = Answer::Welcome(admitted.welcome.clone()).render();
+                let answer = Answer::Welcome(accepted.welcome.clone()).render();
                 hello::write_head(&mut tls, &answer).await.map_err(|_| Denied::Left)?;
-                Ok((tls, admitted))
+                Ok((tls, accepted))
             }
             Err(denied) => {
                 let (code, status) = denied.code();
@@ -148,7 +148,7 @@ impl Hub {
     async fn keep_link(
         &self,
         tls: TlsStream<Wire>,
-        Admitted { hello, claims, welcome, books }: Admitted,
+        Accepted { hello, claims, welcome, counters }: Accepted,
         heard: LastHeard,
         source: SocketAddr,
         deadline: Instant,
@@ -157,14 +157,14 @@ impl Hub {
         let Ok(Ok((requests, mut connection))) = timeout_at(deadline, handshake).await else {
             return self.record(&Denied::Left, source);
         };
-        let session = Session::new(welcome.version, hello.release, heard, books);
+        let session = LinkConnection::new(welcome.version, hello.release, heard, counters);
         let link = Arc::new(Link { source, token: hello.token, token_id: claims.id, requests, session });
-        let listing = Listing { hub: self, site: &claims.site, link: &link };
+        let registration = Registration { hub: self, site: &claims.site, link: &link };
         let pings = connection.ping_pong();
         let work = async {
             tokio::select! {
                 outcome = connection => ended(outcome),
-                why = listing.control(deadline) => why,
+                why = registration.control(deadline) => why,
             }
         };
         let reason = link.session.supervise(pings, work).await;
@@ -176,13 +176,13 @@ impl Hub {
 }
 
 /// A link's place among its site's links, from the site's first notice until this is dropped.
-struct Listing<'a> {
+struct Registration<'a> {
     hub: &'a Hub,
     site: &'a str,
     link: &'a Arc<Link>,
 }
 
-impl Listing<'_> {
+impl Registration<'_> {
     async fn control(&self, deadline: Instant) -> String {
         let Ok(Some(control)) = timeout_at(deadline, open_control(self.link.requests.clone())).await else {
             return "the site did not accept the control stream".to_owned();
@@ -210,7 +210,7 @@ impl Listing<'_> {
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
         if let Some(site) = self.hub.state.lock().sites.get_mut(self.site) {
             site.links.retain(|link| !Arc::ptr_eq(link, self.link));
@@ -228,19 +228,19 @@ async fn open_control(requests: SendRequest<Bytes>) -> Option<Channel> {
 }
 
 impl State {
-    fn admit(&mut self, hello: Hello) -> Result<Admitted, Denied> {
+    fn accept(&mut self, hello: Hello) -> Result<Accepted, Denied> {
         let offered = || hello.versions.iter().copied().take(16).collect();
         let version = hello.best_version(VERSIONS).ok_or_else(|| Denied::Version(offered()))?;
         let (claims, site) = self.site_with_room(&hello.token)?;
         let targets = site.ports.keys().map(|target| target.to_string()).collect();
         let welcome = Welcome { purpose: hello.purpose, version, release: RELEASE.to_owned(), targets };
-        Ok(Admitted { hello, claims, welcome, books: site.books.clone() })
+        Ok(Accepted { hello, claims, welcome, counters: site.counters.clone() })
     }
 
     fn enter(&mut self, link: &Arc<Link>) -> Result<(), Denied> {
         let (_, site) = self.site_with_room(&link.token)?;
         site.links.push(link.clone());
-        site.books.links.fetch_add(1, Relaxed);
+        site.counters.links.fetch_add(1, Relaxed);
         Ok(())
     }
 

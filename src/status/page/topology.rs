@@ -10,7 +10,7 @@ use crate::service::ServiceStatus;
 use crate::status::report::{State, Tone, address_state, counted, link_state, milliseconds, target_state};
 use crate::status::{ControllerStatus, Status};
 
-pub struct Lane {
+pub struct Path {
     pub callers: Vec<Node>,
     pub entrances: Vec<Node>,
     pub route: Node,
@@ -50,7 +50,7 @@ impl Node {
     }
 }
 
-pub fn of(status: &Status) -> Vec<Lane> {
+pub fn of(status: &Status) -> Vec<Path> {
     let controllers = status.controllers.iter().map(|controller| of_controller(status, controller));
     let services = status.services.iter().map(|service| of_service(status, service));
     let sites = status.hub.iter().flat_map(|hub| &hub.sites);
@@ -58,12 +58,12 @@ pub fn of(status: &Status) -> Vec<Lane> {
     controllers.chain(services).chain(ports).collect()
 }
 
-fn of_controller(status: &Status, controller: &ControllerStatus) -> Lane {
+fn of_controller(status: &Status, controller: &ControllerStatus) -> Path {
     let upstream = &controller.upstream;
     let targets = upstream.candidates.iter().map(|address| {
         Node::live(address.label(), address_state(address), address.round_trip_ms, address.connections as u64)
     });
-    Lane {
+    Path {
         callers: consumers(&controller.traffic),
         entrances: entrances(status, &controller.name, controller.traffic.connections),
         route: Node::new(&controller.name, "controller", State::of_health(upstream.healthy).1),
@@ -95,12 +95,12 @@ fn consumers(traffic: &TrafficStatus) -> Vec<Node> {
     }
 }
 
-fn of_service(status: &Status, service: &ServiceStatus) -> Lane {
+fn of_service(status: &Status, service: &ServiceStatus) -> Path {
     let targets = service.targets.iter().map(|target| {
         let title = target.address.map_or(target.configured.to_string(), |address| address.to_string());
         Node::live(title, target_state(target.state), None, target.connections)
     });
-    Lane {
+    Path {
         callers: vec![Node::caller("workloads", service.connections)],
         entrances: entrances(status, &service.name, service.connections),
         route: Node::new(&service.name, "service", State::of_health(service.healthy).1),
@@ -108,7 +108,7 @@ fn of_service(status: &Status, service: &ServiceStatus) -> Lane {
     }
 }
 
-fn of_port(site: &SiteStatus, port: &PortStatus) -> Lane {
+fn of_port(site: &SiteStatus, port: &PortStatus) -> Path {
     let mut targets: Vec<Node> = (site.links.iter())
         .map(|link| {
             let session = &link.session;
@@ -120,7 +120,7 @@ fn of_port(site: &SiteStatus, port: &PortStatus) -> Lane {
     if targets.is_empty() {
         targets.push(Node::new(&site.name, "not linked", Tone::Bad));
     }
-    Lane {
+    Path {
         callers: vec![Node::caller("callers", port.connections)],
         entrances: vec![Node {
             is_busy: port.connections > 0,

@@ -9,22 +9,22 @@ use crate::text::printable;
 
 /// Every mistake in a configuration file, in the order of its lines.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub struct Invalid {
-    pub problems: Vec<Problem>,
+pub struct ConfigError {
+    pub problems: Vec<Diagnostic>,
 }
 
-impl fmt::Display for Invalid {
+impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.problems.len() {
             1 => write!(f, "the configuration has 1 mistake")?,
             count => write!(f, "the configuration has {count} mistakes")?,
         }
-        self.problems.iter().try_for_each(|problem| write!(f, "\n{problem}"))
+        self.problems.iter().try_for_each(|diagnostic| write!(f, "\n{diagnostic}"))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Problem {
+pub struct Diagnostic {
     pub file: PathBuf,
     pub line: Option<usize>,
     /// The whole dotted key, or empty if the problem is the file's.
@@ -33,15 +33,14 @@ pub struct Problem {
     pub remedy: String,
 }
 
-impl Problem {
-    pub fn in_file(file: &Path, line: Option<usize>, key: &str, mistake: Mistake) -> Self {
-        let (key, message, remedy) =
-            (printable(key), printable(&mistake.message), printable(&mistake.remedy));
+impl Diagnostic {
+    pub fn in_file(file: &Path, line: Option<usize>, key: &str, error: ValueError) -> Self {
+        let (key, message, remedy) = (printable(key), printable(&error.message), printable(&error.remedy));
         Self { file: file.to_owned(), line, key, message, remedy }
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.file.display())?;
         if let Some(line) = self.line {
@@ -57,12 +56,12 @@ impl fmt::Display for Problem {
 /// A problem that does not know its place yet. It never quotes unparsed text, which may be a secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}; {remedy}")]
-pub struct Mistake {
+pub struct ValueError {
     pub message: String,
     pub remedy: String,
 }
 
-impl Mistake {
+impl ValueError {
     pub fn new(message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { message: message.into(), remedy: remedy.into() }
     }

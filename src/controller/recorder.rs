@@ -5,26 +5,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use super::traffic::Presence;
+use super::traffic::ConsumerActivity;
 use super::{Backend, Rate};
 use crate::clock::unix_seconds;
-use crate::inspect::{Event, Pass, Refusal, RenewalCache, RenewalOutcome, Witness};
+use crate::inspect::{Credential, Event, Observer, Refusal, RenewalCache, RenewalOutcome};
 use crate::keys::Grant;
 use crate::text::excerpt;
 
-pub struct Books {
+pub struct ConnectionRecorder {
     pub backend: Arc<Backend>,
     source: IpAddr,
-    presences: Vec<Arc<Presence>>,
+    activities: Vec<Arc<ConsumerActivity>>,
     last_activity: u64,
     pub met_wrong_controller: bool,
 }
 
-impl Books {
+impl ConnectionRecorder {
     pub fn open(backend: Arc<Backend>, source: IpAddr) -> Self {
         backend.traffic.connections_total.fetch_add(1, Relaxed);
         let last_activity = unix_seconds(SystemTime::now());
-        Self { backend, source, presences: Vec::new(), last_activity, met_wrong_controller: false }
+        Self { backend, source, activities: Vec::new(), last_activity, met_wrong_controller: false }
     }
 
     pub fn count_call(&self) {
@@ -34,7 +34,7 @@ impl Books {
     pub fn note_activity(&mut self, now: SystemTime) {
         let now = unix_seconds(now);
         if std::mem::replace(&mut self.last_activity, now) != now {
-            self.presences.iter().for_each(|presence| presence.last_activity.store(now, Relaxed));
+            self.activities.iter().for_each(|activity| activity.last_activity.store(now, Relaxed));
         }
     }
 
@@ -55,26 +55,26 @@ impl Books {
         );
     }
 
-    fn first_use(&mut self, pass: &Pass) {
-        let presence = self.backend.traffic.join(pass, self.source, self.last_activity);
+    fn first_use(&mut self, credential: &Credential) {
+        let activity = self.backend.traffic.join(credential, self.source, self.last_activity);
         // Macaroons with no grant are told apart, yet several of them are one consumer.
-        if self.presences.iter().any(|known| Arc::ptr_eq(known, &presence)) {
-            self.backend.traffic.leave(&presence);
+        if self.activities.iter().any(|known| Arc::ptr_eq(known, &activity)) {
+            self.backend.traffic.leave(&activity);
         } else {
-            self.presences.reserve_exact(1);
-            self.presences.push(presence);
+            self.activities.reserve_exact(1);
+            self.activities.push(activity);
         }
-        if let Some(grant) = pass.grant() {
+        if let Some(grant) = credential.grant() {
             self.audit(grant, "grant used");
         }
     }
 }
 
-impl Witness for Books {
-    fn saw(&mut self, event: Event<'_>) {
+impl Observer for ConnectionRecorder {
+    fn observe(&mut self, event: Event<'_>) {
         match event {
             Event::Refused(refusal) => self.refuse(refusal),
-            Event::FirstUse(pass) => self.first_use(pass),
+            Event::FirstUse(credential) => self.first_use(credential),
             Event::Issued(grant) => {
                 self.backend.traffic.grants_issued_total.fetch_add(1, Relaxed);
                 self.audit(grant, "grant issued");
@@ -89,11 +89,11 @@ impl Witness for Books {
             }
             Event::LoginAccepted => self.backend.refund(Rate::FailedLogins, self.source),
             Event::WrongController => self.met_wrong_controller = true,
-            Event::Renewal(outcome, pass) => {
+            Event::Renewal(outcome, credential) => {
                 self.backend.traffic.renewals_total[outcome as usize].fetch_add(1, Relaxed);
                 match outcome {
-                    RenewalOutcome::Renewed => self.backend.traffic.note_access(pass),
-                    RenewalOutcome::Refused => self.backend.note_refused_discharge(pass, self.source),
+                    RenewalOutcome::Renewed => self.backend.traffic.note_access(credential),
+                    RenewalOutcome::Refused => self.backend.note_refused_discharge(credential, self.source),
                     RenewalOutcome::Failed => {}
                 }
             }
@@ -112,9 +112,9 @@ impl Witness for Books {
     }
 }
 
-impl Drop for Books {
+impl Drop for ConnectionRecorder {
     fn drop(&mut self) {
         self.backend.traffic.connections_ended.fetch_add(1, Relaxed);
-        self.presences.iter().for_each(|presence| self.backend.traffic.leave(presence));
+        self.activities.iter().for_each(|activity| self.backend.traffic.leave(activity));
     }
 }

@@ -13,12 +13,12 @@ use http::{Request, Response, StatusCode};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::dial::{DialError, Greeted};
+use super::dial::{DialError, Upgraded};
 use super::{Arrival, HubDrain, Shared};
 use crate::link::channel::{Channel, Pump};
 use crate::link::hello::Purpose;
 use crate::link::message::{Notice, Opening};
-use crate::link::session::{MAX_STREAMS, Session, configured, ended};
+use crate::link::session::{LinkConnection, MAX_STREAMS, configured, ended};
 use crate::net::{HostPort, Stream};
 use crate::telemetry::Reason;
 
@@ -32,29 +32,29 @@ const RETIREMENT_CHECK: Duration = Duration::from_secs(1);
 
 /// Runs until DNS no longer gives `address` and its link has no callers.
 pub async fn keep(site: Arc<Shared>, hub: HostPort, address: HostPort) {
-    let keeper = Keeper { site, hub, address };
+    let connection = HubConnection { site, hub, address };
     tokio::select! {
-        () = keeper.link_for_ever() => {}
-        () = keeper.retire() => {
-            let link = &*keeper.site.dialer.link.name;
-            tracing::info!(link, address = %keeper.address, "a hub's address has left DNS");
+        () = connection.link_for_ever() => {}
+        () = connection.retire() => {
+            let link = &*connection.site.dialer.link.name;
+            tracing::info!(link, address = %connection.address, "a hub's address has left DNS");
         }
     }
 }
 
-struct Keeper {
+struct HubConnection {
     site: Arc<Shared>,
     hub: HostPort,
     address: HostPort,
 }
 
-impl Keeper {
+impl HubConnection {
     async fn link_for_ever(&self) {
         let mut backoff = Backoff::default();
         loop {
-            let greeted = self.dial_until_greeted(&mut backoff).await;
+            let upgraded = self.dial_until_upgraded(&mut backoff).await;
             let since = Instant::now();
-            self.set_down(self.serve(greeted).await);
+            self.set_down(self.serve(upgraded).await);
             if since.elapsed() >= SETTLED {
                 backoff = Backoff::default();
             }
@@ -63,7 +63,7 @@ impl Keeper {
     }
 
     /// Attempts overlap, so that one which hangs delays neither the next nor a slow success.
-    async fn dial_until_greeted(&self, backoff: &mut Backoff) -> Greeted {
+    async fn dial_until_upgraded(&self, backoff: &mut Backoff) -> Upgraded {
         let mut attempts = FuturesUnordered::new();
         let mut next = Instant::now();
         loop {
@@ -73,7 +73,7 @@ impl Keeper {
                     next = Instant::now() + with_jitter(MAX_PAUSE);
                 }
                 Some(outcome) = attempts.next() => match outcome {
-                    Ok(greeted) => return greeted,
+                    Ok(upgraded) => return upgraded,
                     Err(error) => {
                         self.record(&error);
                         self.set_down(error.to_string());
@@ -96,7 +96,7 @@ impl Keeper {
     }
 
     /// Returns why the link ended.
-    async fn serve(&self, Greeted { tls, heard, welcome }: Greeted) -> String {
+    async fn serve(&self, Upgraded { tls, heard, welcome }: Upgraded) -> String {
         // The hub counts callers; the margin is for the control stream and those that are closing.
         let handshake =
             configured!(h2::server::Builder::new()).max_concurrent_streams(2 * MAX_STREAMS).handshake(tls);
@@ -105,7 +105,8 @@ impl Keeper {
             Ok(Err(error)) => return ended(Err(error)),
             Err(_) => return "the hub did not start HTTP/2".to_owned(),
         };
-        let session = Session::new(welcome.version, welcome.release, heard, self.site.books.clone());
+        let session =
+            LinkConnection::new(welcome.version, welcome.release, heard, self.site.counters.clone());
         let pings = connection.ping_pong();
         let (control_opened, control) = oneshot::channel();
         let accept = async {
@@ -132,7 +133,7 @@ impl Keeper {
         &self,
         request: Request<RecvStream>,
         mut respond: SendResponse<Bytes>,
-        session: &Session,
+        session: &LinkConnection,
         control_opened: &mut Option<oneshot::Sender<Channel>>,
     ) {
         let link = &self.site.dialer.link.name;
@@ -150,7 +151,7 @@ impl Keeper {
                 let hub = HubDrain { is_replaced, is_relay };
                 (self.site.deliver)(Arrival { link: link.clone(), target, peer, stream, hub });
                 let accepted = Some(pump).filter(Pump::is_wanted);
-                accepted.inspect(|_| _ = self.site.books.streams.fetch_add(1, Relaxed))
+                accepted.inspect(|_| _ = self.site.counters.streams.fetch_add(1, Relaxed))
             }
             Err(error) => {
                 self.site.refusals.record(link, Reason("link_stream"), None, &error.to_string());
@@ -188,7 +189,7 @@ impl Keeper {
             .any(|(address, other)| *address != self.address && other.peer().is_some_and(|hub| !hub.draining))
     }
 
-    async fn control(&self, control: oneshot::Receiver<Channel>, session: &Arc<Session>) -> String {
+    async fn control(&self, control: oneshot::Receiver<Channel>, session: &Arc<LinkConnection>) -> String {
         let Ok(Ok(control)) = timeout(SETUP_TIMEOUT, control).await else {
             return "the hub did not open the control stream".to_owned();
         };
@@ -200,24 +201,24 @@ impl Keeper {
         session.exchange_notices(control, self.site.changes.subscribe(), own, || self.set_up(session)).await
     }
 
-    fn set_up(&self, session: &Arc<Session>) {
-        if let Some(kept) = self.site.state.lock().kept.get_mut(&self.address)
-            && kept.session.replace(session.clone()).is_none()
+    fn set_up(&self, session: &Arc<LinkConnection>) {
+        if let Some(addresses) = self.site.state.lock().addresses.get_mut(&self.address)
+            && addresses.session.replace(session.clone()).is_none()
         {
-            kept.error = None;
-            self.site.books.links.fetch_add(1, Relaxed);
+            addresses.error = None;
+            self.site.counters.links.fetch_add(1, Relaxed);
             tracing::info!(link = &*self.site.dialer.link.name, address = %self.address, "link up");
         }
         self.site.changes.send_replace(());
     }
 
     fn set_down(&self, reason: String) {
-        if let Some(kept) = self.site.state.lock().kept.get_mut(&self.address) {
-            if kept.error.as_ref() != Some(&reason) {
+        if let Some(addresses) = self.site.state.lock().addresses.get_mut(&self.address) {
+            if addresses.error.as_ref() != Some(&reason) {
                 let link = &*self.site.dialer.link.name;
                 tracing::warn!(link, address = %self.address, reason, "link down");
             }
-            (kept.session, kept.error) = (None, Some(reason));
+            (addresses.session, addresses.error) = (None, Some(reason));
         }
         self.site.changes.send_replace(());
     }
@@ -235,7 +236,7 @@ impl Keeper {
             let is_busy =
                 state.sessions().any(|(at, session)| *at == self.address && session.open_streams() > 0);
             if !is_busy && !state.is_wanted(&self.address) {
-                state.kept.remove(&self.address);
+                state.addresses.remove(&self.address);
                 self.site.changes.send_replace(());
                 return;
             }
