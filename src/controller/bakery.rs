@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::routes::HttpResponse;
 use super::{Backend, upgrade};
 use crate::controller::upstream::{Node, Reply, Upstream};
-use crate::inspect::Refusal;
+use crate::telemetry::{Reason, Refusal};
 
 const MAX_REQUEST_BODY: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -34,9 +34,9 @@ pub async fn forward(
 ) -> Result<HttpResponse, Refusal> {
     let (head, body) = request.into_parts();
     let body = timeout_at(body_deadline, Limited::new(body, MAX_REQUEST_BODY).collect()).await;
-    let body = body.map_err(|_| Refusal::limit("handshake_timeout"))?;
+    let body = body.map_err(|_| Refusal::limit(Reason::HandshakeTimeout))?;
     let body =
-        body.map_err(|_| Refusal::denied("malformed", "the request's body is broken or over 16 KiB"))?;
+        body.map_err(|_| Refusal::new(Reason::Malformed, "the request's body is broken or over 16 KiB"))?;
 
     let mut outgoing = Request::new(Full::new(body.to_bytes()));
     *outgoing.method_mut() = head.method;

@@ -3,8 +3,9 @@
 use std::time::SystemTime;
 
 use super::recorder::ConnectionRecorder;
-use crate::inspect::{Discharge, Refusal, Session, Verdict};
+use crate::inspect::{Discharge, Session, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
+use crate::telemetry::{Reason, Refusal};
 
 /// Inspecting more than this could keep a runtime thread from other connections for too long.
 const LARGE: usize = 256 << 10;
@@ -14,8 +15,8 @@ pub enum End {
     ConsumerLeft,
     ControllerLost,
     Refused(Refusal),
-    /// Its place went to another connection, so there is no time for a slow goodbye. Holds the limit's key.
-    Evicted(&'static str),
+    /// Its place went to another connection, so there is no time for a slow goodbye.
+    Evicted(Reason),
     Stopping,
 }
 
@@ -92,7 +93,7 @@ impl Exchange {
 
     pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
         while !self.set_aside(bytes) {
-            let (limit, key) = self.session.request_limit();
+            let (limit, reason) = self.session.request_limit();
             let message = match self.from_consumer.next(&mut bytes, limit) {
                 Ok(None) => return Ok(()),
                 Ok(Some(Received::Message(message))) => message,
@@ -102,9 +103,9 @@ impl Exchange {
                     continue;
                 }
                 Ok(Some(Received::Close)) => return Err(End::ConsumerLeft),
-                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(key))),
+                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(reason))),
                 Err(BadFrame::Protocol) => {
-                    return Err(End::Refused(Refusal::denied("malformed", "not a valid WebSocket frame")));
+                    return Err(End::Refused(Refusal::new(Reason::Malformed, "not a valid WebSocket frame")));
                 }
             };
             self.recorder.count_call();
@@ -121,7 +122,7 @@ impl Exchange {
                     self.take(message.len(), Input::Reply(message), now)?
                 }
                 Ok(Some(Received::Ping(payload))) => self.to_controller.pong(&payload),
-                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit("max_message"))),
+                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(Reason::MaxMessage))),
                 Ok(Some(Received::Close)) | Err(BadFrame::Protocol) => return Err(End::ControllerLost),
             }
         }

@@ -31,9 +31,9 @@ pub use traffic::{ConsumerStatus, TrafficStatus, UnadmittedStatus};
 use crate::clock::unix_seconds;
 use crate::config::{self, Limits, Name};
 use crate::controller::upstream::Upstream;
-use crate::inspect::{Credential, Refusal, RenewalCache, Rules};
+use crate::inspect::{Credential, RenewalCache, Rules};
 use crate::net::{RateLimiter, Slot};
-use crate::telemetry::{Reason, Refusals};
+use crate::telemetry::{Reason, Refusal, Refusals};
 use crate::text::excerpt;
 
 /// What the proxies of all controllers share.
@@ -57,11 +57,11 @@ enum Rate {
 }
 
 impl Rate {
-    fn limit(self, limits: &Limits) -> (u32, &'static str) {
+    fn limit(self, limits: &Limits) -> (u32, Reason) {
         match self {
-            Self::Handshakes => (limits.max_handshakes_per_minute, "max_handshakes_per_minute"),
-            Self::Discharges => (limits.max_discharges_per_minute, "max_discharges_per_minute"),
-            Self::FailedLogins => (limits.max_failed_logins_per_minute, "max_failed_logins_per_minute"),
+            Self::Handshakes => (limits.max_handshakes_per_minute, Reason::MaxHandshakesPerMinute),
+            Self::Discharges => (limits.max_discharges_per_minute, Reason::MaxDischargesPerMinute),
+            Self::FailedLogins => (limits.max_failed_logins_per_minute, Reason::MaxFailedLoginsPerMinute),
         }
     }
 }
@@ -72,10 +72,10 @@ impl ProxyShared {
     }
 
     fn spend(&self, rate: Rate, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
-        let (per_minute, key) = rate.limit(limits);
+        let (per_minute, reason) = rate.limit(limits);
         let is_allowed =
             self.rate_limiters[rate as usize].lock().spend(source.into(), per_minute, Instant::now());
-        if is_allowed { Ok(()) } else { Err(Refusal::limit(key)) }
+        if is_allowed { Ok(()) } else { Err(Refusal::limit(reason)) }
     }
 }
 
@@ -91,7 +91,7 @@ pub struct Caller {
 impl Caller {
     fn check(&self, controller: &config::Controller) -> Result<(), Refusal> {
         if self.link.as_ref().is_some_and(|link| !controller.entrances.links.contains(link)) {
-            return Err(Refusal::denied("not_linked", "the controller is no longer served over this link"));
+            return Err(Refusal::new(Reason::NotLinked, "the controller is no longer served over this link"));
         }
         if controller.allows_source(self.peer.ip()) { Ok(()) } else { Err(Refusal::source_not_allowed()) }
     }
@@ -162,7 +162,7 @@ impl Backend {
         let user = excerpt(credential.user().unwrap_or("unknown"), 80);
         let offer = credential.offer().map_or_else(|| "unknown".to_owned(), |offer| offer.to_string());
         let detail = format!("the controller no longer lets user {user} consume offer {offer}");
-        self.proxy.refusals.record(&self.name, Reason("discharge_refused"), Some(source), &detail);
+        self.proxy.refusals.record(&self.name, Reason::DischargeRefused, Some(source), &detail);
     }
 
     fn spend(&self, rate: Rate, source: IpAddr) -> Result<(), Refusal> {

@@ -17,8 +17,8 @@ use super::routes::HttpConnection;
 use super::throttle::Throttle;
 use super::{Backend, Caller, ProxyShared};
 use crate::config::{Limits, Name};
-use crate::inspect::Refusal;
 use crate::net::{HostPort, Stream, Tls};
+use crate::telemetry::{Reason, Refusal};
 
 /// A discharge carries its caveat in the query string, which takes a few kilobytes.
 const MAX_REQUEST_HEAD: usize = 16 << 10;
@@ -78,7 +78,7 @@ impl Port {
         let evicted = caller.slot.evicted();
         let conversation = std::pin::pin!(self.converse(stream, caller));
         let outcome = tokio::select! {
-            full = evicted => Err(Refusal::limit(full.0)),
+            limit = evicted => Err(Refusal::limit(limit)),
             outcome = throttle.pace(&self.proxy.strangers_time, conversation) => outcome,
         };
         match outcome {
@@ -98,7 +98,7 @@ impl Port {
         let tls = match timeout_at(deadline, Tls::accept(self.tls.clone(), stream)).await {
             Ok(Ok(tls)) => tls,
             Ok(Err(error)) => return explain_failed_handshake(&error).map_or(Ok(None), Err),
-            Err(_) => return Err(Refusal::limit("handshake_timeout")),
+            Err(_) => return Err(Refusal::limit(Reason::HandshakeTimeout)),
         };
 
         let http = HttpConnection {
@@ -118,12 +118,12 @@ impl Port {
         let served = std::future::poll_fn(|cx| connection.poll_without_shutdown(cx)).await;
         let http1::Parts { io, read_buf, .. } = connection.into_parts();
         match (served, http.prepared.into_inner()) {
-            (Err(error), _) if error.is_timeout() => Err(Refusal::limit("handshake_timeout")),
+            (Err(error), _) if error.is_timeout() => Err(Refusal::limit(Reason::HandshakeTimeout)),
             (Err(error), _) if error.is_parse() => {
-                Err(Refusal::denied("malformed", "not a valid HTTP request"))
+                Err(Refusal::new(Reason::Malformed, "not a valid HTTP request"))
             }
             (Ok(()), Some(_)) if !read_buf.is_empty() => {
-                Err(Refusal::denied("malformed", "frames were sent before the upgrade was answered"))
+                Err(Refusal::new(Reason::Malformed, "frames were sent before the upgrade was answered"))
             }
             (Ok(()), Some(prepared)) => {
                 Ok(Some(Relay::new(io.into_inner(), http.caller.into_inner(), prepared)))
@@ -148,5 +148,5 @@ fn explain_failed_handshake(error: &std::io::Error) -> Option<Refusal> {
         }
         other => format!("the TLS handshake failed: {other}"),
     };
-    Some(Refusal::denied("tls", detail))
+    Some(Refusal::new(Reason::Tls, detail))
 }

@@ -13,14 +13,13 @@ use super::exchange::{End, Exchange};
 use super::renewals::Renewals;
 use super::throttle::Throttle;
 use super::{BackendState, Caller, Phase, ProxyShared};
-use crate::inspect::{Path, Refusal};
+use crate::inspect::Path;
 use crate::net::Tls;
 use crate::net::frames::{Outbox, Progress};
+use crate::telemetry::{Reason, Refusal};
 
-/// Juju takes a normal close for "finished" and never restarts its address updater.
-const CLOSE_AS_TROUBLE: u16 = 1011;
 const CLOSE_NORMALLY: u16 = 1000;
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_UNREAD_ANSWERS: usize = 64;
 /// After this long the pump lets other tasks run. The read that it has begun is finished first.
 const TURN: Duration = Duration::from_millis(1);
@@ -177,7 +176,7 @@ impl Pump {
         let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
         let bytes = self.exchange.held() + calls + to_consumer.held().max(self.consumer.backlog());
         if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
-            return Err(End::Refused(Refusal::limit("max_buffered")));
+            return Err(End::Refused(Refusal::limit(Reason::MaxBuffered)));
         }
         self.exchange.recorder.note_activity(now);
         Ok(())
@@ -190,24 +189,26 @@ impl Pump {
 
     pub fn check_deadline(&self, now: Instant) -> Result<(), End> {
         match self.deadline() {
-            Some((at, key)) if at <= now => Err(End::Refused(Refusal::limit(key))),
+            Some((at, reason)) if at <= now => Err(End::Refused(Refusal::limit(reason))),
             _ => Ok(()),
         }
     }
 
     /// When the connection must have got further, and the key that says so.
-    fn deadline(&self) -> Option<(Instant, &'static str)> {
+    fn deadline(&self) -> Option<(Instant, Reason)> {
         let session = &self.exchange.session;
         let limits = &session.rules().shared.limits;
-        let login = (!session.has_tried_login()).then_some((limits.handshake_timeout, "handshake_timeout"));
+        let login =
+            (!session.has_tried_login()).then_some((limits.handshake_timeout, Reason::HandshakeTimeout));
         // On /api the address updater stays a stranger for ever.
         let must_show_grant = session.is_stranger() && session.path() != Path::Controller;
-        let grant = must_show_grant.then_some((limits.stranger_timeout, "stranger_timeout"));
-        let stall = self.unfinished.map(|(_, since)| (since + limits.handshake_timeout, "handshake_timeout"));
+        let grant = must_show_grant.then_some((limits.stranger_timeout, Reason::StrangerTimeout));
+        let stall =
+            self.unfinished.map(|(_, since)| (since + limits.handshake_timeout, Reason::HandshakeTimeout));
         login
             .into_iter()
             .chain(grant)
-            .map(|(limit, key)| (self.caller.accepted + limit, key))
+            .map(|(limit, reason)| (self.caller.accepted + limit, reason))
             .chain(stall)
             .min()
     }
@@ -232,23 +233,24 @@ impl Pump {
         drop(renewals);
         let refusal = match &end {
             End::Refused(refusal) => Some(refusal.clone()),
-            End::Evicted(key) => Some(Refusal::limit(key)),
+            End::Evicted(reason) => Some(Refusal::limit(*reason)),
             End::ControllerLost => {
-                Some(Refusal::trouble("upstream_lost", "the connection to the controller was lost"))
+                Some(Refusal::new(Reason::UpstreamLost, "the connection to the controller was lost"))
             }
             End::ConsumerLeft | End::Stopping => None,
         };
         let is_backlog_over_budget = (consumer.backlog() > 0 || !exchange.to_consumer.is_empty())
-            && refusal.as_ref().is_some_and(|refusal| refusal.reason.0 == "max_buffered");
+            && refusal.as_ref().is_some_and(|refusal| refusal.reason == Reason::MaxBuffered);
         refusal.iter().for_each(|refusal| exchange.recorder.refuse(refusal));
         if matches!(end, End::ConsumerLeft) {
             exchange.to_consumer.close(CLOSE_NORMALLY, "");
         } else {
-            let why = refusal.as_ref().map_or("no longer served here; reconnect", |refusal| &refusal.detail);
+            let Refusal { reason, detail: why } = &refusal
+                .unwrap_or_else(|| Refusal::new(Reason::Draining, "no longer served here; reconnect"));
             for answer in exchange.session.abandon(why) {
                 exchange.to_consumer.message(answer.as_bytes());
             }
-            exchange.to_consumer.close(CLOSE_AS_TROUBLE, why);
+            exchange.to_consumer.close(reason.close_code(), why);
         }
         exchange.to_controller.close(CLOSE_NORMALLY, "");
         let (proxy, is_stranger) = (exchange.recorder.backend.proxy.clone(), exchange.session.is_stranger());
@@ -262,14 +264,14 @@ impl Pump {
             consumer.reset_on_close(!has_close_frame);
             return;
         }
-        let last_words = exchange.to_consumer.take();
+        let unsent = exchange.to_consumer.take();
         drop(exchange);
-        let goodbye = pin!(consumer.finish(&last_words));
+        let closing = pin!(consumer.finish(&unsent));
         let _ = if is_stranger {
             // It may go on sending, and all of that is read.
-            timeout(GOODBYE_TIMEOUT, throttle.pace(&proxy.strangers_time, goodbye)).await
+            timeout(CLOSE_TIMEOUT, throttle.pace(&proxy.strangers_time, closing)).await
         } else {
-            timeout(GOODBYE_TIMEOUT, goodbye).await
+            timeout(CLOSE_TIMEOUT, closing).await
         };
         drop(caller);
     }

@@ -8,8 +8,9 @@ use std::time::SystemTime;
 use super::traffic::ConsumerActivity;
 use super::{Backend, Rate};
 use crate::clock::unix_seconds;
-use crate::inspect::{Credential, Event, Observer, Refusal, RenewalCache, RenewalOutcome};
+use crate::inspect::{Credential, Event, Observer, RenewalCache, RenewalOutcome};
 use crate::keys::Grant;
+use crate::telemetry::Refusal;
 use crate::text::excerpt;
 
 pub struct ConnectionRecorder {

@@ -92,7 +92,7 @@ impl Relay {
                 biased;
                 _ = self.state.changed() => self.pump.adopt(self.state.borrow_and_update().clone())?,
                 () = self.lease.lost() => return Err(End::ControllerLost),
-                full = self.pump.caller.slot.evicted() => return Err(End::Evicted(full.0)),
+                limit = self.pump.caller.slot.evicted() => return Err(End::Evicted(limit)),
                 () = until(alarm) => self.pump.check_deadline(Instant::now())?,
                 Some(place) = OptionFuture::from(queued.as_mut()) => return Ok(place),
                 turn = poll_fn(|cx| self.pump.poll(cx, alarm)) => turn?,

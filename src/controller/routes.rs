@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -12,8 +12,9 @@ use tokio::time::Instant;
 
 use super::relay::Prepared;
 use super::{Backend, Caller, Phase, Port, Rate, bakery, upgrade};
-use crate::inspect::{Path, Refusal};
+use crate::inspect::Path;
 use crate::juju::macaroon::ThirdPartyCaveat;
+use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
 pub type HttpResponse = Response<Full<Bytes>>;
@@ -45,7 +46,7 @@ impl HttpConnection<'_> {
             host.and_then(|host| Some((host.clone(), self.port.backend_for(host.to_str().ok()?)?)))
         else {
             let refusal =
-                Refusal::denied("unknown_host", "the Host is in no controller's advertise or aliases");
+                Refusal::new(Reason::UnknownHost, "the Host is in no controller's advertise or aliases");
             self.port.refuse(&refusal, self.source);
             return refused(&refusal);
         };
@@ -66,7 +67,7 @@ impl HttpConnection<'_> {
         let route =
             route(request.method(), request.uri().path(), controller.user_logins).ok_or_else(|| {
                 let asked = excerpt(&format!("{} {}", request.method(), request.uri().path()), 100);
-                Refusal::denied("forbidden_path", format!("{asked} is not served by this gateway"))
+                Refusal::new(Reason::ForbiddenPath, format!("{asked} is not served by this gateway"))
             })?;
         match route {
             Route::Rpc(path) => return self.upgrade(&request, host, path, backend).await,
@@ -97,10 +98,10 @@ impl HttpConnection<'_> {
     ) -> Result<HttpResponse, Refusal> {
         let answer = upgrade::acceptance(request)?;
         if backend.state.borrow().phase != Phase::Serving {
-            return Err(Refusal::trouble("draining", "this gateway is shutting down"));
+            return Err(Refusal::new(Reason::Draining, "this gateway is shutting down"));
         }
         let entered = self.caller.lock().slot.enter_as_stranger(self.port.limits.max_strangers_per_source);
-        entered.map_err(|full| Refusal::limit(full.0))?;
+        entered.map_err(Refusal::limit)?;
         // Before answering: a consumer tries its other addresses after a failed upgrade, not a failed login.
         let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
         // A copy, because the original would keep the request's whole buffer for as long as the relay lasts.
@@ -135,12 +136,7 @@ fn host_of<B>(request: &Request<B>) -> Option<&HeaderValue> {
 /// The body reaches `juju status`.
 fn refused(refusal: &Refusal) -> HttpResponse {
     let mut answer = Response::new(Full::from(refusal.message() + "\n"));
-    *answer.status_mut() = match refusal.reason.0 {
-        _ if refusal.is_trouble() => StatusCode::SERVICE_UNAVAILABLE,
-        "malformed" => StatusCode::BAD_REQUEST,
-        "unknown_host" => StatusCode::MISDIRECTED_REQUEST,
-        _ => StatusCode::FORBIDDEN,
-    };
+    *answer.status_mut() = refusal.reason.http_status();
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     answer.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     last(answer)

@@ -11,8 +11,9 @@ use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body
 
 use super::routes::HttpResponse;
 use crate::controller::upstream::{Lease, Upstream};
-use crate::inspect::{Path, Refusal};
+use crate::inspect::Path;
 use crate::net::Tls;
+use crate::telemetry::{Reason, Refusal};
 
 /// How long one address may take before the next is raced against it.
 const HEDGE: Duration = Duration::from_millis(250);
@@ -24,7 +25,7 @@ const MAX_RESPONSE_HEAD: usize = 4096;
 
 pub fn acceptance<B>(request: &Request<B>) -> Result<HttpResponse, Refusal> {
     create_response_with_body(request, Default::default)
-        .map_err(|_| Refusal::denied("malformed", "this path takes only a WebSocket upgrade"))
+        .map_err(|_| Refusal::new(Reason::Malformed, "this path takes only a WebSocket upgrade"))
 }
 
 /// The consumer's `Host` goes upstream unchanged, so that the controller sends discharges back to it.
@@ -45,7 +46,7 @@ pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result
 pub const NO_ANSWER: &str = "the gateway cannot reach the controller: no address answered in time";
 
 pub fn unreachable(why: impl std::fmt::Display) -> Refusal {
-    Refusal::trouble("upstream_unreachable", format!("{why}; run `cmr-gateway doctor` on the gateway"))
+    Refusal::new(Reason::UpstreamUnreachable, format!("{why}; run `cmr-gateway doctor` on the gateway"))
 }
 
 async fn request(mut tls: Tls, host: &str, path: &str) -> io::Result<Tls> {

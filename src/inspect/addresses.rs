@@ -1,10 +1,11 @@
 //! Puts the gateway's addresses and CA wherever a controller gives its own.
 
-use super::{Advertised, Refusal, Rules};
+use super::{Advertised, Rules};
 use crate::juju::address::Server;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::{ControllerUuid, envelope};
 use crate::net::Host;
+use crate::telemetry::{Reason, Refusal};
 
 pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) -> Result<(), Malformed> {
     if result.field("servers")?.is_some() || !result.text("controller-tag")?.is_empty() {
@@ -45,7 +46,7 @@ pub(super) fn rewrite_redirect(
         let target = target.map_or_else(|| "a controller".to_owned(), |uuid| format!("controller {uuid}"));
         let detail =
             format!("the model has moved to {target}, which the gateway's operator has yet to configure");
-        return Err(Refusal::trouble("unknown_redirect", detail));
+        return Err(Refusal::new(Reason::UnknownRedirect, detail));
     };
     let advertised = Advertised::of(controller, &rules.shared.keys);
     info.set_field("servers", servers(&advertised))?;

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Event, Observer, Refusal, Rules};
+use super::{Event, Observer, Rules};
 use crate::config::{Admitted, Auth};
 use crate::juju::json::{Json, Malformed, Object, Opening};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ModelUuid, OfferUuid, canonical_user};
 use crate::keys::{Grant, TokenError};
 use crate::secret::Secret;
+use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
 const MAX_MACAROONS: usize = 16;
@@ -80,7 +81,7 @@ impl Credential {
                 let is_withdrawn =
                     grant.admitted && !controller.admitted.get(&grant.id).is_some_and(is_entry);
                 if is_withdrawn || rules.shared.revoked_ids.contains(&grant.id) {
-                    return Err(Refusal::denied("revoked_grant", format!("grant {} is revoked", grant.id)));
+                    return Err(Refusal::new(Reason::RevokedGrant, format!("grant {} is revoked", grant.id)));
                 }
             }
             Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
@@ -136,7 +137,10 @@ pub(super) fn check_renewed(
 ) -> Result<Arc<Credential>, Refusal> {
     let claims = Claims::gather(macaroons, offer_argument, rules)?;
     let (Some(offer), Some(user)) = (claims.offer, claims.user) else {
-        return Err(Refusal::denied("grant_mismatch", "the controller's discharge names no offer and user"));
+        return Err(Refusal::new(
+            Reason::GrantMismatch,
+            "the controller's discharge names no offer and user",
+        ));
     };
     claims.check_against(credential, model)?;
     let credential = match &**credential {
@@ -202,7 +206,7 @@ fn identify(
         let (id, user) = (id.clone(), entry.user.clone());
         let (model, offer) = (entry.model, entry.offer);
         let grant = Grant { id, model, offer, user, label: None, endpoints: Vec::new(), admitted: true };
-        let token = keys.sign(&grant).map_err(|error| Refusal::trouble("signing", error.to_string()))?;
+        let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
         return Ok(Credential::Granted { grant, token: Secret::new(token) });
     }
 
@@ -265,7 +269,7 @@ impl<'m> Claims<'m> {
         } else {
             return Ok(());
         };
-        Err(Refusal::denied("grant_mismatch", format!("grant {} is for another {differs}", grant.id)))
+        Err(Refusal::new(Reason::GrantMismatch, format!("grant {} is for another {differs}", grant.id)))
     }
 }
 
@@ -276,19 +280,19 @@ fn is_grantee(user: &str, grant: &Grant) -> bool {
 
 fn agree<T: PartialEq>(held: &mut Option<T>, found: Option<T>, what: &str) -> Result<(), Refusal> {
     if found.is_none() || held.is_some() && *held != found {
-        return Err(Refusal::denied("grant_mismatch", format!("the call does not name one valid {what}")));
+        return Err(Refusal::new(Reason::GrantMismatch, format!("the call does not name one valid {what}")));
     }
     *held = found;
     Ok(())
 }
 
 pub(super) fn no_grant() -> Refusal {
-    Refusal::denied(
-        "no_grant",
+    Refusal::new(
+        Reason::NoGrant,
         "the macaroon holds no grant of this gateway; ask its operator to grant or admit it",
     )
 }
 
 pub(super) fn invalid_grant(error: TokenError) -> Refusal {
-    Refusal::denied("invalid_grant", format!("the grant is not valid at this gateway: {error}"))
+    Refusal::new(Reason::InvalidGrant, format!("the grant is not valid at this gateway: {error}"))
 }

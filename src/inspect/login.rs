@@ -1,9 +1,10 @@
 //! Who may log in through the gateway, and who has.
 
 use super::methods::Audience;
-use super::{Event, Observer, Path, Refusal, Rules, addresses};
+use super::{Event, Observer, Path, Rules, addresses};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::{ANONYMOUS_TAG, ControllerUuid, envelope};
+use crate::telemetry::{Reason, Refusal};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Login {
@@ -54,20 +55,20 @@ impl Login {
         }
         let user = tag.strip_prefix("user-");
         if user.is_none() && !tag.is_empty() {
-            return Err(Refusal::denied("forbidden_login", "agents may not log in through the gateway"));
+            return Err(Refusal::new(Reason::ForbiddenLogin, "agents may not log in through the gateway"));
         }
         if !rules.controller.user_logins {
             return Err(users_are_off());
         }
         if path != Path::Controller {
-            return Err(Refusal::denied(
-                "forbidden_login",
+            return Err(Refusal::new(
+                Reason::ForbiddenLogin,
                 "users may log in to the controller, not to a model",
             ));
         }
         user.map_or(Ok(()), |user| rules.check_user(user))?;
         if !observer.may_try_login() {
-            return Err(Refusal::limit("max_failed_logins_per_minute"));
+            return Err(Refusal::limit(Reason::MaxFailedLoginsPerMinute));
         }
         Ok(Self::Sent { as_user: true })
     }
@@ -100,7 +101,7 @@ impl Login {
         if ControllerUuid::from_tag(&result.text("controller-tag")?) != Some(rules.controller.uuid) {
             observer.observe(Event::WrongController);
             let detail = "another controller answered than the one whose uuid is configured";
-            return Err(Refusal::trouble("wrong_controller", detail));
+            return Err(Refusal::new(Reason::WrongController, detail));
         }
         let identity = result.fields("user-info")?.map(|info| info.text("identity")).transpose()?;
         let user = identity.as_deref().filter(|&tag| as_user && tag != ANONYMOUS_TAG);
@@ -115,8 +116,8 @@ impl Login {
 }
 
 fn users_are_off() -> Refusal {
-    Refusal::denied(
-        "forbidden_login",
+    Refusal::new(
+        Reason::ForbiddenLogin,
         "users may not log in through this gateway; its operator can set user_logins",
     )
 }

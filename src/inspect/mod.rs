@@ -1,12 +1,12 @@
 //! No I/O: a message goes in and a verdict comes out.
 
 mod addresses;
+mod answers;
 mod calls;
 mod grants;
 mod login;
 mod methods;
 pub mod offers;
-mod refusal;
 mod renewal;
 mod replies;
 mod requests;
@@ -15,13 +15,13 @@ mod session;
 pub mod workload;
 
 pub use grants::{Credential, StoredMacaroon};
-pub use refusal::Refusal;
 pub use renewal::{Discharge, RenewalCache, RenewalOutcome};
 pub use rules::{Advertised, Rules, SharedRules};
 pub use session::{Path, Session, Verdict};
 
 use crate::juju::{ControllerUuid, ModelUuid};
 use crate::keys::Grant;
+use crate::telemetry::Refusal;
 
 /// What a session tells the connection that owns it, which logs and counts.
 pub enum Event<'a> {

@@ -1,11 +1,12 @@
 //! Offers as users see them: only the allowed ones, without subnets, and with a grant to consume them.
 
-use super::{Advertised, Refusal, Rules};
+use super::{Advertised, Rules};
 use crate::config::Auth;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::keys::{Grant, new_id};
+use crate::telemetry::{Reason, Refusal};
 
 /// What the operator may add to a grant.
 #[derive(Default)]
@@ -39,7 +40,7 @@ pub fn grant_consume_details(
     let Terms { label, endpoints } = terms;
     let grant = Grant { id: new_id(), model, offer, user, label, endpoints, admitted: false };
     let keys = &rules.shared.keys;
-    let token = keys.sign(&grant).map_err(|error| Refusal::trouble("signing", error.to_string()))?;
+    let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
     Ok(macaroon::declare(macaroon, keys.caveat_key(), &token)?.then_some(grant))
 }
 
@@ -54,7 +55,7 @@ pub fn point_consume_details(
         result.fields("external-controller")?.ok_or(Malformed::Expected("an external-controller"))?;
     if ControllerUuid::from_tag(&external.text("controller-tag")?) != Some(controller) {
         let detail = "the offer is hosted by another controller than the one whose uuid is configured";
-        return Err(Refusal::trouble("wrong_controller", detail));
+        return Err(Refusal::new(Reason::WrongController, detail));
     }
     external.set_field("addrs", Json::of(&advertised.addresses))?;
     Ok(external.set_field("ca-cert", Json::of(&advertised.ca_pem))?)

@@ -6,11 +6,12 @@ use std::time::SystemTime;
 use super::calls::Call;
 use super::methods::Reply;
 use super::offers::{self, Terms};
-use super::{Credential, Event, Observer, Refusal, Session, Verdict, addresses, workload};
+use super::{Credential, Event, Observer, Session, Verdict, addresses, workload};
 use crate::juju::json::Opening::{self, Each, Members};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::Challenge;
 use crate::juju::{envelope, macaroon};
+use crate::telemetry::{Reason, Refusal};
 
 /// Relation events are the only replies that are both frequent and large.
 const OPENING: Opening =
@@ -225,8 +226,8 @@ fn results<'j, 'a>(response: &'j mut Object<'a>) -> Result<&'j mut Vec<Json<'a>>
 
 /// A malformed request is the caller's fault and is denied. A malformed reply is not.
 fn unreadable(refusal: Refusal) -> Refusal {
-    if refusal.is_malformed() {
-        Refusal::trouble("unreadable_reply", format!("from the controller, an {}", refusal.detail))
+    if refusal.reason == Reason::Malformed {
+        Refusal::new(Reason::UnreadableReply, format!("from the controller, an {}", refusal.detail))
     } else {
         refusal
     }

@@ -7,11 +7,12 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, Reply};
 use super::renewal::Repeatable;
-use super::{Credential, Event, Observer, Path, Refusal, Session, Verdict, grants, workload};
+use super::{Credential, Event, Observer, Path, Session, Verdict, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, Header};
 use crate::juju::json::Opening::{self, Each, Members};
 use crate::juju::json::{Json, Malformed, Object};
+use crate::telemetry::{Reason, Refusal};
 
 const STRANGER_CALLS_IN_FLIGHT: usize = 16;
 /// Juju's own workers send one.
@@ -114,18 +115,18 @@ impl Session {
     fn check_room(&self, id: u64, method: &Method) -> Result<(), Refusal> {
         // Otherwise a reply could be edited, or left unedited, as if it answered another call.
         if self.in_flight.get(id).is_some() {
-            return Err(Refusal::denied("malformed", "this request-id is already in flight"));
+            return Err(Refusal::new(Reason::Malformed, "this request-id is already in flight"));
         }
         let limit = self.rules.shared.limits.max_calls_in_flight;
         if self.in_flight.len() >= limit
             || method.reply == Reply::FirstEvent && self.watched_offers.len() >= limit
         {
-            return Err(Refusal::limit("max_calls_in_flight"));
+            return Err(Refusal::limit(Reason::MaxCallsInFlight));
         }
         if self.in_flight.len() >= STRANGER_CALLS_IN_FLIGHT && self.is_stranger() {
             let detail =
                 format!("at most {STRANGER_CALLS_IN_FLIGHT} calls may be in flight before one shows a grant");
-            return Err(Refusal::trouble("stranger_calls_in_flight", detail));
+            return Err(Refusal::new(Reason::StrangerCallsInFlight, detail));
         }
         Ok(())
     }
@@ -181,7 +182,7 @@ impl Session {
             }
             if self.credentials.len() == MAX_CREDENTIALS {
                 let detail = format!("one connection may use at most {MAX_CREDENTIALS} grants");
-                return Err(Refusal::trouble("too_many_grants", detail));
+                return Err(Refusal::new(Reason::TooManyGrants, detail));
             }
             observer.observe(Event::FirstUse(credential));
             self.credentials.push(credential.clone());
@@ -217,7 +218,7 @@ fn check_registered(item: &mut Object<'_>, kind: Item) -> Result<(), Refusal> {
     if matches!(kind, Item::Networks | Item::Egress)
         && item.field("macaroons")?.and_then(|list| list.unopened()) == Some("[null]")
     {
-        return Err(Refusal::trouble("not_registered", "the relation has no macaroon yet"));
+        return Err(Refusal::new(Reason::NotRegistered, "the relation has no macaroon yet"));
     }
     Ok(())
 }
@@ -235,11 +236,11 @@ fn check_item(
             if !grant.endpoints.iter().any(|allowed| *allowed == name) {
                 let detail =
                     format!("grant {} is only for the endpoints {}", grant.id, grant.endpoints.join(", "));
-                return Err(Refusal::denied("endpoint_not_granted", detail));
+                return Err(Refusal::new(Reason::EndpointNotGranted, detail));
             }
         }
         (Item::SecretUri, _) if model_of_secret(&item.text("uri")?) != Some(model) => {
-            return Err(Refusal::denied("foreign_secret", "the secret does not belong to this model"));
+            return Err(Refusal::new(Reason::ForeignSecret, "the secret does not belong to this model"));
         }
         _ => {}
     }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::Refusal;
 use super::workload::Findings;
 use crate::config::{self, Config, Limits, Rewrite};
 use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
 use crate::keys::Keys;
 use crate::net::HostPort;
+use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
 pub struct Rules {
@@ -67,7 +67,7 @@ impl Rules {
         let revoked = &self.controller.revoked_users;
         if !revoked.is_empty() && revoked.contains(&canonical_user(user)) {
             let user = excerpt(user, 80);
-            return Err(Refusal::denied("revoked_user", format!("user {user} is revoked at this gateway")));
+            return Err(Refusal::new(Reason::RevokedUser, format!("user {user} is revoked at this gateway")));
         }
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Rules {
     pub fn check_offer(&self, offer: OfferUuid) -> Result<(), Refusal> {
         if !self.controller.allows_offer(offer) {
             let detail = format!("offer {offer} is not in this gateway's allow_offers");
-            return Err(Refusal::denied("offer_not_allowed", detail));
+            return Err(Refusal::new(Reason::OfferNotAllowed, detail));
         }
         Ok(())
     }

@@ -8,10 +8,11 @@ use std::time::SystemTime;
 use super::calls::Calls;
 use super::login::Login;
 use super::methods::Reply;
-use super::{Credential, Refusal, Rules, grants, workload};
+use super::{Credential, Rules, grants, workload};
 use crate::config::Auth;
 use crate::juju::{ModelUuid, OfferUuid, envelope};
 use crate::keys::Grant;
+use crate::telemetry::{Reason, Refusal};
 
 /// The path that the connection was upgraded on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,12 +97,12 @@ impl Session {
     }
 
     /// The size of the largest request allowed now, and the key that sets it.
-    pub fn request_limit(&self) -> (usize, &'static str) {
+    pub fn request_limit(&self) -> (usize, Reason) {
         let limits = &self.rules.shared.limits;
         if self.is_stranger() {
-            (limits.stranger_max_message, "stranger_max_message")
+            (limits.stranger_max_message, Reason::StrangerMaxMessage)
         } else {
-            (limits.max_message, "max_message")
+            (limits.max_message, Reason::MaxMessage)
         }
     }
 
@@ -117,7 +118,7 @@ impl Session {
 
     /// Answers for every call in flight, for a connection that is about to close.
     pub fn abandon(&mut self, why: &str) -> impl Iterator<Item = String> + use<> {
-        let refusal = Refusal::trouble("closing", why);
+        let refusal = Refusal::new(Reason::Draining, why);
         std::mem::take(&mut self.in_flight).answer(|_| true).into_iter().map(move |id| refusal.reply_to(id))
     }
 
@@ -188,5 +189,5 @@ fn check_still_valid(credential: &Credential, old: &Rules, new: &Rules) -> Resul
 }
 
 fn changed(what: &str) -> Refusal {
-    Refusal::trouble("reconfigured", format!("{what} changed at the gateway; reconnect"))
+    Refusal::new(Reason::Reconfigured, format!("{what} changed at the gateway; reconnect"))
 }

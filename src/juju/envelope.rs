@@ -4,9 +4,6 @@ use std::borrow::Cow;
 
 use super::json::{Json, Malformed, Object};
 
-pub const UNAUTHORIZED: &str = "unauthorized access";
-pub const TRY_AGAIN: &str = "try again";
-pub const NOT_IMPLEMENTED: &str = "not implemented";
 pub const DISCHARGE_REQUIRED: &str = "macaroon discharge required";
 pub const REDIRECT: &str = "redirection required";
 

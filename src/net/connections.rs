@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::Source;
+use crate::telemetry::Reason;
 
-/// So many unproven connections are no sign of greed. Without this, a flood of one connection from each of
-/// many sources would outrank every consumer, whose address updater never proves anything.
+/// A source may hold this many connections without a grant before it is evicted first. Otherwise a flood of one
+/// connection from each of many sources would outrank every consumer, whose address updater never shows a grant.
 const MODEST: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -19,12 +20,8 @@ pub struct Capacity {
     pub total: usize,
     pub per_source: usize,
     /// Of the total, those that have proved nothing yet.
-    pub unproven: usize,
+    pub strangers: usize,
 }
-
-/// The key of the limit that was reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Full(pub &'static str);
 
 #[derive(Clone, Default)]
 pub struct Connections(Arc<Mutex<Table>>);
@@ -32,22 +29,22 @@ pub struct Connections(Arc<Mutex<Table>>);
 #[derive(Default)]
 struct Table {
     open: usize,
-    unproven: usize,
+    strangers: usize,
     last_id: u64,
     sources: HashMap<Source, Counts>,
     /// The sources that have something to lose. The last loses first.
     ranking: BTreeMap<Rank, Source>,
 }
 
-/// A source's excess, then whether it has proved nothing at all, then the age of its oldest unproven connection.
+/// A source's excess, then whether it has proved nothing at all, then the age of its oldest stranger.
 type Rank = (usize, bool, Reverse<u64>);
 
 #[derive(Default)]
 struct Counts {
     open: usize,
-    strangers: usize,
+    relaying_strangers: usize,
     /// Oldest first.
-    unproven: BTreeMap<u64, Arc<SetOnce<Full>>>,
+    strangers: BTreeMap<u64, Arc<SetOnce<Reason>>>,
 }
 
 /// One connection's place. Dropping it frees the place.
@@ -55,35 +52,35 @@ pub struct Slot {
     connections: Connections,
     source: Source,
     id: u64,
-    eviction: Arc<SetOnce<Full>>,
+    eviction: Arc<SetOnce<Reason>>,
     is_stranger: bool,
 }
 
 impl Connections {
-    pub fn open_slot(&self, ip: IpAddr, capacity: Capacity) -> Result<Slot, Full> {
+    pub fn open_slot(&self, ip: IpAddr, capacity: Capacity) -> Result<Slot, Reason> {
         let source = Source::from(ip);
         let mut table = self.0.lock();
         let (open, excess) = table.sources.get(&source).map_or((0, 0), |own| (own.open, own.excess()));
         if open >= capacity.per_source {
-            return Err(Full("max_connections_per_source"));
+            return Err(Reason::MaxConnectionsPerSource);
         }
         if table.open >= capacity.total {
-            table.make_room(excess, Full("max_connections"))?;
-        } else if table.unproven >= capacity.unproven {
-            table.make_room(excess, Full("max_strangers"))?;
+            table.make_room(excess, Reason::MaxConnections)?;
+        } else if table.strangers >= capacity.strangers {
+            table.make_room(excess, Reason::MaxStrangers)?;
         }
         table.last_id += 1;
         let (id, eviction) = (table.last_id, Arc::new(SetOnce::new()));
         table.update(source, |own| {
             own.open += 1;
-            own.unproven.insert(id, eviction.clone());
+            own.strangers.insert(id, eviction.clone());
         });
         Ok(Slot { connections: self.clone(), source, id, eviction, is_stranger: false })
     }
 
     /// For when the system runs out of descriptors before the limit is reached.
     pub fn evict_one(&self) {
-        let _ = self.0.lock().make_room(0, Full("max_connections"));
+        let _ = self.0.lock().make_room(0, Reason::MaxConnections);
     }
 
     pub fn open(&self) -> usize {
@@ -93,13 +90,13 @@ impl Connections {
 
 impl Table {
     /// Evicts from the greediest source, unless the newcomer's own is as greedy.
-    fn make_room(&mut self, own_excess: usize, full: Full) -> Result<(), Full> {
-        let (&(excess, ..), &source) = self.ranking.last_key_value().ok_or(full)?;
+    fn make_room(&mut self, own_excess: usize, limit: Reason) -> Result<(), Reason> {
+        let (&(excess, ..), &source) = self.ranking.last_key_value().ok_or(limit)?;
         if own_excess > 0 && own_excess >= excess {
-            return Err(full);
+            return Err(limit);
         }
-        let (_, eviction) = self.update(source, |counts| counts.unproven.pop_first()).ok_or(full)?;
-        let _ = eviction.set(full);
+        let (_, eviction) = self.update(source, |counts| counts.strangers.pop_first()).ok_or(limit)?;
+        let _ = eviction.set(limit);
         Ok(())
     }
 
@@ -107,13 +104,13 @@ impl Table {
     fn update<T>(&mut self, source: Source, change: impl FnOnce(&mut Counts) -> T) -> T {
         let counts = self.sources.entry(source).or_default();
         self.open -= counts.open;
-        self.unproven -= counts.unproven.len();
+        self.strangers -= counts.strangers.len();
         if let Some(rank) = counts.rank() {
             self.ranking.remove(&rank);
         }
         let outcome = change(counts);
         self.open += counts.open;
-        self.unproven += counts.unproven.len();
+        self.strangers += counts.strangers.len();
         self.ranking.extend(counts.rank().map(|rank| (rank, source)));
         if counts.open == 0 {
             self.sources.remove(&source);
@@ -125,25 +122,25 @@ impl Table {
 impl Counts {
     /// Each proven connection excuses one more, since it may be asking for a discharge.
     fn excess(&self) -> usize {
-        let proven = self.open - self.unproven.len();
-        self.unproven.len().saturating_sub(MODEST + proven)
+        let trusted = self.open - self.strangers.len();
+        self.strangers.len().saturating_sub(MODEST + trusted)
     }
 
     fn rank(&self) -> Option<Rank> {
-        let is_unknown = self.unproven.len() == self.open;
-        self.unproven.first_key_value().map(|(&oldest, _)| (self.excess(), is_unknown, Reverse(oldest)))
+        let is_unknown = self.strangers.len() == self.open;
+        self.strangers.first_key_value().map(|(&oldest, _)| (self.excess(), is_unknown, Reverse(oldest)))
     }
 }
 
 impl Slot {
     /// Counts the connection among its source's strangers until [`Slot::trust`].
-    pub fn enter_as_stranger(&mut self, per_source: usize) -> Result<(), Full> {
+    pub fn enter_as_stranger(&mut self, per_source: usize) -> Result<(), Reason> {
         let mut table = self.connections.0.lock();
         let own = table.sources.entry(self.source).or_default();
-        if own.strangers >= per_source {
-            return Err(Full("max_strangers_per_source"));
+        if own.relaying_strangers >= per_source {
+            return Err(Reason::MaxStrangersPerSource);
         }
-        own.strangers += usize::from(!std::mem::replace(&mut self.is_stranger, true));
+        own.relaying_strangers += usize::from(!std::mem::replace(&mut self.is_stranger, true));
         Ok(())
     }
 
@@ -154,13 +151,13 @@ impl Slot {
     /// From now on the connection keeps its place.
     pub fn trust(&mut self) {
         self.connections.0.lock().update(self.source, |own| {
-            own.unproven.remove(&self.id);
-            own.strangers -= usize::from(std::mem::take(&mut self.is_stranger));
+            own.strangers.remove(&self.id);
+            own.relaying_strangers -= usize::from(std::mem::take(&mut self.is_stranger));
         });
     }
 
     /// Ends when the place has been given to another, and the connection must close at once.
-    pub fn evicted(&self) -> impl Future<Output = Full> + use<> {
+    pub fn evicted(&self) -> impl Future<Output = Reason> + use<> {
         let eviction = self.eviction.clone();
         async move { *eviction.wait().await }
     }
@@ -179,9 +176,9 @@ mod tests {
 
     use super::*;
 
-    const CAPACITY: Capacity = Capacity { total: 100, per_source: 100, unproven: 100 };
+    const CAPACITY: Capacity = Capacity { total: 100, per_source: 100, strangers: 100 };
 
-    fn open_slot(connections: &Connections, host: u8) -> Result<Slot, Full> {
+    fn open_slot(connections: &Connections, host: u8) -> Result<Slot, Reason> {
         connections.open_slot([192, 0, 2, host].into(), CAPACITY)
     }
 
@@ -198,7 +195,7 @@ mod tests {
         let connections = Connections::default();
         let mut slots = fill(&connections, [1; 40].into_iter().chain([2; 60]));
         slots[40].trust();
-        assert_eq!(open_slot(&connections, 2).err(), Some(Full("max_connections")));
+        assert_eq!(open_slot(&connections, 2).err(), Some(Reason::MaxConnections));
         let _newcomer = open_slot(&connections, 1).unwrap();
         assert_eq!(evicted(&slots), [41]);
     }
@@ -238,10 +235,10 @@ mod tests {
         let connections = Connections::default();
         let mut slots = fill(&connections, 1..=100);
         slots.iter_mut().for_each(Slot::trust);
-        assert_eq!(open_slot(&connections, 200).err(), Some(Full("max_connections")));
+        assert_eq!(open_slot(&connections, 200).err(), Some(Reason::MaxConnections));
         slots.clear();
         let table = connections.0.lock();
-        assert_eq!((table.open, table.unproven, table.sources.len(), table.ranking.len()), (0, 0, 0, 0));
+        assert_eq!((table.open, table.strangers, table.sources.len(), table.ranking.len()), (0, 0, 0, 0));
     }
 
     #[test]
@@ -249,7 +246,7 @@ mod tests {
         let connections = Connections::default();
         let [mut first, mut second] = [1, 1].map(|host| open_slot(&connections, host).unwrap());
         first.enter_as_stranger(1).unwrap();
-        assert_eq!(second.enter_as_stranger(1), Err(Full("max_strangers_per_source")));
+        assert_eq!(second.enter_as_stranger(1), Err(Reason::MaxStrangersPerSource));
         first.trust();
         assert_eq!(second.enter_as_stranger(1), Ok(()));
     }

@@ -11,10 +11,10 @@ use super::Running;
 use super::generation::{Generation, Target};
 use crate::config::Name;
 use crate::controller::Caller;
-use crate::inspect::Refusal;
 use crate::link::{Arrival, HubDrain};
 use crate::net::{Stream, proxy_header};
 use crate::status;
+use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
 /// Where links hand their callers. The first links start before there is a gateway to take any.
@@ -73,9 +73,9 @@ impl Running {
                 if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {}
             Ok(Err(error)) => {
                 let detail = format!("a caller in proxy_protocol_from sent no valid PROXY header: {error}");
-                self.refuse(target.role().1, &Refusal::denied("proxy_header", detail), balancer);
+                self.refuse(target.role().1, &Refusal::new(Reason::ProxyHeader, detail), balancer);
             }
-            Err(_) => self.refuse(target.role().1, &Refusal::limit("handshake_timeout"), balancer),
+            Err(_) => self.refuse(target.role().1, &Refusal::limit(Reason::HandshakeTimeout), balancer),
         }
     }
 
@@ -85,7 +85,7 @@ impl Running {
             // Only a controller's caller can be asking for a discharge, which no other hub would get.
             Some(Target::Service(..)) if hub.is_replaced() => {
                 let detail = "a caller came through a hub that is draining, and this site has another";
-                self.refuse(&link, &Refusal::trouble("draining", detail), peer);
+                self.refuse(&link, &Refusal::new(Reason::Draining, detail), peer);
             }
             Some(target) => self.dispatch(&generation, target, stream, peer, Some((link, hub))),
             None => {
@@ -93,7 +93,7 @@ impl Running {
                 let detail = format!(
                     "the hub asked for \"{name}\", but no controller or service of that name lists this link"
                 );
-                self.refuse(&link, &Refusal::denied("not_linked", detail), peer);
+                self.refuse(&link, &Refusal::new(Reason::NotLinked, detail), peer);
             }
         }
     }
@@ -121,14 +121,12 @@ impl Running {
         link: Option<(Name, HubDrain)>,
     ) -> Result<(), Refusal> {
         let limits = generation.config.limits;
-        let open_slot = || {
-            self.connections.open_slot(peer.ip(), generation.capacity).map_err(|full| Refusal::limit(full.0))
-        };
+        let open_slot = || self.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
         match target {
             Target::Admin => {
                 let place = self.admin_places.clone().try_acquire_owned();
                 let place = place
-                    .map_err(|_| Refusal::trouble("admin_busy", "too many admin connections at once"))?;
+                    .map_err(|_| Refusal::new(Reason::AdminBusy, "too many admin connections at once"))?;
                 let serve = status::serve(stream, peer, self.clone());
                 tokio::spawn(holding(place, serve));
             }

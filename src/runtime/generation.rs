@@ -78,7 +78,7 @@ impl Generation {
             capacity: Capacity {
                 total: connections_that_fit(&config, raise_open_file_limit()),
                 per_source: config.limits.max_connections_per_source,
-                unproven: config.limits.max_strangers,
+                strangers: config.limits.max_strangers,
             },
             stored: StoredAddresses::after(old.map(|old| &old.stored), &config),
             config: Arc::new(config),

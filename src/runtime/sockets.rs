@@ -109,7 +109,7 @@ async fn accept(
                 let detail = format!("cannot accept a connection: {error}");
                 running.process.proxy.refusals.record(
                     &configured.to_string(),
-                    Reason("accept_failed"),
+                    Reason::AcceptFailed,
                     None,
                     &detail,
                 );

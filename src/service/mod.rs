@@ -97,10 +97,10 @@ impl Service {
             (settings.config.name.clone(), settings.health.timeout, resolved)
         };
         let refuse = |reason, detail: &str| {
-            self.refusals.record(&name, Reason(reason), Some(peer.ip().to_canonical()), detail);
+            self.refusals.record(&name, reason, Some(peer.ip().to_canonical()), detail);
         };
         let Some(resolved) = resolved else {
-            refuse("allow_from", "the caller is not in the service's allow_from");
+            refuse(Reason::AllowFrom, "the caller is not in the service's allow_from");
             return reset(caller);
         };
         let forward = async {
@@ -110,7 +110,7 @@ impl Service {
                 Ok(won) => won,
                 Err(why) => {
                     self.failed.fetch_add(1, Relaxed);
-                    refuse("no_target", &why);
+                    refuse(Reason::NoTarget, &why);
                     return reset(caller);
                 }
             };

@@ -1,7 +1,9 @@
 //! Logs, counters and recent events.
 
 mod logging;
+mod reason;
 mod refusals;
 
 pub use logging::{LogFormat, dropped_log_lines, start_logging, start_queued_logging};
-pub use refusals::{Reason, RecentRefusal, RefusalCount, Refusals};
+pub use reason::{Reason, Refusal, UNAUTHORIZED};
+pub use refusals::{RecentRefusal, RefusalCount, Refusals};

@@ -1,4 +1,4 @@
-//! The books of everything that the gateway turns away: exact counts, a recent list and a paced log.
+//! A record of everything that the gateway turns away: exact counts, a recent list and a paced log.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -9,16 +9,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::Reason;
 use crate::clock::unix_seconds;
 use crate::text::excerpt;
 
 const RECENT_KEPT: usize = 100;
 const LOG_WINDOW: Duration = Duration::from_secs(10);
 const LINES_PER_WINDOW: u32 = 10;
-
-/// Why something was refused: a metric label, so never a peer's text. A limit's reason is its key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Reason(pub &'static str);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecentRefusal {
@@ -44,7 +41,7 @@ pub struct Refusals(Arc<Mutex<RefusalLog>>);
 
 #[derive(Default)]
 struct RefusalLog {
-    tallies: BTreeMap<(String, Reason), Tally>,
+    tallies: BTreeMap<(String, &'static str), Tally>,
     recent: VecDeque<RecentRefusal>,
 }
 
@@ -53,12 +50,12 @@ impl Refusals {
     pub fn record(&self, at: &str, reason: Reason, source: Option<IpAddr>, detail: &str) {
         let detail = excerpt(detail, 400);
         let mut log = self.0.lock();
-        let line = log.tallies.entry((at.to_owned(), reason)).or_default().count(Instant::now());
+        let line = log.tallies.entry((at.to_owned(), reason.label())).or_default().count(Instant::now());
         log.remember(RecentRefusal {
             last_seen: unix_seconds(SystemTime::now()),
             count: 1,
             at: at.to_owned(),
-            reason: reason.0.to_owned(),
+            reason: reason.label().to_owned(),
             source,
             detail: detail.clone(),
         });
@@ -66,7 +63,7 @@ impl Refusals {
         if let Some(unlogged) = line {
             let (source, unlogged) =
                 (source.map(tracing::field::display), (unlogged > 0).then_some(unlogged));
-            tracing::warn!(target: "audit", at, reason = reason.0, source, detail, unlogged, "refused");
+            tracing::warn!(target: "audit", at, reason = reason.label(), source, detail, unlogged, "refused");
         }
     }
 
@@ -79,7 +76,7 @@ impl Refusals {
         let log = self.0.lock();
         let counts = log.tallies.iter().map(|((at, reason), tally)| RefusalCount {
             at: at.clone(),
-            reason: reason.0.to_owned(),
+            reason: (*reason).to_owned(),
             count: tally.total,
         });
         counts.collect()
@@ -140,7 +137,7 @@ mod tests {
     fn counts_are_exact_and_the_recent_list_is_bounded() {
         let refusals = Refusals::default();
         for n in 0..300 {
-            refusals.record("prod", Reason("no_grant"), None, &format!("call {}", n / 2));
+            refusals.record("prod", Reason::NoGrant, None, &format!("call {}", n / 2));
         }
         let recent = refusals.recent();
         assert_eq!((recent.len(), recent[0].count, &*recent[0].detail), (RECENT_KEPT, 2, "call 149"));

@@ -14,11 +14,12 @@ pub use cache::RenewalCache;
 use self::cache::{Key, Renewed};
 use super::calls::Call;
 use super::methods::Item;
-use super::{Credential, Event, Observer, Path, Refusal, Session, Verdict, grants};
+use super::{Credential, Event, Observer, Path, Session, Verdict, grants};
 use crate::juju::ModelUuid;
-use crate::juju::envelope::{self, DISCHARGE_REQUIRED, UNAUTHORIZED};
+use crate::juju::envelope::{self, DISCHARGE_REQUIRED};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::{Challenge, Macaroon};
+use crate::telemetry::{Reason, Refusal, UNAUTHORIZED};
 
 /// So many renewals in a row may fail to help before the consumer gets the challenge and tries for itself.
 const MAX_FAILURES: u32 = 3;
@@ -279,7 +280,7 @@ impl Session {
 }
 
 fn renewal_failed(detail: &str) -> Refusal {
-    Refusal::trouble("renewal_failed", detail)
+    Refusal::new(Reason::RenewalFailed, detail)
 }
 
 /// The challenge in a reply's one result. Only that shows that the call had no effect.

@@ -98,7 +98,7 @@ struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache);
 impl Observer for Seen {
     fn observe(&mut self, event: Event<'_>) {
         match event {
-            Event::Refused(refusal) => self.0.push(refusal.reason.0),
+            Event::Refused(refusal) => self.0.push(refusal.reason.label()),
             Event::Renewal(outcome, _) => self.1.push(outcome),
             _ => {}
         }

@@ -111,7 +111,8 @@ fn a_message_with_no_usable_id_ends_the_connection() {
 
 #[test]
 fn a_reload_ends_only_the_sessions_that_it_concerns() {
-    let reason = |text: &str| related().session.adopt(rules(text)).err().map(|refusal| refusal.reason.0);
+    let reason =
+        |text: &str| related().session.adopt(rules(text)).err().map(|refusal| refusal.reason.label());
     let revoking = |id: &str| format!("revoked_ids = ['{id}']\n{}", configuration(""));
     let rewriting =
         |offer: &str| configuration(&format!("[[rewrites]]\noffer = '{offer}'\negress = ['source']"));

@@ -42,12 +42,12 @@ enum Unserved {
 
 impl Unserved {
     fn reason(&self) -> Reason {
-        Reason(match self {
-            Self::NoLink | Self::Unanswered => "link_down",
-            Self::Draining => "draining",
-            Self::Full => "link_full",
-            Self::Declined => "link_declined",
-        })
+        match self {
+            Self::NoLink | Self::Unanswered => Reason::LinkDown,
+            Self::Draining => Reason::Draining,
+            Self::Full => Reason::LinkFull,
+            Self::Declined => Reason::LinkDeclined,
+        }
     }
 }
 

@@ -53,17 +53,17 @@ pub(super) enum Denied {
 }
 
 impl Denied {
-    /// The code, which is part of the protocol, and the HTTP status.
-    fn code(&self) -> (&'static str, u16) {
+    /// Its label and HTTP status are part of the protocol.
+    fn reason(&self) -> Reason {
         match self {
-            Self::Tls(_) | Self::Distrusted => ("link_tls", 400),
-            Self::Timeout => ("handshake_timeout", 408),
-            Self::Left | Self::Garbage(_) => ("link_hello", 400),
-            Self::Version(_) => ("link_version", 426),
-            Self::Token(_) => ("link_token", 403),
-            Self::Revoked(_) => ("link_revoked", 403),
-            Self::UnknownSite(_) => ("link_unknown_site", 403),
-            Self::Full(_) => ("link_full", 503),
+            Self::Tls(_) | Self::Distrusted => Reason::LinkTls,
+            Self::Timeout => Reason::HandshakeTimeout,
+            Self::Left | Self::Garbage(_) => Reason::LinkHello,
+            Self::Version(_) => Reason::LinkVersion,
+            Self::Token(_) => Reason::LinkToken,
+            Self::Revoked(_) => Reason::LinkRevoked,
+            Self::UnknownSite(_) => Reason::LinkUnknownSite,
+            Self::Full(_) => Reason::LinkFull,
         }
     }
 
@@ -126,7 +126,7 @@ impl Hub {
                 Ok((tls, accepted))
             }
             Err(denied) => {
-                let (code, status) = denied.code();
+                let (code, status) = (denied.reason().label(), denied.reason().http_status().as_u16());
                 let answer = Answer::Refusal { status, code: code.to_owned(), detail: denied.to_string() };
                 // The refusal stands whether or not the caller stays to hear it.
                 let _ = hello::write_head(&mut tls, &answer.render()).await;
@@ -137,7 +137,7 @@ impl Hub {
     }
 
     fn record(&self, denied: &Denied, peer: SocketAddr) {
-        self.refusals.record("hub", Reason(denied.code().0), Some(peer.ip()), &denied.to_string());
+        self.refusals.record("hub", denied.reason(), Some(peer.ip()), &denied.to_string());
         if let Denied::Revoked(SiteToken { site, .. }) | Denied::Full(site) = denied
             && let Some(site) = self.state.lock().sites.get_mut(site.as_str())
         {

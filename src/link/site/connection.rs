@@ -86,13 +86,13 @@ impl HubConnection {
 
     fn record(&self, error: &DialError) {
         let reason = match error {
-            DialError::WrongCertificate | DialError::Clock => "link_hub_certificate",
-            DialError::NotAHub(_) => "link_hello",
-            DialError::Refused { .. } => "link_refused",
+            DialError::WrongCertificate | DialError::Clock => Reason::LinkHubCertificate,
+            DialError::NotAHub(_) => Reason::LinkHello,
+            DialError::Refused { .. } => Reason::LinkRefused,
             _ => return,
         };
         let detail = format!("{}: {error}", self.address);
-        self.site.refusals.record(&self.site.dialer.link.name, Reason(reason), None, &detail);
+        self.site.refusals.record(&self.site.dialer.link.name, reason, None, &detail);
     }
 
     /// Returns why the link ended.
@@ -154,7 +154,7 @@ impl HubConnection {
                 accepted.inspect(|_| _ = self.site.counters.streams.fetch_add(1, Relaxed))
             }
             Err(error) => {
-                self.site.refusals.record(link, Reason("link_stream"), None, &error.to_string());
+                self.site.refusals.record(link, Reason::LinkStream, None, &error.to_string());
                 None
             }
         };
