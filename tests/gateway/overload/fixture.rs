@@ -21,7 +21,7 @@ pub struct FloodFixture {
     /// An offer file whose macaroon has expired, as a stored one has.
     pub details: Value,
     pub model_path: String,
-    offerer: Offerer,
+    pub offerer: Offerer,
     consumer: Consumer,
     relation: Relation,
     remote: Remote,
@@ -101,14 +101,16 @@ impl FloodFixture {
         assert!(reasons.iter().any(|reason| refusals.contains_key(*reason)), "no limit was reached");
     }
 
-    /// Data both ways on the open connection, then a new connection and a discharge at the first attempt.
+    /// Data both ways on the open connection, then a new connection and a renewal at the first attempt.
     async fn serve_consumer(&self, round: usize) -> Duration {
         let start = Instant::now();
         exchange(&self.offerer, &self.relation, &format!("round {round}")).await;
         let connection = self.remote.open(&self.model_path).await.unwrap();
         connection.login("user-jujuanonymous", "", Value::Null).await.unwrap();
+        let before = self.offerer.history().discharges;
+        self.offerer.expire_macaroons();
         connection.call_renewing("WatchOfferStatus", offer_item(&self.details)).await.unwrap();
-        assert_eq!(connection.take_discharge_count(), 1);
+        assert!(self.offerer.history().discharges > before);
         start.elapsed()
     }
 

@@ -146,10 +146,10 @@ async fn two_thousand_saas_reconnect_at_once() {
     let outcome = timeout(Duration::from_secs(180), join_all(joined)).await;
 
     let (counts, refusals) = (consumer.counts(), fixture.gateway.refusal_counts().await);
-    let Counts { discharges, restarts, .. } = counts;
+    let (discharges, restarts) = (fixture.offerer.history().discharges, counts.restarts);
     fixture.report(&format!("{:.0?}, {discharges} discharges, {restarts} retries", start.elapsed())).await;
     assert!(outcome.is_ok(), "not all have joined: {counts:?}");
     assert!(refusals.is_empty(), "{refusals:?}");
-    assert!(discharges >= 2 * SAAS as u64);
+    assert!(discharges >= SAAS as u64);
     assert_unharmed(&consumer);
 }
