@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Sourced by .ci/run. Installs what is missing, and puts .ci/tools on PATH.
+# Sourced by .ci/run. Installs what is missing, and puts it on PATH.
 
-tools=$PWD/.ci/tools
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/cmr-gateway-ci
 mkdir -p "$tools/bin"
 export PATH=$tools/bin:$tools/python/bin:$PATH:/usr/sbin:/sbin
 
@@ -26,11 +26,12 @@ install_debian_packages() {
 
 # Only these programs are linked, so that conda's libraries and its Compose do not hide the system's.
 install_conda_packages() {
-    [ ! -e "$tools/bin/kube-apiserver" ] || return 0
+    [ "$(cat "$tools/conda/installed" 2>&1)" != "${conda_packages[*]}" ] || return 0
     command -v micromamba >/dev/null || { echo "install micromamba, which fetches from conda-forge" >&2; exit 1; }
     micromamba create --quiet --yes --prefix "$tools/conda" --channel conda-forge "${conda_packages[@]}"
     ln -sf ../conda/bin/docker-compose "$tools/bin/current-compose"
     ln -sf ../conda/bin/{cargo-deny,cargo-machete,etcd,kubectl,kube-apiserver} "$tools/bin"
+    echo "${conda_packages[*]}" >"$tools/conda/installed"
 }
 
 install_python_packages() {
