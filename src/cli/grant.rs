@@ -15,7 +15,7 @@ use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Resul
 use super::offer_file::{self, OfferFile};
 use super::{ConfigFile, Usage};
 use crate::config::{Auth, Config, Controller};
-use crate::controller::upstream::{self, Resolver, Verdict};
+use crate::controller::upstream::{self, Eligibility, Resolver};
 use crate::files;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::inspect::{Advertised, Rules, SharedRules};
@@ -179,7 +179,7 @@ async fn direct_addresses(
     let candidates =
         upstream::diagnose(controller, config.health, &resolver, &config.state_dir).await?.candidates;
     let mut addresses = Vec::new();
-    for candidate in candidates.iter().filter(|candidate| candidate.verdict == Verdict::Eligible) {
+    for candidate in candidates.iter().filter(|candidate| candidate.verdict == Eligibility::Eligible) {
         let address = login::address(&candidate.address)?;
         if !address.host.is_cluster_internal() && !addresses.contains(&address) {
             addresses.push(address);

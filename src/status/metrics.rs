@@ -11,7 +11,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::Status;
-use crate::controller::upstream::{CandidateStatus, HealthState, Verdict};
+use crate::controller::upstream::{CandidateStatus, Eligibility, HealthState};
 use crate::link::{SessionStatus, Totals};
 use crate::service::TargetState;
 
@@ -127,8 +127,8 @@ fn controllers(out: &mut Output, status: &Status) -> fmt::Result {
 
 fn address_state(address: &CandidateStatus) -> &'static str {
     match (address.verdict, address.health) {
-        (Verdict::Eligible, None | Some(HealthState::Unknown)) => "unchecked",
-        (Verdict::Eligible, Some(health)) => health.as_str(),
+        (Eligibility::Eligible, None | Some(HealthState::Unknown)) => "unchecked",
+        (Eligibility::Eligible, Some(health)) => health.as_str(),
         (verdict, _) => verdict.as_str(),
     }
 }

@@ -6,7 +6,7 @@ use super::advertise::{AdvertiseCheck, Outcome};
 use crate::cli::status::Answer;
 use crate::config::{Config, Controller};
 use crate::controller::UnadmittedStatus;
-use crate::controller::upstream::{self, CandidateStatus, Source, Verdict};
+use crate::controller::upstream::{self, AddressOrigin, CandidateStatus, Eligibility};
 use crate::inspect::workload::Finding;
 use crate::juju::ControllerUuid;
 use crate::link;
@@ -101,7 +101,8 @@ impl ControllerReport {
     /// An address that is left alone on purpose needs no remedy while another one works.
     pub fn needing_remedy(&self) -> impl Iterator<Item = &CandidateStatus> {
         self.found.candidates.iter().filter(|candidate| {
-            let is_left_alone = candidate.verdict == Verdict::Never && candidate.source == Source::Learned;
+            let is_left_alone =
+                candidate.verdict == Eligibility::Never && candidate.source == AddressOrigin::Learned;
             candidate.remedy.is_some() && !(self.healthy && is_left_alone)
         })
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use tabwriter::TabWriter;
 
 use super::report::{ControllerReport, GatewayReport, LinkReport, Report, ServiceReport};
-use crate::controller::upstream::{Stage, Verdict};
+use crate::controller::upstream::{Eligibility, Stage};
 use crate::status::report::{counted, milliseconds};
 use crate::text::printable;
 
@@ -31,7 +31,7 @@ fn controller(page: &mut Page, report: &ControllerReport) {
     let rows = report.found.candidates.iter().map(|candidate| {
         let verdict = match (candidate.rank, candidate.verdict) {
             (Some(rank), _) => format!("rank {rank}"),
-            (None, Verdict::Never) => format!("never: {}", candidate.reason),
+            (None, Eligibility::Never) => format!("never: {}", candidate.reason),
             (None, verdict) => format!("{}: {}", verdict.as_str(), candidate.reason),
         };
         [

@@ -29,7 +29,7 @@ pub use dns::{Resolution, Resolver};
 pub use endpoint::{Lease, Node};
 pub use failure::Stage;
 pub use lookup::LookupError;
-pub use policy::{Source, Verdict};
+pub use policy::{AddressOrigin, Eligibility};
 pub use pool::Upstream;
 pub use request::Reply;
 pub use status::{CandidateStatus, ProbeResult, UpstreamStatus};

@@ -16,12 +16,12 @@ const MAX_ELIGIBLE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Source {
+pub enum AddressOrigin {
     Configured,
     Learned,
 }
 
-impl Source {
+impl AddressOrigin {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Configured => "configured",
@@ -32,14 +32,14 @@ impl Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Eligibility {
     Eligible,
     /// Not now, but perhaps later with no change of configuration.
     Skipped,
     Never,
 }
 
-impl Verdict {
+impl Eligibility {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Eligible => "eligible",
@@ -81,11 +81,11 @@ impl Rule {
         }
     }
 
-    pub fn verdict(self) -> Verdict {
+    pub fn verdict(self) -> Eligibility {
         match self {
-            Self::Resolving | Self::Unresolved | Self::TooMany => Verdict::Skipped,
-            _ if self.rank().is_some() => Verdict::Eligible,
-            _ => Verdict::Never,
+            Self::Resolving | Self::Unresolved | Self::TooMany => Eligibility::Skipped,
+            _ if self.rank().is_some() => Eligibility::Eligible,
+            _ => Eligibility::Never,
         }
     }
 
@@ -116,7 +116,7 @@ pub struct Candidate {
     pub text: String,
     pub listed: Option<HostPort>,
     pub ip: Option<IpAddr>,
-    pub source: Source,
+    pub source: AddressOrigin,
     pub space: Option<Name>,
     pub rule: Rule,
 }
@@ -133,7 +133,7 @@ impl Candidate {
     pub fn is_still_allowed(&self, controller: &Controller, awaiting_dns: bool) -> bool {
         let is_listed = self.listed.as_ref().is_some_and(|listed| controller.addresses.contains(listed));
         // The address may yet come back under a new name.
-        let was_removed = self.source == Source::Configured && !is_listed && !awaiting_dns;
+        let was_removed = self.source == AddressOrigin::Configured && !is_listed && !awaiting_dns;
         let is_allowed = self.ip.map_or(controller.proxy.is_some(), |ip| {
             judge(&controller.spaces, self.source, ip).0.rank().is_some()
         });
@@ -168,15 +168,15 @@ pub fn names(controller: &Controller, learned: &[String]) -> BTreeSet<String> {
 /// One candidate for each distinct address, judged as far as that is possible without DNS.
 fn listings(controller: &Controller, learned: &[String]) -> Vec<Candidate> {
     let configured =
-        controller.addresses.iter().map(|address| (Source::Configured, address.text_for_lookup()));
-    let learned = learned.iter().map(|text| (Source::Learned, text.clone()));
+        controller.addresses.iter().map(|address| (AddressOrigin::Configured, address.text_for_lookup()));
+    let learned = learned.iter().map(|text| (AddressOrigin::Learned, text.clone()));
     let mut seen = BTreeSet::new();
     let listings = configured.chain(learned).map(|(source, text)| {
         let listed = HostPort::parse_for_lookup(&text, Some(DEFAULT_PORT)).ok();
         let ((rule, space), ip) = match listed.as_ref().map(|listed| &listed.host) {
             None => ((Rule::Malformed, None), None),
             Some(&Host::Ip(ip)) => (judge(&controller.spaces, source, ip), Some(ip)),
-            Some(name) if source == Source::Learned && name.is_cluster_internal() => {
+            Some(name) if source == AddressOrigin::Learned && name.is_cluster_internal() => {
                 ((Rule::ClusterInternal, None), None)
             }
             Some(_) => ((Rule::Resolving, None), None),
@@ -196,7 +196,7 @@ fn expand(
     let answer = name.and_then(|name| answers.get(name.host.name()?));
     let Some(answer) = answer.filter(|answer| !answer.is_pending()) else { return vec![listing] };
     if answer.addresses.is_empty() {
-        let proxy_resolves = controller.proxy.is_some() && listing.source == Source::Configured;
+        let proxy_resolves = controller.proxy.is_some() && listing.source == AddressOrigin::Configured;
         return vec![Candidate {
             rule: if proxy_resolves { Rule::LeftToProxy } else { Rule::Unresolved },
             ..listing
@@ -210,7 +210,7 @@ fn expand(
 }
 
 /// The rule for an IP, and the space that weighs most among those that hold it.
-fn judge(spaces: &[Space], source: Source, ip: IpAddr) -> (Rule, Option<Name>) {
+fn judge(spaces: &[Space], source: AddressOrigin, ip: IpAddr) -> (Rule, Option<Name>) {
     let space = [SpaceUse::Never, SpaceUse::Prefer, SpaceUse::Allow]
         .into_iter()
         .find_map(|usage| spaces.iter().find(|space| space.usage == usage && space.cidrs.contains(ip)));
@@ -219,11 +219,11 @@ fn judge(spaces: &[Space], source: Source, ip: IpAddr) -> (Rule, Option<Name>) {
         (Some(SpaceUse::Never), _) => Rule::NeverSpace,
         _ if !is_routable => Rule::NotRoutable,
         (Some(SpaceUse::Prefer), _) => Rule::PreferredSpace,
-        (_, Source::Configured) if is_public(ip) => Rule::ConfiguredPublic,
-        (_, Source::Configured) => Rule::Configured,
-        (_, Source::Learned) if is_public(ip) => Rule::LearnedPublic,
-        (Some(SpaceUse::Allow), Source::Learned) => Rule::AllowedSpace,
-        (None, Source::Learned) => Rule::LearnedPrivate,
+        (_, AddressOrigin::Configured) if is_public(ip) => Rule::ConfiguredPublic,
+        (_, AddressOrigin::Configured) => Rule::Configured,
+        (_, AddressOrigin::Learned) if is_public(ip) => Rule::LearnedPublic,
+        (Some(SpaceUse::Allow), AddressOrigin::Learned) => Rule::AllowedSpace,
+        (None, AddressOrigin::Learned) => Rule::LearnedPrivate,
     };
     (rule, space.map(|space| space.name.clone()))
 }

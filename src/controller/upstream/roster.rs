@@ -12,7 +12,7 @@ use super::dial::Route;
 use super::endpoint::{Endpoint, Pulse};
 use super::idle::expire_idle;
 use super::monitor::Monitor;
-use super::policy::{self, Candidate, Rule, Source};
+use super::policy::{self, AddressOrigin, Candidate, Rule};
 use super::status::CandidateStatus;
 use super::vitals::{self, Standing};
 use super::warm::keep_warm;
@@ -146,8 +146,10 @@ impl Roster {
     }
 
     fn dismiss(&mut self, controller: &Controller) {
-        let awaiting_dns =
-            self.candidates.iter().any(|c| c.rule == Rule::Resolving && c.source == Source::Configured);
+        let awaiting_dns = self
+            .candidates
+            .iter()
+            .any(|c| c.rule == Rule::Resolving && c.source == AddressOrigin::Configured);
         self.members.retain(|route, member| {
             self.eligible.iter().any(|(endpoint, _)| endpoint.route == *route)
                 || member.endpoint.leases() > 0 && member.candidate.is_still_allowed(controller, awaiting_dns)

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Failure, Stage};
-use super::policy::{Candidate, Rule, Source, Verdict};
+use super::policy::{AddressOrigin, Candidate, Eligibility, Rule};
 use super::vitals::{Vitals, milliseconds};
 use super::{HealthState, Resolution};
 use crate::clock::unix_seconds;
@@ -41,10 +41,10 @@ pub struct CandidateStatus {
     /// As configured or learned. A name has one candidate for each of its IPs.
     pub address: String,
     pub ip: Option<IpAddr>,
-    pub source: Source,
+    pub source: AddressOrigin,
     pub scope: Option<Scope>,
     pub space: Option<String>,
-    pub verdict: Verdict,
+    pub verdict: Eligibility,
     pub reason: String,
     /// From 1, the best, to 5. Only eligible candidates have a rank and a health.
     pub rank: Option<u8>,
@@ -95,7 +95,7 @@ impl CandidateStatus {
             Rule::ClusterInternal => {
                 Some("If the gateway runs in that cluster, add the name to `addresses`.")
             }
-            Rule::NeverSpace | Rule::NotRoutable if candidate.source == Source::Configured => {
+            Rule::NeverSpace | Rule::NotRoutable if candidate.source == AddressOrigin::Configured => {
                 Some("Replace it in `addresses` with an address that is meant for clients.")
             }
             _ => None,

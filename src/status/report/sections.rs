@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::{Advice, Cell, Section, State, Tone, ago, milliseconds};
 use crate::config::Auth;
-use crate::controller::upstream::{CandidateStatus, HealthState, Verdict};
+use crate::controller::upstream::{CandidateStatus, Eligibility, HealthState};
 use crate::link::SessionStatus;
 use crate::service::TargetState;
 use crate::status::Status;
@@ -84,7 +84,7 @@ fn addresses(status: &Status) -> Section {
         ]
     });
     // An address that is left alone on purpose needs no remedy while another one works.
-    let failing = all().filter(|(c, address)| !c.upstream.healthy || address.verdict != Verdict::Never);
+    let failing = all().filter(|(c, address)| !c.upstream.healthy || address.verdict != Eligibility::Never);
     let advice = failing.filter_map(|(_, address)| {
         Some(Advice { text: format!("{}: {}", address.label(), address.remedy.as_ref()?), snippet: None })
     });
@@ -94,8 +94,8 @@ fn addresses(status: &Status) -> Section {
 
 pub fn address_state(address: &CandidateStatus) -> State {
     match (address.verdict, address.health) {
-        (Verdict::Never, _) => State("never dialled", Tone::Idle),
-        (Verdict::Skipped, _) => State("skipped", Tone::Doubtful),
+        (Eligibility::Never, _) => State("never dialled", Tone::Idle),
+        (Eligibility::Skipped, _) => State("skipped", Tone::Doubtful),
         (_, None | Some(HealthState::Unknown)) => State("unchecked", Tone::Doubtful),
         _ => State::of_health(address.is_healthy()),
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::network::{Link, World, candidate, is_lost, landing, log_in, pass};
 use super::{OTHER_UUID, UUID};
 use crate::controller::upstream::learned::{Cache, Learned};
-use crate::controller::upstream::{Source, Verdict};
+use crate::controller::upstream::{AddressOrigin, Eligibility};
 use crate::juju::address::Server;
 
 const CONFIGURED: &str = "10.0.0.1";
@@ -25,8 +25,8 @@ async fn changes_are_followed_at_once_and_private_addresses_are_only_listed() {
     });
     pass(0.5).await;
     let (public, private) = (candidate(&upstream, PUBLIC).unwrap(), candidate(&upstream, PRIVATE).unwrap());
-    assert_eq!((public.source, public.rank, public.is_healthy()), (Source::Learned, Some(4), true));
-    assert_eq!((private.verdict, world.node(PRIVATE).dials), (Verdict::Never, 0));
+    assert_eq!((public.source, public.rank, public.is_healthy()), (AddressOrigin::Learned, Some(4), true));
+    assert_eq!((private.verdict, world.node(PRIVATE).dials), (Eligibility::Never, 0));
     assert!(world.node(OTHER_PUBLIC).logins > 0);
     assert_eq!(world.node(CONFIGURED).logins, 2);
 }
