@@ -150,7 +150,8 @@ impl Account {
 
     /// For HTTP requests, at the addresses that the gateway would judge usable.
     pub fn upstream(&self, state_dir: &Path) -> anyhow::Result<Arc<Upstream>> {
-        Ok(Upstream::start(self.controller.clone().into(), health(), self.resolver.clone(), state_dir)?)
+        let tls = crate::keys::tls::client_config(&self.controller.ca_cert)?;
+        Ok(Upstream::start(self.controller.clone().into(), tls, health(), self.resolver.clone(), state_dir))
     }
 
     async fn dial(&self, path: &str) -> anyhow::Result<Client<Tls>> {

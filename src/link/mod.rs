@@ -17,5 +17,5 @@ mod tests;
 mod window;
 
 pub use hub::Hub;
-pub use site::{Arrival, Diagnosis, HubDrain, Site, diagnose};
+pub use site::{Arrival, Diagnosis, HubDrain, Site, client_config, diagnose};
 pub use status::*;

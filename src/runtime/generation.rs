@@ -113,10 +113,11 @@ impl Generation {
                 None => {
                     let upstream = Upstream::start(
                         controller.clone(),
+                        tls::client_config(&controller.ca_cert)?,
                         config.health,
                         self.resolver.clone(),
                         &config.state_dir,
-                    )?;
+                    );
                     Backend::new(
                         Rules::new(controller.clone(), self.rules.clone()),
                         upstream,
@@ -201,7 +202,8 @@ impl Generation {
                 Some(kept) => kept.clone(),
                 None => {
                     let (refusals, deliver) = (process.proxy.refusals.clone(), process.accept.deliverer());
-                    Arc::new(Site::start(link.clone(), self.resolver.clone(), refusals, deliver)?)
+                    let tls = crate::link::client_config(&link.invitation.ca_pem)?;
+                    Arc::new(Site::start(link.clone(), tls, self.resolver.clone(), refusals, deliver))
                 }
             };
             self.sites.insert(name.clone(), site);
@@ -232,12 +234,15 @@ impl Generation {
                 backend.set_phase(Phase::Stopped);
                 continue;
             };
-            report(backend.upstream.reconfigure(
-                controller.clone(),
-                config.health,
-                self.resolver.clone(),
-                &config.state_dir,
-            ));
+            report(tls::client_config(&controller.ca_cert).map(|tls| {
+                backend.upstream.reconfigure(
+                    controller.clone(),
+                    tls,
+                    config.health,
+                    self.resolver.clone(),
+                    &config.state_dir,
+                )
+            }));
             backend.set_rules(Rules::new(controller.clone(), self.rules.clone()));
         }
         for (name, service) in &old.services {

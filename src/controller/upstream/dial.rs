@@ -13,7 +13,7 @@ use super::failure::{Cause, Failure, Stage};
 use super::policy::Candidate;
 use super::{Resolution, Resolver};
 use crate::config::{CaCert, Controller};
-use crate::keys::tls::{self, TlsError};
+use crate::keys::tls;
 use crate::net::{Host, HostPort, Proxy, Stream, Tls, connect};
 
 /// Between attempts on the IPs of one proxy.
@@ -52,7 +52,12 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(controller: &Controller, resolver: &Resolver, network: Network) -> Result<Self, TlsError> {
+    pub fn new(
+        controller: &Controller,
+        config: Arc<ClientConfig>,
+        resolver: &Resolver,
+        network: Network,
+    ) -> Self {
         let proxy = controller.proxy.clone().map(|proxy| {
             let addresses = match &proxy.address.host {
                 Host::Name(name) => resolver.watch(name),
@@ -60,8 +65,7 @@ impl Dialer {
             };
             (proxy, addresses)
         });
-        let config = tls::client_config(&controller.ca_cert)?;
-        Ok(Self { network, config, ca: controller.ca_cert.clone(), proxy })
+        Self { network, config, ca: controller.ca_cert.clone(), proxy }
     }
 
     /// `limit` is for each stage.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustls::ClientConfig;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::context::{Context, Settings};
@@ -20,7 +21,6 @@ use super::roster::Roster;
 use super::status::UpstreamStatus;
 use super::{HealthState, Resolver};
 use crate::config::{self, CaCert, Controller};
-use crate::keys::tls::TlsError;
 use crate::net::Tls;
 
 /// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
@@ -41,23 +41,26 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    /// `tls` trusts the controller's `ca_cert`.
     pub fn start(
         controller: Arc<Controller>,
+        tls: Arc<ClientConfig>,
         health: config::Health,
         resolver: Resolver,
         state_dir: &Path,
-    ) -> Result<Arc<Self>, TlsError> {
-        Self::start_on(real_network(), controller, health, resolver, state_dir)
+    ) -> Arc<Self> {
+        Self::start_on(real_network(), controller, tls, health, resolver, state_dir)
     }
 
     pub(super) fn start_on(
         network: Network,
         controller: Arc<Controller>,
+        tls: Arc<ClientConfig>,
         health: config::Health,
         resolver: Resolver,
         state_dir: &Path,
-    ) -> Result<Arc<Self>, TlsError> {
-        let dialer = Dialer::new(&controller, &resolver, network.clone())?;
+    ) -> Arc<Self> {
+        let dialer = Dialer::new(&controller, tls, &resolver, network.clone());
         let cache = Cache::new(state_dir, controller.uuid);
         let settings = Settings { controller, health, resolver, dialer, cache };
         let context = Arc::new(Context::new(settings));
@@ -67,18 +70,18 @@ impl Upstream {
             tokio::spawn(supervise(roster.clone(), context.clone())),
             tokio::spawn(context.clone().keep_cache()),
         ];
-        Ok(Arc::new(Self { context, network, roster, _tasks: tasks.map(AbortOnDropHandle::new) }))
+        Arc::new(Self { context, network, roster, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 
-    /// Keeps the health and connections of every address that the new settings still allow. On an
-    /// error nothing has changed.
+    /// Keeps the health and connections of every address that the new settings still allow.
     pub fn reconfigure(
         &self,
         controller: Arc<Controller>,
+        tls: Arc<ClientConfig>,
         health: config::Health,
         resolver: Resolver,
         state_dir: &Path,
-    ) -> Result<(), TlsError> {
+    ) {
         let old = self.context.settings();
         let same_resolver = resolver == old.resolver;
         let same_way =
@@ -86,7 +89,7 @@ impl Upstream {
         let dialer = if same_way && same_resolver {
             old.dialer.clone()
         } else {
-            Dialer::new(&controller, &resolver, self.network.clone())?
+            Dialer::new(&controller, tls, &resolver, self.network.clone())
         };
         let cache = Cache::new(state_dir, controller.uuid);
         let new = Arc::new(Settings { controller, health, resolver, dialer, cache });
@@ -108,7 +111,6 @@ impl Upstream {
             }
         }
         roster.refresh(&self.context);
-        Ok(())
     }
 
     /// Runs `exchange` on a verified connection to the best address. When that fails, or takes longer

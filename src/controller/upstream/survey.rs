@@ -18,7 +18,7 @@ use super::vitals::Vitals;
 use super::{Resolution, Resolver, probe};
 use crate::config::{self, Controller};
 use crate::juju::client::Client;
-use crate::keys::tls::TlsError;
+use crate::keys::tls::{self, TlsError};
 use crate::net::Tls;
 
 /// The configured and cached addresses, then those they name. A third round allows for a change meanwhile.
@@ -117,7 +117,12 @@ impl<'a> Survey<'a> {
             controller,
             limit: health.timeout,
             resolver,
-            dialer: Dialer::new(controller, resolver, real_network())?,
+            dialer: Dialer::new(
+                controller,
+                tls::client_config(&controller.ca_cert)?,
+                resolver,
+                real_network(),
+            ),
             cache_warning: loaded.as_ref().err().map(ToString::to_string),
             learned: loaded.ok().flatten().unwrap_or_default(),
             answers: BTreeMap::new(),

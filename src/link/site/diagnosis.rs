@@ -43,7 +43,8 @@ pub struct Failure {
 
 /// Asks each address whether it would accept a link, and makes none, so no caller is disturbed.
 pub async fn diagnose(link: Arc<config::Link>, resolver: Resolver) -> Result<Vec<Diagnosis>, TlsError> {
-    let dialer = Dialer::new(link, resolver)?;
+    let tls = super::client_config(&link.invitation.ca_pem)?;
+    let dialer = Dialer::new(link, tls, resolver);
     let hubs = join_all(dialer.link.invitation.hubs.iter().map(|hub| check_hub(&dialer, hub))).await;
     Ok(hubs.into_iter().flatten().collect())
 }

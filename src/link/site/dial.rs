@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::CertificateError;
+use rustls::{CertificateError, ClientConfig};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsConnector;
@@ -14,7 +14,6 @@ use tokio_rustls::client::TlsStream;
 use super::verify;
 use crate::config;
 use crate::controller::upstream::{LookupError, Resolver};
-use crate::keys::tls::TlsError;
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
 use crate::link::meter::{LastHeard, Wire};
 use crate::net::connect::{self, ConnectError};
@@ -75,8 +74,8 @@ pub struct Upgraded {
 }
 
 impl Dialer {
-    pub fn new(link: Arc<config::Link>, resolver: Resolver) -> Result<Self, TlsError> {
-        Ok(Self { tls: verify::client_config(&link.invitation.ca_pem)?.into(), link, resolver })
+    pub fn new(link: Arc<config::Link>, tls: Arc<ClientConfig>, resolver: Resolver) -> Self {
+        Self { tls: tls.into(), link, resolver }
     }
 
     /// The name to look up for `hub`. A proxy does its own lookups.

@@ -12,18 +12,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustls::ClientConfig;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::diagnosis::{Diagnosis, diagnose};
 use self::dial::{DialError, Dialer};
+pub use self::verify::client_config;
 use super::meter::LinkCounters;
 use super::session::LinkConnection;
 use super::{HubAddressStatus, LinkStatus};
 use crate::config::{self, Name};
 use crate::controller::upstream::{LookupError, Resolver};
-use crate::keys::tls::TlsError;
 use crate::net::{HostPort, Stream};
 use crate::telemetry::Refusals;
 
@@ -95,16 +96,19 @@ struct HubAddress {
 }
 
 impl Site {
+    /// `tls` is [`client_config`] of the invitation's CA.
+    ///
     /// `deliver` must not block. If it drops a stream before it returns, the hub is told that the
     /// caller was declined, and tries the site's other replicas.
     pub fn start(
         link: Arc<config::Link>,
+        tls: Arc<ClientConfig>,
         resolver: Resolver,
         refusals: Refusals,
         deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
-    ) -> Result<Self, TlsError> {
+    ) -> Self {
         let shared = Arc::new(Shared {
-            dialer: Dialer::new(link, resolver)?,
+            dialer: Dialer::new(link, tls, resolver),
             refusals,
             deliver,
             counters: Arc::default(),
@@ -117,7 +121,7 @@ impl Site {
         for hub in &shared.dialer.link.invitation.hubs {
             shared.spawn(shared.clone().follow(hub.clone()));
         }
-        Ok(Self { _stop: shared.stopped.clone().drop_guard(), shared })
+        Self { _stop: shared.stopped.clone().drop_guard(), shared }
     }
 
     /// Asks hubs to prefer the site's other replicas. Where there is none, callers still arrive:

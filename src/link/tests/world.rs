@@ -134,7 +134,8 @@ impl TestSite {
             }
         };
         let refusals = Refusals::default();
-        let site = Site::start(Arc::new(link), resolver(), refusals.clone(), Arc::new(deliver)).unwrap();
+        let tls = crate::link::client_config(&link.invitation.ca_pem).unwrap();
+        let site = Site::start(Arc::new(link), tls, resolver(), refusals.clone(), Arc::new(deliver));
         Self { site, refusals }
     }
 }

@@ -111,14 +111,20 @@ impl World {
         let (nodes, acceptor) =
             (self.nodes.clone(), TlsAcceptor::from(tls::server_config(&self.keys, &[]).unwrap()));
         let network = Arc::new(move |address| connect(node_at(&nodes, address), acceptor.clone()).boxed());
-        Upstream::start_on(network, controller.into(), Health::default(), resolver(), self.state_dir.path())
-            .unwrap()
+        let tls = tls::client_config(&controller.ca_cert).unwrap();
+        Upstream::start_on(
+            network,
+            controller.into(),
+            tls,
+            Health::default(),
+            resolver(),
+            self.state_dir.path(),
+        )
     }
 
     pub fn reload(&self, upstream: &Upstream, controller: Controller) {
-        upstream
-            .reconfigure(controller.into(), Health::default(), resolver(), self.state_dir.path())
-            .unwrap();
+        let tls = tls::client_config(&controller.ca_cert).unwrap();
+        upstream.reconfigure(controller.into(), tls, Health::default(), resolver(), self.state_dir.path());
     }
 }
 
