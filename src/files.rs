@@ -1,7 +1,7 @@
-//! Writing files so that a crash or a concurrent reader never sees half of one.
+//! Reading text files, and writing files so that a crash or a concurrent reader never sees half of one.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
@@ -9,8 +9,73 @@ use tempfile::NamedTempFile;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
+pub const BOM: &str = "\u{feff}";
+/// The most that is read of a configuration, or of a file that it names.
+const MAX_MIB: u64 = 64;
+/// The most that is read of an offer file or a password.
+const MAX_INPUT_MIB: u64 = 1;
 
-/// Writes a file that must not exist yet; otherwise fails with [`io::ErrorKind::AlreadyExists`].
+#[derive(Debug, thiserror::Error)]
+#[error("{message}; {remedy}")]
+pub struct ReadError {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub remedy: &'static str,
+}
+
+/// The text of a UTF-8 file, without its byte order mark.
+pub fn read_text(path: &Path) -> Result<String, ReadError> {
+    read_text_with_bom(path).map(|text| without_bom(&text).to_owned())
+}
+
+/// [`read_text`] for a file that will be written back as it was.
+pub fn read_text_with_bom(path: &Path) -> Result<String, ReadError> {
+    read_utf8(File::open(path), path, MAX_MIB)
+}
+
+/// [`read_text`] for a small file on the command line, where `-` is standard input.
+pub fn read_input(path: &Path) -> Result<String, ReadError> {
+    let text = match path.to_str() {
+        Some("-") => read_utf8(Ok(io::stdin()), path, MAX_INPUT_MIB),
+        _ => read_utf8(File::open(path), path, MAX_INPUT_MIB),
+    };
+    text.map(|text| without_bom(&text).to_owned())
+}
+
+fn read_utf8(source: io::Result<impl Read>, path: &Path, max_mib: u64) -> Result<String, ReadError> {
+    let (shown, limit, mut bytes) = (path.display(), max_mib << 20, Vec::new());
+    let size = source.and_then(|source| source.take(limit + 1).read_to_end(&mut bytes)).map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::PermissionDenied => "let the user that runs cmr-gateway read it",
+            _ => "check the path",
+        };
+        ReadError { kind: error.kind(), message: format!("cannot read {shown}: {error}"), remedy }
+    })?;
+    let invalid = |message, remedy| ReadError { kind: ErrorKind::InvalidData, message, remedy };
+    if size as u64 > limit {
+        return Err(invalid(
+            format!("{shown} is larger than {max_mib} MiB"),
+            "check that it is the right file",
+        ));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let line = line_of(error.as_bytes(), error.utf8_error().valid_up_to());
+        invalid(
+            format!("line {line} of {shown} is not UTF-8 text"),
+            "save it as UTF-8, not UTF-16 or Latin-1",
+        )
+    })
+}
+
+pub fn without_bom(text: &str) -> &str {
+    text.trim_start_matches(BOM)
+}
+
+pub fn line_of(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// Writes a file that must not exist yet; otherwise fails with [`ErrorKind::AlreadyExists`].
 pub fn create(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     staged(path, contents, mode)?.persist_noclobber(path)?;
     File::open(folder_of(path))?.sync_all()
@@ -57,12 +122,28 @@ mod tests {
     use super::*;
 
     #[test]
+    fn text_is_utf8_and_anything_else_gets_a_cause_and_a_remedy() {
+        let file = NamedTempFile::new().unwrap();
+        fs::write(&file, "\u{feff}café\r\n").unwrap();
+        assert_eq!(read_text(file.path()).unwrap(), "café\r\n");
+        assert_eq!(read_input(file.path()).unwrap(), "café\r\n");
+        assert_eq!(read_text_with_bom(file.path()).unwrap(), "\u{feff}café\r\n");
+        for (bytes, line) in [(&b"\xff\xfea\0"[..], 1), (b"\ncaf\xe9", 2)] {
+            fs::write(&file, bytes).unwrap();
+            let (error, path) = (read_text(file.path()).unwrap_err(), file.path().display());
+            assert_eq!(error.message, format!("line {line} of {path} is not UTF-8 text"));
+            assert!(error.remedy.starts_with("save it as UTF-8"));
+        }
+        assert_eq!(read_text(&file.path().with_extension("absent")).unwrap_err().kind, ErrorKind::NotFound);
+    }
+
+    #[test]
     fn create_never_overwrites_and_replace_keeps_links() {
         let dir = tempfile::tempdir().unwrap();
         let (file, link) = (dir.path().join("file"), dir.path().join("link"));
         create(&file, b"one", PRIVATE).unwrap();
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, PRIVATE);
-        assert_eq!(create(&file, b"two", PRIVATE).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
+        assert_eq!(create(&file, b"two", PRIVATE).unwrap_err().kind(), ErrorKind::AlreadyExists);
 
         std::os::unix::fs::symlink(&file, &link).unwrap();
         replace(&link, b"three", PUBLIC).unwrap();

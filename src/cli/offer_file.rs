@@ -2,7 +2,6 @@
 //!
 //! A file comes from someone else. Only what is read into these types is shown or passed on.
 
-use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::Usage;
 use crate::config::{self, CaCert};
+use crate::files;
 use crate::juju::json::Json;
 use crate::juju::macaroon::Macaroon;
 use crate::juju::offer_url::{OfferUrl, is_entity_name};
@@ -17,7 +17,6 @@ use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::net::HostPort;
 
 const VERSION: u64 = 1;
-const MAX_BYTES: u64 = 1 << 20;
 const MAX_ADDRESSES: usize = 64;
 
 #[derive(Debug, PartialEq)]
@@ -60,21 +59,8 @@ pub fn render(result: &str, alias: &str, direct: bool) -> anyhow::Result<String>
     Ok(format!("{:#}\n", Value::Object(file)))
 }
 
-/// A small text file, or standard input for `-`.
 pub fn read_input(path: &Path) -> Result<String, Usage> {
-    let bad = |problem: &str| Usage(format!("cannot read {}: {problem}", path.display()));
-    let source: std::io::Result<Box<dyn Read>> = match path.to_str() {
-        Some("-") => Ok(Box::new(std::io::stdin())),
-        _ => std::fs::File::open(path).map(|file| Box::new(file) as _),
-    };
-    let mut bytes = Vec::new();
-    let read = source.and_then(|source| source.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| bad(&error.to_string()))? as u64 > MAX_BYTES {
-        return Err(bad("it is larger than 1 MiB; check that it is the right file"));
-    }
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| bad("it is not UTF-8 text; if it is UTF-16, save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    files::read_input(path).map_err(|error| Usage(error.to_string()))
 }
 
 impl OfferFile {

@@ -4,7 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use toml_edit::TomlError;
 
+use crate::files;
 use crate::text::printable;
 
 /// Every mistake in a configuration file, in the order of its lines.
@@ -67,7 +69,16 @@ impl ValueError {
     }
 }
 
-/// The word among `known` that `written` is most likely a slip for.
+/// Gives the line's number but, unlike the parser's own report, not its text, which may be a secret.
+pub(super) fn syntax_error(path: &Path, text: &str, error: &TomlError) -> ConfigError {
+    let line = error.span().map(|span| files::line_of(text.as_bytes(), span.start));
+    let remedy =
+        "write each `key = value` or `[table]` once, on its own line, with plain spaces and no curly quotes";
+    let error = ValueError::new(format!("not valid TOML: {}", error.message().trim()), remedy);
+    ConfigError { problems: vec![Diagnostic::in_file(path, line, "", error)] }
+}
+
+/// The word among `known` of which `written` is most likely a misspelling.
 pub(super) fn closest<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let written = written.to_lowercase().replace('-', "_");
     let likeness = |word: &str| {

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Value};
 
+use super::diagnostic::syntax_error;
 use super::federation::unknown_table;
-use super::{Admitted, Config, ConfigError, Name, ValueError, text};
+use super::{Admitted, Config, ConfigError, Name, ValueError};
 use crate::files;
 
 /// One more entry in one of the file's lists.
@@ -51,9 +52,9 @@ impl Edit {
             return Ok(None);
         }
         let parse =
-            |text: &str| text.parse::<DocumentMut>().map_err(|error| text::syntax_error(path, text, &error));
+            |text: &str| text.parse::<DocumentMut>().map_err(|error| syntax_error(path, text, &error));
         let (controller, key, entry) = self.entry();
-        let mut document = parse(text::without_bom(original))?;
+        let mut document = parse(files::without_bom(original))?;
         if controller.is_none() && document.get_values().is_empty() {
             document = parse(&with_first_key(&document.to_string(), key))?;
         }
@@ -68,8 +69,8 @@ impl Edit {
         if original.contains("\r\n") {
             file = file.replace("\r\n", "\n").replace('\n', "\r\n");
         }
-        if original.starts_with(text::BOM) {
-            file.insert_str(0, text::BOM);
+        if original.starts_with(files::BOM) {
+            file.insert_str(0, files::BOM);
         }
         super::parse(&file, path)?;
         Ok(Some(Edited { file, snippet }))

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Invitation, ValueError, pem, text, values};
+use super::{Invitation, ValueError, pem, values};
+use crate::files;
 use crate::net::HostPort;
 use crate::secret::Secret;
 
@@ -13,7 +14,7 @@ const REMEDY: &str = "use the file that `cmr-gateway invite` wrote on the hub, u
 impl Invitation {
     pub fn parse(text: &str) -> Result<Self, ValueError> {
         // The parser's own message may quote the token.
-        let file: Value = serde_json::from_str(text::without_bom(text)).map_err(|error| {
+        let file: Value = serde_json::from_str(files::without_bom(text)).map_err(|error| {
             ValueError::new(format!("the invitation is not valid JSON at its line {}", error.line()), REMEDY)
         })?;
         let bad = |field: &str| ValueError::new(format!("the invitation has no valid `{field}`"), REMEDY);

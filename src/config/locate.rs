@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 use toml_edit::Document;
 
+use super::diagnostic::syntax_error;
 use super::reader::Reader;
 use super::sockets::Sockets;
-use super::{ConfigError, Diagnostic, ValueError, read, read_admin, read_keys_dir, text};
+use super::{ConfigError, Diagnostic, ValueError, read, read_admin, read_keys_dir};
+use crate::files;
 
 const MOST_SKIPPED_LINES: usize = 20;
 
@@ -19,7 +21,7 @@ pub struct Location {
 /// Finds the running gateway even if its file is broken, which is when its status matters most.
 pub fn locate(path: &Path) -> Result<Location, ConfigError> {
     let original = read(path)?;
-    let mut lines: Vec<&str> = text::without_bom(&original).lines().collect();
+    let mut lines: Vec<&str> = files::without_bom(&original).lines().collect();
     let mut problems = Vec::new();
     for _ in 0..=MOST_SKIPPED_LINES {
         let text = lines.join("\n");
@@ -31,7 +33,7 @@ pub fn locate(path: &Path) -> Result<Location, ConfigError> {
                 });
                 return location.ok_or(ConfigError { problems });
             }
-            Err(error) => problems.extend(text::syntax_error(path, &text, &error).problems),
+            Err(error) => problems.extend(syntax_error(path, &text, &error).problems),
         }
         // An unclosed bracket is noticed further down, so a line that is already blank blames the one above.
         let noticed = problems.last().and_then(|diagnostic| diagnostic.line).unwrap_or(0);
@@ -45,11 +47,11 @@ pub fn locate(path: &Path) -> Result<Location, ConfigError> {
 /// Gives a line to a mistake that was found after loading.
 pub fn problem_at(path: &Path, key: &[&str], error: ValueError) -> Diagnostic {
     let line = read(path).ok().and_then(|text| {
-        let document = Document::parse(text::without_bom(&text)).ok()?;
+        let document = Document::parse(files::without_bom(&text)).ok()?;
         let (last, tables) = key.split_last()?;
         let table = tables.iter().try_fold(document.as_item(), |item, name| item.get(name))?;
         let span = table.as_table_like()?.get_key_value(last)?.0.span()?;
-        Some(text::line_of(document.raw().as_bytes(), span.start))
+        Some(files::line_of(document.raw().as_bytes(), span.start))
     });
     Diagnostic::in_file(path, line, &key.join("."), error)
 }

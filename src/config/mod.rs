@@ -12,7 +12,6 @@ mod pem;
 mod reader;
 mod service;
 mod sockets;
-mod text;
 mod values;
 
 use std::collections::BTreeSet;
@@ -25,12 +24,14 @@ use toml_edit::Document;
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};
 pub use locate::{locate, problem_at};
 pub use model::*;
-pub use text::read as read_text;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     listen as parse_listen, name as parse_name, token_id as parse_id, user as parse_user, uuid as parse_uuid,
 };
 
+use crate::files;
+pub use crate::files::read_text;
+use diagnostic::syntax_error;
 use reader::{Reader, Table};
 use sockets::{Sockets, User};
 
@@ -60,17 +61,19 @@ enum Invitations {
 }
 
 fn read(path: &Path) -> Result<String, ConfigError> {
-    text::read(path).map_err(|mut error| {
+    files::read_text_with_bom(path).map_err(|mut error| {
         if !path.exists() {
-            error.remedy = "name another with --config, or create it with `cmr-gateway init`".into();
+            error.remedy = "name another with --config, or create it with `cmr-gateway init`";
         }
-        ConfigError { problems: vec![Diagnostic::in_file(path, None, "", error)] }
+        ConfigError {
+            problems: vec![Diagnostic::in_file(path, None, "", ValueError::new(error.message, error.remedy))],
+        }
     })
 }
 
 fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, ConfigError> {
-    let text = text::without_bom(text);
-    let document = Document::parse(text).map_err(|error| text::syntax_error(path, text, &error))?;
+    let text = files::without_bom(text);
+    let document = Document::parse(text).map_err(|error| syntax_error(path, text, &error))?;
     let reader = Reader::new(path, text);
     let config = reader.root(&document).table(|root| read_root(root, invitations));
     reader.finish(config)

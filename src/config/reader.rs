@@ -4,6 +4,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::ops::{Deref, Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 use toml_edit::{Document, Item, TableLike, Value};
 
 use super::diagnostic::{closest, suggest};
-use super::{Config, ConfigError, Diagnostic, Name, ValueError, text, values};
+use super::{Config, ConfigError, Diagnostic, Name, ValueError, values};
+use crate::files;
 use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
@@ -176,12 +178,17 @@ impl<'a> Field<'a> {
     /// The contents of the file that this names.
     pub fn file(&self) -> Option<String> {
         let path = self.path()?;
-        let contents = self.accept(text::read(&path))?;
+        let contents = self.accept(files::read_text(&path).map_err(|mut error| {
+            if !path.is_file() && error.kind != ErrorKind::PermissionDenied {
+                error.remedy = "name a file; a relative path starts at the configuration's directory";
+            }
+            ValueError::new(error.message, error.remedy)
+        }))?;
         let mut files = self.reader.files.borrow_mut();
         if !files.contains(&path) {
             files.push(path);
         }
-        Some(text::without_bom(&contents).to_owned())
+        Some(contents)
     }
 
     /// The items of a list. A lone value counts as a list of one.

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::client::Credentials;
 use super::{ControllerUuid, ModelUuid, canonical_user};
+use crate::files::{self, ReadError};
 use crate::net::Host;
 use crate::secret::Secret;
 
@@ -20,6 +21,8 @@ const CONTROLLERS: &str = "controllers.yaml";
 pub enum StoreError {
     #[error("there is no Juju client store at {0}; run `juju login` as this user, or set JUJU_DATA")]
     Absent(PathBuf),
+    #[error(transparent)]
+    File(#[from] ReadError),
     #[error("cannot read {path}: {problem}")]
     Unreadable { path: PathBuf, problem: String },
     #[error("the Juju client knows no controller {name:?}; it knows: {}", known.join(", "))]
@@ -169,10 +172,9 @@ fn yaml<T: DeserializeOwned>(path: PathBuf) -> Result<Option<File<T>>, StoreErro
 }
 
 fn read(path: &Path) -> Result<Option<String>, StoreError> {
-    match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(StoreError::Unreadable { path: path.into(), problem: error.to_string() }),
+    match files::read_text(path) {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        other => Ok(Some(other?)),
     }
 }
 

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use super::Keys;
 use super::authority::Authority;
 use super::tokens::SigningKey;
-use crate::files::{self, PRIVATE, PUBLIC};
+use crate::config::ValueError;
+use crate::files::{self, PRIVATE, PUBLIC, ReadError};
 
 const VERSION: u32 = 1;
 const MANIFEST: &str = "keys.json";
@@ -23,22 +24,51 @@ const CA_CERT: &str = "ca.pem";
 const CA_KEY: &str = "ca.key";
 
 #[derive(Debug, thiserror::Error)]
+#[error("{}", self.explain())]
 pub enum KeysError {
-    #[error("{0} is missing; run `cmr-gateway init` to create the keys, or copy them from another replica")]
     Missing(PathBuf),
-    #[error(
-        "{0} is missing, and a new key would not be trusted by consumers; restore it from a backup or \
-         another replica, or move the whole folder away to start again"
-    )]
     Lost(PathBuf),
-    #[error("{path}: {problem}; restore the file from a backup or another replica")]
+    Unreadable(ReadError),
     Damaged { path: PathBuf, problem: String },
-    #[error("{path} has format version {version}, and this cmr-gateway reads {VERSION}; upgrade it")]
     Version { path: PathBuf, version: u32 },
-    #[error("cannot {action} {path}: {error}; check its owner and permissions")]
     Io { action: &'static str, path: PathBuf, error: io::Error },
-    #[error("cannot make a key or certificate: {0}")]
     Crypto(#[from] rcgen::Error),
+}
+
+impl KeysError {
+    /// The cause and the remedy.
+    pub fn explain(&self) -> ValueError {
+        match self {
+            Self::Missing(path) => ValueError::new(
+                format!("{} is missing", path.display()),
+                "run `cmr-gateway init` to create the keys, or copy them from another replica",
+            ),
+            Self::Lost(path) => ValueError::new(
+                format!("{} is missing, and a new key would not be trusted by consumers", path.display()),
+                "restore it from a backup or another replica, or move the whole folder away to start again",
+            ),
+            Self::Unreadable(error) => ValueError::new(&error.message, error.remedy),
+            Self::Damaged { path, problem } => ValueError::new(
+                format!("{}: {problem}", path.display()),
+                "restore the file from a backup or another replica",
+            ),
+            Self::Version { path, version } => ValueError::new(
+                format!(
+                    "{} has format version {version}, and this cmr-gateway reads {VERSION}",
+                    path.display()
+                ),
+                "upgrade it",
+            ),
+            Self::Io { action, path, error } => ValueError::new(
+                format!("cannot {action} {}: {error}", path.display()),
+                "check its owner and permissions",
+            ),
+            Self::Crypto(error) => ValueError::new(
+                format!("cannot make a key or certificate: {error}"),
+                "if the keys were edited, restore them from a backup",
+            ),
+        }
+    }
 }
 
 /// The key that a step of a rotation concerns.
@@ -205,11 +235,9 @@ fn create(dir: &Path, name: &str, text: &str, mode: u32) -> Result<bool, KeysErr
 }
 
 fn read(path: &Path) -> Result<String, KeysError> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(KeysError::Missing(path.to_owned())),
-        Err(error) if error.kind() == ErrorKind::InvalidData => Err(damaged(path, "not text")),
-        Err(error) => Err(failed("read", path)(error)),
+    match files::read_text(path) {
+        Err(error) if error.kind == ErrorKind::NotFound => Err(KeysError::Missing(path.to_owned())),
+        other => Ok(other.map_err(KeysError::Unreadable)?.replace("\r\n", "\n")),
     }
 }
 
