@@ -103,7 +103,6 @@ fn contents(config: &Config) -> String {
         (config.hub.as_ref().map_or(0, |hub| hub.sites.len()), "site"),
     ];
     let present = counts.into_iter().filter(|&(count, _)| count > 0);
-    let parts: Vec<String> =
-        present.map(|(count, noun)| status::report::counted(count as u64, noun)).collect();
+    let parts: Vec<String> = present.map(|(count, noun)| status::counted(count as u64, noun)).collect();
     if parts.is_empty() { "nothing to serve yet".into() } else { parts.join(", ") }
 }

@@ -14,7 +14,7 @@ use crate::clock::unix_seconds;
 use crate::config;
 use crate::keys::{self, AdminToken, Keys};
 use crate::secret::Secret;
-use crate::status::{Endpoint, FetchError, Status, report};
+use crate::status::{self, Endpoint, FetchError, Status};
 use crate::text::printable;
 
 const EXAMPLES: &str = "\
@@ -96,7 +96,7 @@ fn write_tables(answers: &[Answer]) -> io::Result<()> {
                 if answers.len() > 1 {
                     writeln!(io::stdout(), "{}== {endpoint}", if index > 0 { "\n" } else { "" })?;
                 }
-                report::write(status, io::stdout())?;
+                status::write(status, io::stdout())?;
             }
             Err(error) => eprintln!("error: no status from {endpoint}: {}", printable(&error.to_string())),
         }

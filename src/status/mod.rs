@@ -4,17 +4,19 @@ mod access;
 mod certificates;
 mod client;
 mod metrics;
+mod model;
 mod page;
-pub mod report;
 mod routes;
-mod status;
+mod sections;
+mod table;
 
 use std::sync::Arc;
 
 pub use certificates::{CertificateStatus, certificates};
 pub use client::{Endpoint, FetchError};
+pub use model::*;
 pub use routes::serve;
-pub use status::*;
+pub use table::{counted, milliseconds, write};
 
 use crate::config::Config;
 use crate::keys::Keys;

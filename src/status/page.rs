@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::Status;
-use super::report::{self, Cell, Section, State, Tone, milliseconds, printable_lines};
+use super::table::{self, Cell, Section, State, Tone, milliseconds, printable_lines};
 use crate::controller::upstream::ProbeResult;
 use crate::text::printable;
 
@@ -46,7 +46,7 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                 header {
                     h1 { "cmr-gateway" }
                     (badge(state))
-                    p { (report::byline(status)) }
+                    p { (table::byline(status)) }
                     nav {
                         @if is_paused { a href="?" { "Resume" } } @else { a href={ "?" (PAUSED) } { "Pause" } }
                         a href="v1/status" { "JSON" }
@@ -57,7 +57,7 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                     @for problem in status.problems() { p.notice.bad { (printable_lines(&problem, "\n")) } }
                     @for caution in status.cautions() { p.notice.doubtful { (printable_lines(&caution, "\n")) } }
                     (diagram::render(topology::of(status)))
-                    @for section in report::sections(status) { (table(&section)) }
+                    @for section in table::sections(status) { (table(&section)) }
                 }
             }
         }

@@ -8,7 +8,7 @@ use tabwriter::TabWriter;
 
 use super::report::{ControllerReport, GatewayReport, LinkReport, Report, ServiceReport};
 use crate::controller::upstream::{Eligibility, Stage};
-use crate::status::report::{counted, milliseconds};
+use crate::status::{counted, milliseconds};
 use crate::text::printable;
 
 pub fn write(report: &Report, out: impl Write) -> io::Result<()> {

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::class;
 use super::topology::{Node, Path};
-use crate::status::report::Tone;
+use crate::status::table::Tone;
 use crate::text::{excerpt, printable};
 
 const LANES_SHOWN: usize = 12;

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use crate::controller::{ConsumerStatus, TrafficStatus};
 use crate::link::{PortStatus, SiteStatus};
 use crate::service::ServiceStatus;
-use crate::status::report::{State, Tone, address_state, counted, link_state, milliseconds, target_state};
+use crate::status::table::{State, Tone, address_state, counted, link_state, milliseconds, target_state};
 use crate::status::{ControllerStatus, Status};
 
 pub struct Path {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Advice, Cell, Section, State, Tone, ago, milliseconds};
+use super::table::{Advice, Cell, Section, State, Tone, ago, milliseconds};
 use crate::config::Auth;
 use crate::controller::upstream::{CandidateStatus, Eligibility, HealthState};
 use crate::link::SessionStatus;

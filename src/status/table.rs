@@ -1,16 +1,14 @@
 //! A status as tables for people. The terminal and the page show the same ones.
 
-mod sections;
-
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use tabwriter::TabWriter;
 
 use super::Status;
+pub(super) use super::sections::{address_state, link_state, sections, target_state};
 use crate::controller::upstream::ProbeResult;
 use crate::text::printable;
-pub(super) use sections::{address_state, link_state, sections, target_state};
 
 const PROBES_IN_TERMINAL: usize = 10;
 
@@ -62,11 +60,11 @@ impl State {
 }
 
 impl Cell {
-    fn text(value: impl Display) -> Self {
+    pub fn text(value: impl Display) -> Self {
         Self::Text(value.to_string())
     }
 
-    fn code(value: impl Display) -> Self {
+    pub fn code(value: impl Display) -> Self {
         Self::Code(value.to_string())
     }
 
@@ -126,7 +124,7 @@ pub fn milliseconds(value: Option<f64>) -> String {
     value.map(|ms| if ms < 10.0 { format!("{ms:.1} ms") } else { format!("{ms:.0} ms") }).unwrap_or_default()
 }
 
-fn ago(status: &Status, time: u64) -> String {
+pub(super) fn ago(status: &Status, time: u64) -> String {
     format!("{} ago", span(status.time.saturating_sub(time)))
 }
 

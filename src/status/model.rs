@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::report::counted;
+use super::table::counted;
 use super::{CertificateStatus, certificates};
 use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
