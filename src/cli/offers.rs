@@ -10,7 +10,7 @@ use super::ConfigFile;
 use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Results};
 use super::offer_file::Endpoint;
 use crate::juju::OfferUuid;
-use crate::text::printable;
+use crate::status::table::{Table, joined, text};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -72,19 +72,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else if offers.is_empty() {
         println!("{} sees no offers on {}. Make one with `juju offer`.", account.user(), controller.name);
     } else {
-        print_table(&offers)?;
+        table(&offers).write(std::io::stdout())?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn print_table(offers: &[Listed]) -> std::io::Result<()> {
-    let mut table = tabwriter::TabWriter::new(std::io::stdout());
-    writeln!(table, "OFFER\tUUID\tALLOWED\tENDPOINTS")?;
-    for Listed { url, uuid, allowed, endpoints } in offers {
-        let endpoints: Vec<String> =
-            endpoints.iter().map(|e| format!("{} ({})", e.name, e.interface)).collect();
-        let allowed = if *allowed { "yes" } else { "no" };
-        writeln!(table, "{}\t{uuid}\t{allowed}\t{}", printable(url), printable(&endpoints.join(", ")))?;
-    }
-    table.flush()
+fn table(offers: &[Listed]) -> Table {
+    Table::new("", offers, |offer| {
+        let endpoints = offer.endpoints.iter().map(|e| format!("{} ({})", e.name, e.interface));
+        [
+            ("Offer", text(&offer.url)),
+            ("UUID", text(offer.uuid)),
+            ("Allowed", text(if offer.allowed { "yes" } else { "no" })),
+            ("Endpoints", text(joined(endpoints))),
+        ]
+    })
 }

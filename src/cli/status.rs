@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 
 use super::{ConfigFile, Usage};
 use crate::clock::unix_seconds;
-use crate::config;
 use crate::keys::{self, AdminToken, Keys};
 use crate::secret::Secret;
-use crate::status::{self, Endpoint, FetchError, Status};
+use crate::status::table::write_messages;
+use crate::status::{Assessment, Endpoint, FetchError, Status, sections};
 use crate::text::printable;
+use crate::{config, files};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -73,6 +74,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let answers = args.gateways.ask(&args.config).await?;
     let is_healthy = answers.iter().all(|answer| answer.problems().is_empty());
     let written = if args.json { write_json(&answers, is_healthy) } else { write_tables(&answers) };
+    exit_code(written, is_healthy)
+}
+
+pub fn exit_code(written: io::Result<()>, is_healthy: bool) -> anyhow::Result<ExitCode> {
     match written {
         // A reader such as `head` may have seen enough.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -96,7 +101,7 @@ fn write_tables(answers: &[Answer]) -> io::Result<()> {
                 if answers.len() > 1 {
                     writeln!(io::stdout(), "{}== {endpoint}", if index > 0 { "\n" } else { "" })?;
                 }
-                status::write(status, io::stdout())?;
+                write_status(status, io::stdout())?;
             }
             Err(error) => eprintln!("error: no status from {endpoint}: {}", printable(&error.to_string())),
         }
@@ -104,9 +109,27 @@ fn write_tables(answers: &[Answer]) -> io::Result<()> {
     Ok(())
 }
 
+fn write_status(status: &Status, mut out: impl Write) -> io::Result<()> {
+    let assessment = Assessment::of(status);
+    let (state, byline) = sections::headline(status, &assessment);
+    writeln!(out, "cmr-gateway is {}: {}", state.0, printable(&byline))?;
+    write_messages(&mut out, "problem", &assessment.problems)?;
+    write_messages(&mut out, "warning", &assessment.warnings)?;
+    sections::all(status).try_for_each(|table| table.write(&mut out))
+}
+
 impl Answer {
+    /// Something answered there, if not with a status.
+    pub fn is_running(&self) -> bool {
+        !matches!(self.result, Err(FetchError::Unreachable(_)))
+    }
+
+    pub fn status(&self) -> Option<&Status> {
+        self.result.as_ref().ok().map(|(status, _)| status)
+    }
+
     fn problems(&self) -> Vec<String> {
-        self.result.as_ref().map_or_else(|error| vec![error.to_string()], |(status, _)| status.problems())
+        self.result.as_ref().map_or_else(|error| vec![error.to_string()], |(s, _)| Assessment::of(s).problems)
     }
 }
 
@@ -143,13 +166,11 @@ impl Gateways {
 
     fn given_token(&self) -> Result<Option<Secret>, Usage> {
         let Some(path) = &self.token_file else { return Ok(None) };
-        let text = config::read_text(path).map_err(|mistake| Usage(mistake.message))?;
-        let token = text.trim_start_matches('\u{feff}').trim();
+        let text = files::read_text(path).map_err(|error| Usage(error.message))?;
+        let token = text.trim();
         if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
-            return Err(Usage(format!(
-                "{} holds no token; write one with `cmr-gateway token`",
-                path.display()
-            )));
+            let path = path.display();
+            return Err(Usage(format!("{path} holds no token; write one with `cmr-gateway token`")));
         }
         Ok(Some(Secret::new(token)))
     }

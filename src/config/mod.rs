@@ -30,7 +30,6 @@ pub use values::{
 };
 
 use crate::files;
-pub use crate::files::read_text;
 use diagnostic::syntax_error;
 use reader::{Reader, Table};
 use sockets::{Sockets, User};

@@ -73,7 +73,7 @@ pub struct HubAddressStatus {
 }
 
 /// One established link, from either end.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SessionStatus {
     /// In seconds since 1970.
     pub since: u64,

@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use super::{ApplyError, Running};
+use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::keys::Keys;
 use crate::status::{ControllerStatus, ListenerStatus, Status, StatusProvider};
+use crate::telemetry::dropped_log_lines;
 
 impl Running {
     pub(super) fn record_reload(&self, outcome: &Result<(), ApplyError>) {
@@ -47,7 +49,11 @@ impl StatusProvider for Running {
             links: generation.sites.values().map(|site| site.status()).collect(),
             hub: generation.hub.as_ref().map(|hub| hub.status()),
             findings: self.process.findings.status(SystemTime::now()),
-            ..Status::new(&generation.config, &generation.keys, self.started, &self.process.proxy.refusals)
+            started: unix_seconds(self.started),
+            recent_refusals: self.process.proxy.refusals.recent(),
+            refusal_counts: self.process.proxy.refusals.counts(),
+            log_lines_dropped_total: dropped_log_lines(),
+            ..Status::new(&generation.config, Some(&generation.keys))
         }
     }
 

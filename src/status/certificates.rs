@@ -26,11 +26,8 @@ pub struct CertificateStatus {
 pub fn certificates(config: &Config, keys: Option<&Keys>) -> Vec<CertificateStatus> {
     let mut all = Vec::new();
     let mut add = |role: &str, name: &str, expires: Option<u64>| {
-        all.extend(expires.map(|expires| CertificateStatus {
-            role: role.into(),
-            name: name.into(),
-            expires,
-        }));
+        let (role, name) = (role.into(), name.into());
+        all.extend(expires.map(|expires| CertificateStatus { role, name, expires }));
     };
     add("gateway_ca", "", keys.and_then(|keys| expiries(keys.ca_pem()).next()));
     for (name, controller) in &config.controllers {
@@ -58,16 +55,19 @@ impl CertificateStatus {
         self.expires <= now
     }
 
-    /// What to tell the operator, if the end is near or past.
+    /// What to tell the operator, if it expires soon or has expired.
     pub fn warning(&self, now: u64) -> Option<String> {
-        match self.expires.saturating_sub(now) {
-            0 => Some(format!("{self} has expired; replace it")),
-            left @ ..NOTICE => {
-                Some(format!("{self} expires within {} days; replace it", left.div_ceil(DAY).max(2)))
-            }
-            _ => None,
+        if self.has_expired(now) {
+            return Some(format!("{self} has expired; replace it"));
         }
+        days_left(self.expires, now).map(|days| format!("{self} expires within {days} days; replace it"))
     }
+}
+
+/// `None` until it is time to warn. At least 2, so that "days" always fits.
+pub fn days_left(expires: u64, now: u64) -> Option<u64> {
+    let left = expires.saturating_sub(now);
+    (left < NOTICE).then(|| left.div_ceil(DAY).max(2))
 }
 
 impl fmt::Display for CertificateStatus {

@@ -1,4 +1,7 @@
-//! The admin listener, which is read-only, and the client that commands use to ask it.
+//! One model of what the gateway sees, and its problems, tables, page, metrics and routes.
+//!
+//! Something new to show takes a field in `model`, a function each in `sections` and `metrics`, and a line
+//! in `problems`.
 
 mod access;
 mod certificates;
@@ -6,29 +9,14 @@ mod client;
 mod metrics;
 mod model;
 mod page;
+mod problems;
 mod routes;
-mod sections;
-mod table;
+pub mod sections;
+pub mod table;
 
-use std::sync::Arc;
-
-pub use certificates::{CertificateStatus, certificates};
+pub use certificates::certificates;
 pub use client::{Endpoint, FetchError};
 pub use model::*;
-pub use routes::serve;
-pub use table::{counted, milliseconds, write};
-
-use crate::config::Config;
-use crate::keys::Keys;
-
-/// What the routes need of a running gateway. All but `status` are cheap.
-pub trait StatusProvider: Send + Sync {
-    fn status(&self) -> Status;
-    /// Listening and not draining, whatever the controllers' health.
-    fn is_ready(&self) -> bool;
-    /// Whether the controller has a healthy address, or `None` if there is no such controller.
-    fn is_controller_healthy(&self, name: &str) -> Option<bool>;
-    /// The configuration in force.
-    fn config(&self) -> Arc<Config>;
-    fn keys(&self) -> Arc<Keys>;
-}
+pub use problems::Assessment;
+pub use routes::{StatusProvider, serve};
+pub use table::counted;

@@ -1,4 +1,4 @@
-//! The `/v1/status` document, from which the page, the tables and the metrics are all made.
+//! The `/v1/status` document, from which the problems, the tables, the page and the metrics are all made.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,8 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::table::counted;
-use super::{CertificateStatus, certificates};
+use super::certificates::{CertificateStatus, certificates};
 use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
 use crate::controller::TrafficStatus;
@@ -15,10 +14,10 @@ use crate::controller::upstream::UpstreamStatus;
 use crate::inspect::workload::Finding;
 use crate::juju::ControllerUuid;
 use crate::keys::Keys;
-use crate::link::{HubStatus, LinkStatus};
+use crate::link::{HubStatus, LinkStatus, SiteStatus};
 use crate::net::HostPort;
 use crate::service::ServiceStatus;
-use crate::telemetry::{RecentRefusal, RefusalCount, Refusals, dropped_log_lines};
+use crate::telemetry::{RecentRefusal, RefusalCount};
 
 /// Raised only when a field goes or changes its meaning. Readers skip fields that they do not know.
 pub const FORMAT_VERSION: u32 = 1;
@@ -42,7 +41,7 @@ pub struct Status {
     pub controllers: Vec<ControllerStatus>,
     pub services: Vec<ServiceStatus>,
     /// By the name of a controller or service.
-    pub entrances: BTreeMap<String, EntranceStatus>,
+    pub entrances: BTreeMap<String, Entrances>,
     pub links: Vec<LinkStatus>,
     pub hub: Option<HubStatus>,
     pub findings: Vec<Finding>,
@@ -50,6 +49,9 @@ pub struct Status {
     pub recent_refusals: Vec<RecentRefusal>,
     pub refusal_counts: Vec<RefusalCount>,
     pub log_lines_dropped_total: u64,
+    /// Made by `doctor` from one check of each address, so it has no traffic and no history.
+    #[serde(skip)]
+    pub is_from_doctor: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,83 +86,43 @@ pub struct ControllerStatus {
 
 /// Where the configuration lets callers reach a controller or service.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct EntranceStatus {
+pub struct Entrances {
     pub listen: Option<SocketAddr>,
     pub links: Vec<String>,
 }
 
 impl Status {
-    /// What follows from the files and the refusals. The caller adds what is running.
-    pub fn new(config: &Config, keys: &Keys, started: SystemTime, refusals: &Refusals) -> Self {
+    /// What follows from the configuration and the keys. The caller adds what is running, or what it checked.
+    pub fn new(config: &Config, keys: Option<&Keys>) -> Self {
         let controllers = config.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
         let services = config.services.iter().map(|(name, service)| (name, &service.entrances));
+        let entrances = controllers.chain(services).map(|(name, config::Entrances { listen, links, .. })| {
+            let links = links.iter().map(ToString::to_string).collect();
+            (name.to_string(), Entrances { listen: *listen, links })
+        });
         Self {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            gateway_id: keys.gateway_id().to_owned(),
+            gateway_id: keys.map(Keys::gateway_id).unwrap_or_default().to_owned(),
             time: unix_seconds(SystemTime::now()),
-            started: unix_seconds(started),
             warnings: config.warnings.clone(),
-            certificates: certificates(config, Some(keys)),
-            entrances: controllers
-                .chain(services)
-                .map(|(name, way)| (name.to_string(), way.into()))
-                .collect(),
-            recent_refusals: refusals.recent(),
-            refusal_counts: refusals.counts(),
-            log_lines_dropped_total: dropped_log_lines(),
+            certificates: certificates(config, keys),
+            entrances: entrances.collect(),
             ..Self::default()
         }
     }
 
-    /// What keeps this gateway from doing all that it was told to. Healthy means none.
-    pub fn problems(&self) -> Vec<String> {
-        let mut problems = Vec::new();
-        if self.draining {
-            problems.push("the gateway is draining".to_owned());
-        }
-        if let Some(error) = &self.reload.error {
-            problems.push(format!("the last reload failed, so the old configuration is serving: {error}"));
-        }
-        for controller in self.controllers.iter().filter(|controller| !controller.upstream.healthy) {
-            problems.push(format!("controller {} has no healthy address", controller.name));
-        }
-        for moved in self.controllers.iter().flat_map(|controller| &controller.traffic.migrations) {
-            let (model, to, lacks) = (moved.model, &moved.to, moved.lacks.join(", "));
-            problems.push(format!("model {model} has moved to controller {to}, which lacks its {lacks}"));
-        }
-        for service in self.services.iter().filter(|service| !service.healthy) {
-            problems.push(format!("service {} has no healthy target", service.name));
-        }
-        for link in self.links.iter().filter(|link| !link.is_up()) {
-            problems.push(format!("link {} is down", link.name));
-        }
-        for site in self.hub.iter().flat_map(|hub| &hub.sites).filter(|site| site.links.is_empty()) {
-            problems.push(format!("site {} is not linked", site.name));
-        }
-        let expired = self.certificates.iter().filter(|certificate| certificate.has_expired(self.time));
-        problems.extend(expired.filter_map(|certificate| certificate.warning(self.time)));
-        problems
+    /// None unless this gateway is a hub.
+    pub fn sites(&self) -> impl Iterator<Item = &SiteStatus> {
+        self.hub.iter().flat_map(|hub| &hub.sites)
     }
 
-    /// What needs attention but stops nothing yet.
-    pub fn cautions(&self) -> Vec<String> {
-        let mut cautions = self.warnings.clone();
-        if self.log_lines_dropped_total > 0 {
-            let lines = counted(self.log_lines_dropped_total, "line");
-            cautions.push(format!("the log has lost {lines}; check what reads the gateway's standard error"));
-        }
-        for ControllerStatus { name, upstream, traffic, .. } in &self.controllers {
-            if !traffic.unadmitted.is_empty() {
-                let macaroons = counted(traffic.unadmitted.len() as u64, "macaroon");
-                cautions.push(format!("controller {name} has {macaroons} still to be admitted"));
-            }
-            cautions
-                .extend(upstream.cache_warning.iter().map(|warning| format!("controller {name}: {warning}")));
-        }
-        let valid = self.certificates.iter().filter(|certificate| !certificate.has_expired(self.time));
-        cautions.extend(valid.filter_map(|certificate| certificate.warning(self.time)));
-        cautions
+    /// The items of one list of every controller, each with its controller.
+    pub fn per_controller<'a, T: 'a>(
+        &'a self,
+        list: impl Fn(&'a ControllerStatus) -> &'a Vec<T>,
+    ) -> Vec<(&'a ControllerStatus, &'a T)> {
+        self.controllers.iter().flat_map(|c| list(c).iter().map(move |item| (c, item))).collect()
     }
 }
 
@@ -175,6 +137,11 @@ impl ControllerStatus {
             traffic,
         }
     }
+
+    /// The earliest expiry among the certificates that its addresses serve.
+    pub fn certificate_expiry(&self) -> Option<u64> {
+        self.upstream.candidates.iter().filter_map(|address| address.certificate_expires).min()
+    }
 }
 
 impl ReloadStatus {
@@ -183,11 +150,5 @@ impl ReloadStatus {
         self.attempts_total += 1;
         self.failures_total += u64::from(error.is_some());
         self.error = error;
-    }
-}
-
-impl From<&config::Entrances> for EntranceStatus {
-    fn from(entrances: &config::Entrances) -> Self {
-        Self { listen: entrances.listen, links: entrances.links.iter().map(ToString::to_string).collect() }
     }
 }

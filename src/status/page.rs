@@ -8,8 +8,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::Status;
-use super::table::{self, Cell, Section, State, Tone, milliseconds, printable_lines};
+use super::model::Status;
+use super::problems::Assessment;
+use super::sections;
+use super::table::{Cell, State, Table, Tone, milliseconds, printable_lines};
 use crate::controller::upstream::ProbeResult;
 use crate::text::printable;
 
@@ -30,7 +32,8 @@ pub fn security_policy() -> String {
 }
 
 pub fn render(status: &Status, is_paused: bool) -> String {
-    let state = State::of_gateway(status);
+    let assessment = Assessment::of(status);
+    let (state, byline) = sections::headline(status, &assessment);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -46,7 +49,7 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                 header {
                     h1 { "cmr-gateway" }
                     (badge(state))
-                    p { (table::byline(status)) }
+                    p { (byline) }
                     nav {
                         @if is_paused { a href="?" { "Resume" } } @else { a href={ "?" (PAUSED) } { "Pause" } }
                         a href="v1/status" { "JSON" }
@@ -54,10 +57,10 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                     }
                 }
                 main {
-                    @for problem in status.problems() { p.notice.bad { (printable_lines(&problem, "\n")) } }
-                    @for caution in status.cautions() { p.notice.doubtful { (printable_lines(&caution, "\n")) } }
+                    @for text in &assessment.problems { p.notice.bad { (printable_lines(text, "\n")) } }
+                    @for text in &assessment.warnings { p.notice.doubtful { (printable_lines(text, "\n")) } }
                     (diagram::render(topology::of(status)))
-                    @for section in table::sections(status) { (table(&section)) }
+                    @for section in sections::all(status) { (table(&section)) }
                 }
             }
         }
@@ -65,12 +68,12 @@ pub fn render(status: &Status, is_paused: bool) -> String {
     page.into_string()
 }
 
-fn table(section: &Section) -> Markup {
+fn table(section: &Table) -> Markup {
     html! {
         section {
             h2 { (section.title) }
             table {
-                thead { tr { @for column in section.columns { th scope="col" { (column) } } } }
+                thead { tr { @for column in &section.columns { th scope="col" { (column) } } } }
                 tbody {
                     @for row in section.rows.iter().take(ROWS_SHOWN) {
                         tr { @for content in row { (cell(content)) } }
@@ -80,9 +83,9 @@ fn table(section: &Section) -> Markup {
             @if section.rows.len() > ROWS_SHOWN {
                 p.advice { (section.rows.len() - ROWS_SHOWN) " more are in the JSON." }
             }
-            @for advice in section.advice.iter().take(ROWS_SHOWN) {
-                p.advice { (printable(&advice.text)) }
-                @if let Some(snippet) = &advice.snippet { pre { (printable_lines(snippet, "\n")) } }
+            @for (text, snippet) in section.advice.iter().take(ROWS_SHOWN) {
+                p.advice { (printable(text)) }
+                @if let Some(snippet) = snippet { pre { (printable_lines(snippet, "\n")) } }
             }
         }
     }
@@ -102,16 +105,7 @@ fn cell(content: &Cell) -> Markup {
 }
 
 fn badge(State(word, tone): State) -> Markup {
-    html! { span.badge.(class(tone)) { (word) } }
-}
-
-fn class(tone: Tone) -> &'static str {
-    match tone {
-        Tone::Good => "good",
-        Tone::Doubtful => "doubtful",
-        Tone::Bad => "bad",
-        Tone::Idle => "idle",
-    }
+    html! { span.badge.(tone.class()) { (word) } }
 }
 
 /// One bar for each check, oldest first. A good one is as tall as it was slow, and a failed one is taller.
@@ -131,7 +125,7 @@ fn history(probes: &[ProbeResult]) -> Markup {
                         (Tone::Good, 5 + (share * 8.0) as u32, milliseconds(probe.round_trip_ms))
                     }
                 };
-                rect.(class(tone)) x=(index * PITCH) y=(HEIGHT - height) width=(PITCH - 1) height=(height) rx="1" {
+                rect.(tone.class()) x=(index * PITCH) y=(HEIGHT - height) width=(PITCH - 1) height=(height) rx="1" {
                     title { (title) }
                 }
             }

@@ -1,40 +1,51 @@
-//! One connection to the admin listener.
+//! One connection to the admin listener, which is read-only.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::{Path, Request, State};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{Html, IntoResponse, Response};
-use axum::routing::get;
 use http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
-use http::{HeaderValue, StatusCode, Uri};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use percent_encoding::percent_decode_str;
 
-use super::{StatusProvider, access, metrics, page};
+use super::model::Status;
+use super::{access, metrics, page};
+use crate::config::Config;
+use crate::keys::Keys;
 use crate::net::Stream;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 32 << 10;
 
-#[derive(Clone)]
-struct Caller {
-    source: Arc<dyn StatusProvider>,
-    on_loopback: bool,
+/// What the routes need of a running gateway. All but `status` are cheap.
+pub trait StatusProvider: Send + Sync {
+    fn status(&self) -> Status;
+    /// Listening and not draining, whatever the controllers' health.
+    fn is_ready(&self) -> bool;
+    /// Whether the controller has a healthy address, or `None` if there is no such controller.
+    fn is_controller_healthy(&self, name: &str) -> Option<bool>;
+    /// The configuration in force.
+    fn config(&self) -> Arc<Config>;
+    fn keys(&self) -> Arc<Keys>;
 }
 
 /// Answers one request and closes, so that no caller can hold a connection for long.
-pub async fn serve(stream: Stream, peer: SocketAddr, source: Arc<dyn StatusProvider>) {
+pub async fn serve(stream: Stream, peer: SocketAddr, gateway: Arc<dyn StatusProvider>) {
     // The peer counts too: it may have connected just before a reload moved the listener to loopback.
-    let on_loopback = [source.config().admin_listen.ip(), peer.ip()].into_iter().all(access::is_loopback);
-    let service = TowerToHyperService::new(router(Caller { source, on_loopback }));
+    let on_loopback = [gateway.config().admin_listen.ip(), peer.ip()].into_iter().all(access::is_loopback);
+    let service = service_fn(|request| {
+        let response = answer(&request, &*gateway, on_loopback);
+        let headers = [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+        std::future::ready(Ok::<_, Infallible>(headers.into_iter().fold(response, with_header)))
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEADER_TIMEOUT)
@@ -47,84 +58,75 @@ pub async fn serve(stream: Stream, peer: SocketAddr, source: Arc<dyn StatusProvi
     }
 }
 
-fn router(caller: Caller) -> Router {
-    Router::new()
-        .route("/", get(status_page))
-        .route("/v1/status", get(status_json))
-        .route_layer(from_fn_with_state(caller.clone(), require_token))
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/readyz/{controller}", get(controller_readiness))
-        .route("/metrics", get(prometheus))
-        .fallback((
-            StatusCode::NOT_FOUND,
-            "try /, /v1/status, /metrics, /healthz, /readyz or /readyz/CONTROLLER\n",
-        ))
-        .layer(from_fn_with_state(caller.clone(), guard_against_browsers))
-        .with_state(caller)
+/// hyper leaves the body out of the answer to HEAD.
+fn answer(request: &Request<Incoming>, gateway: &dyn StatusProvider, on_loopback: bool) -> Response<String> {
+    let (path, headers) = (request.uri().path(), request.headers());
+    if on_loopback && !access::names_this_machine(headers) {
+        let why = "this listener is on loopback: call it localhost or by a loopback address";
+        return plain(StatusCode::FORBIDDEN, why);
+    }
+    if !on_loopback
+        && matches!(path, "/" | "/v1/status")
+        && let Err(reason) = access::check_token(headers, &gateway.keys(), &gateway.config().revoked_ids)
+    {
+        let scheme = if path == "/" { r#"Basic realm="cmr-gateway""# } else { "Bearer" };
+        let why =
+            format!("{reason}; make one with `cmr-gateway token`, and send it as a bearer token or password");
+        return with_header(plain(StatusCode::UNAUTHORIZED, &why), (WWW_AUTHENTICATE, scheme));
+    }
+    let controller = path.strip_prefix("/readyz/").filter(|name| !name.is_empty() && !name.contains('/'));
+    let get: &dyn Fn() -> Response<String> = match path {
+        "/" => &|| {
+            let html = page::render(&gateway.status(), request.uri().query() == Some(page::PAUSED));
+            let response = document("text/html; charset=utf-8", Some(html));
+            with_header(response, (CONTENT_SECURITY_POLICY, &page::security_policy()))
+        },
+        "/v1/status" => {
+            &|| document("application/json", serde_json::to_string(&gateway.status()).ok().map(|s| s + "\n"))
+        }
+        "/metrics" => {
+            &|| document("text/plain; version=0.0.4; charset=utf-8", metrics::render(gateway.status()).ok())
+        }
+        "/healthz" => &|| plain(StatusCode::OK, "ok"),
+        _ if path == "/readyz" || controller.is_some() => &|| readiness(gateway, controller),
+        _ => {
+            let routes = "try /, /v1/status, /metrics, /healthz, /readyz or /readyz/CONTROLLER";
+            return plain(StatusCode::NOT_FOUND, routes);
+        }
+    };
+    match *request.method() {
+        Method::GET | Method::HEAD => get(),
+        _ => with_header(response(StatusCode::METHOD_NOT_ALLOWED, String::new()), (ALLOW, "GET,HEAD")),
+    }
 }
 
-async fn guard_against_browsers(State(caller): State<Caller>, request: Request, next: Next) -> Response {
-    let mut response = if caller.on_loopback && !access::names_this_machine(request.headers()) {
-        (StatusCode::FORBIDDEN, "this listener is on loopback: call it localhost or by a loopback address\n")
-            .into_response()
-    } else {
-        next.run(request).await
-    };
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+fn readiness(gateway: &dyn StatusProvider, controller: Option<&str>) -> Response<String> {
+    let is_healthy = |name| gateway.is_controller_healthy(&percent_decode_str(name).decode_utf8_lossy());
+    match controller.map_or(Some(true), is_healthy) {
+        None => plain(StatusCode::NOT_FOUND, "no such controller"),
+        Some(false) => plain(StatusCode::SERVICE_UNAVAILABLE, "no healthy address"),
+        Some(true) if gateway.is_ready() => plain(StatusCode::OK, "ready"),
+        Some(true) => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+    }
+}
+
+/// `body` is `None` if it could not be encoded.
+fn document(content_type: &str, body: Option<String>) -> Response<String> {
+    let Some(body) = body else { return response(StatusCode::INTERNAL_SERVER_ERROR, String::new()) };
+    with_header(Response::new(body), (CONTENT_TYPE, content_type))
+}
+
+fn plain(code: StatusCode, line: &str) -> Response<String> {
+    with_header(response(code, format!("{line}\n")), (CONTENT_TYPE, "text/plain; charset=utf-8"))
+}
+
+fn response(code: StatusCode, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = code;
     response
 }
 
-async fn require_token(
-    State(Caller { source, on_loopback }): State<Caller>,
-    request: Request,
-    next: Next,
-) -> Response {
-    if !on_loopback
-        && let Err(reason) =
-            access::check_token(request.headers(), &source.keys(), &source.config().revoked_ids)
-    {
-        let scheme = if request.uri().path() == "/" { r#"Basic realm="cmr-gateway""# } else { "Bearer" };
-        let body = format!(
-            "{reason}; make one with `cmr-gateway token`, and send it as a bearer token or password\n"
-        );
-        return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, scheme)], body).into_response();
-    }
-    next.run(request).await
-}
-
-async fn readiness(State(caller): State<Caller>) -> (StatusCode, &'static str) {
-    if caller.source.is_ready() {
-        (StatusCode::OK, "ready\n")
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
-    }
-}
-
-async fn controller_readiness(
-    State(caller): State<Caller>,
-    Path(name): Path<String>,
-) -> (StatusCode, &'static str) {
-    match caller.source.is_controller_healthy(&name) {
-        None => (StatusCode::NOT_FOUND, "no such controller\n"),
-        Some(false) => (StatusCode::SERVICE_UNAVAILABLE, "no healthy address\n"),
-        Some(true) => readiness(State(caller)).await,
-    }
-}
-
-async fn prometheus(State(caller): State<Caller>) -> Result<impl IntoResponse, StatusCode> {
-    let text = metrics::render(caller.source.status()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
-}
-
-async fn status_json(State(caller): State<Caller>) -> Result<impl IntoResponse, StatusCode> {
-    let json =
-        serde_json::to_string(&caller.source.status()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(CONTENT_TYPE, "application/json")], json + "\n"))
-}
-
-async fn status_page(State(caller): State<Caller>, uri: Uri) -> impl IntoResponse {
-    let html = page::render(&caller.source.status(), uri.query() == Some(page::PAUSED));
-    ([(CONTENT_SECURITY_POLICY, page::security_policy())], Html(html))
+fn with_header(mut response: Response<String>, (name, value): (HeaderName, &str)) -> Response<String> {
+    response.headers_mut().extend(HeaderValue::from_str(value).ok().map(|value| (name, value)));
+    response
 }

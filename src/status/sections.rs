@@ -1,18 +1,18 @@
-//! Which tables there are, and what is in them.
+//! Which tables a status has, and what is in them.
 
-use std::fmt::Display;
-
-use super::table::{Advice, Cell, Section, State, Tone, ago, milliseconds};
+use super::model::Status;
+use super::problems::Assessment;
+use super::table::{Cell, State, Table, Tone, code, joined, milliseconds, text};
 use crate::config::Auth;
-use crate::controller::upstream::{CandidateStatus, Eligibility, HealthState};
+use crate::controller::UnadmittedStatus;
+use crate::controller::upstream::{AddressOrigin, CandidateStatus, Eligibility, HealthState, Stage};
 use crate::link::SessionStatus;
 use crate::service::TargetState;
-use crate::status::Status;
 
 const REFUSALS_SHOWN: usize = 20;
 
 /// Those that have something to show.
-pub fn sections(status: &Status) -> Vec<Section> {
+pub fn all(status: &Status) -> impl Iterator<Item = Table> {
     let all = [
         controllers,
         addresses,
@@ -27,69 +27,70 @@ pub fn sections(status: &Status) -> Vec<Section> {
         refusals,
         listeners,
     ];
-    all.into_iter().map(|section| section(status)).filter(|section| !section.rows.is_empty()).collect()
+    all.into_iter().map(|section| section(status)).filter(|table| !table.rows.is_empty())
 }
 
-fn section(
-    title: &'static str,
-    columns: &'static [&'static str],
-    rows: impl Iterator<Item = Vec<Cell>>,
-) -> Section {
-    Section { title, columns, rows: rows.collect(), advice: Vec::new() }
+/// The gateway's state, and the line that follows it.
+pub fn headline(status: &Status, assessment: &Assessment) -> (State, String) {
+    let health = State::of_health(assessment.problems.is_empty());
+    let state = if status.draining { State("draining", Tone::Doubtful) } else { health };
+    let uptime = time_since(status, status.started);
+    (state, format!("version {}, gateway id {}, up for {uptime}", status.version, status.gateway_id))
 }
 
-fn controllers(status: &Status) -> Section {
-    let rows = status.controllers.iter().map(|controller| {
-        vec![
-            Cell::text(&controller.name),
-            Cell::State(State::of_health(controller.upstream.healthy)),
-            Cell::text(match controller.auth {
-                Auth::Enforce => "enforce",
-                Auth::Observe => "observe",
-                Auth::Off => "off",
-            }),
-            Cell::code(joined(&controller.advertise)),
-            Cell::code(joined(&controller.upstream.best)),
-            Cell::text(controller.traffic.connections),
-            Cell::text(controller.traffic.calls_total),
-        ]
-    });
-    section(
-        "Controllers",
-        &["Controller", "State", "Auth", "Advertised", "Best address", "Connections", "Calls"],
-        rows,
-    )
-}
-
-fn addresses(status: &Status) -> Section {
-    let all = || {
-        status.controllers.iter().flat_map(|c| c.upstream.candidates.iter().map(move |address| (c, address)))
-    };
-    let rows = all().map(|(controller, address)| {
-        let why = match (address.failed_stage, &address.error, &address.space) {
-            (Some(stage), Some(error), _) => format!("{}: {error}", stage.as_str()),
-            (.., Some(space)) => format!("{} ({space})", address.reason),
-            _ if address.reason == address.source.as_str() => String::new(),
-            _ => address.reason.clone(),
+pub fn controllers(status: &Status) -> Table {
+    Table::new("Controllers", &status.controllers, |controller| {
+        let auth = match controller.auth {
+            Auth::Enforce => "enforce",
+            Auth::Observe => "observe",
+            Auth::Off => "off",
         };
-        vec![
-            Cell::text(&controller.name),
-            Cell::code(address.label()),
-            Cell::text(address.source.as_str()),
-            Cell::text(joined(address.rank)),
-            Cell::State(address_state(address)),
-            Cell::History(address.history.clone()),
-            Cell::text(milliseconds(address.round_trip_ms.filter(|_| address.is_healthy()))),
-            Cell::text(why),
+        [
+            ("Controller", text(&controller.name)),
+            ("State", Cell::State(State::of_health(controller.upstream.healthy))),
+            ("Auth", text(auth)),
+            ("Advertised", code(joined(&controller.advertise))),
+            ("Best address", code(joined(&controller.upstream.best))),
+            ("Connections", text(controller.traffic.connections)),
+            ("Calls", text(controller.traffic.calls_total)),
         ]
+    })
+}
+
+pub fn addresses(status: &Status) -> Table {
+    let all = status.per_controller(|controller| &controller.upstream.candidates);
+    let advice = all.iter().filter_map(|(controller, address)| {
+        // A learned address that is never dialled needs no remedy while another one works.
+        let is_unused = address.verdict == Eligibility::Never && address.source == AddressOrigin::Learned;
+        let remedy = address.remedy.as_ref().filter(|_| !(is_unused && controller.upstream.healthy))?;
+        Some((format!("{}: {remedy}", address.label()), None))
     });
-    // An address that is left alone on purpose needs no remedy while another one works.
-    let failing = all().filter(|(c, address)| !c.upstream.healthy || address.verdict != Eligibility::Never);
-    let advice = failing.filter_map(|(_, address)| {
-        Some(Advice { text: format!("{}: {}", address.label(), address.remedy.as_ref()?), snippet: None })
-    });
-    let columns = &["Controller", "Address", "Source", "Rank", "State", "Checks", "Round trip", "Why"];
-    Section { advice: advice.collect(), ..section("Controller addresses", columns, rows) }
+    Table::new("Controller addresses", &all, |(controller, address)| {
+        [
+            ("Controller", text(&controller.name)),
+            ("Address", code(address.label())),
+            ("Source", text(address.source.as_str())),
+            ("Rank", text(joined(address.rank))),
+            ("State", Cell::State(address_state(address))),
+            ("Checks", Cell::History(address.history.clone())),
+            ("Round trip", text(milliseconds(address.round_trip_ms.filter(|_| address.is_healthy())))),
+            ("Why", text(address_reason(address))),
+        ]
+    })
+    .with_advice(advice)
+}
+
+fn address_reason(address: &CandidateStatus) -> String {
+    let reason = match address.verdict {
+        Eligibility::Eligible => address.reason.clone(),
+        verdict => format!("{}: {}", verdict.as_str(), address.reason),
+    };
+    match (address.failed_stage.map(Stage::as_str), &address.error, &address.space) {
+        (Some(stage), Some(error), _) => format!("failed at {stage}: {error}"),
+        (.., Some(space)) => format!("{reason} ({space})"),
+        _ if reason == address.source.as_str() => String::new(),
+        _ => reason,
+    }
 }
 
 pub fn address_state(address: &CandidateStatus) -> State {
@@ -101,101 +102,82 @@ pub fn address_state(address: &CandidateStatus) -> State {
     }
 }
 
-fn consumers(status: &Status) -> Section {
-    let rows = status.controllers.iter().flat_map(|controller| {
-        controller.traffic.consumers.iter().map(|live| {
-            vec![
-                Cell::text(&controller.name),
-                Cell::code(joined(live.consumer.offer)),
-                Cell::code(joined(&live.consumer.grant)),
-                Cell::text(joined(&live.consumer.user)),
-                Cell::code(live.consumer.source),
-                Cell::text(live.connections),
-                Cell::text(ago(status, live.last_activity)),
-                Cell::text(joined(&live.consumer.label)),
-            ]
-        })
-    });
-    section("Consumers", &["Controller", "Offer", "Grant", "User", "From", "Open", "Active", "Label"], rows)
-}
-
-fn lost_access(status: &Status) -> Section {
-    let rows = status.controllers.iter().flat_map(|controller| {
-        controller.traffic.lost_access.iter().map(|refused| {
-            vec![
-                Cell::text(&controller.name),
-                Cell::code(joined(refused.consumer.offer)),
-                Cell::text(joined(&refused.consumer.user)),
-                Cell::code(refused.consumer.source),
-                Cell::text(ago(status, refused.last_seen)),
-            ]
-        })
-    });
-    let text = "The controller no longer lets these users consume these offers, so Juju stops their relations. \
-                If that is not meant, run `juju grant USER consume OFFER`.";
-    Section {
-        advice: vec![Advice { text: text.into(), snippet: None }],
-        ..section("Refused by the controller", &["Controller", "Offer", "User", "From", "Last seen"], rows)
-    }
-}
-
-fn migrations(status: &Status) -> Section {
-    let all =
-        || status.controllers.iter().flat_map(|c| c.traffic.migrations.iter().map(move |moved| (c, moved)));
-    let rows = all().map(|(from, moved)| {
-        vec![
-            Cell::code(moved.model),
-            Cell::text(&from.name),
-            Cell::text(&moved.to),
-            Cell::text(joined(&moved.lacks)),
+fn consumers(status: &Status) -> Table {
+    Table::new("Consumers", status.per_controller(|c| &c.traffic.consumers), |(controller, live)| {
+        [
+            ("Controller", text(&controller.name)),
+            ("Offer", code(joined(live.consumer.offer))),
+            ("Grant", code(joined(&live.consumer.grant))),
+            ("User", text(joined(&live.consumer.user))),
+            ("From", code(live.consumer.source)),
+            ("Open", text(live.connections)),
+            ("Active", text(ago(status, live.last_activity))),
+            ("Label", text(joined(&live.consumer.label))),
         ]
-    });
-    let advice = all().map(|(_, moved)| Advice {
-        text: format!("For model {}, set these under [controllers.{}]:", moved.model, moved.to),
-        snippet: Some(moved.lines.clone()),
-    });
-    Section {
-        advice: advice.collect(),
-        ..section("Migrated models", &["Model", "From", "To", "Lacks"], rows)
-    }
+    })
 }
 
-fn unadmitted(status: &Status) -> Section {
-    let rows = status.controllers.iter().flat_map(|controller| {
-        controller.traffic.unadmitted.iter().map(|macaroon| {
-            vec![
-                Cell::text(&controller.name),
-                Cell::code(&macaroon.fingerprint),
-                Cell::code(macaroon.offer),
-                Cell::code(macaroon.source),
-                Cell::text(ago(status, macaroon.last_seen)),
-                Cell::text(&macaroon.user),
-            ]
-        })
-    });
-    let text =
+fn lost_access(status: &Status) -> Table {
+    let advice = "The controller no longer lets these users consume these offers, so Juju stops their relations. \
+                  If that is not meant, run `juju grant USER consume OFFER`.";
+    let all = status.per_controller(|controller| &controller.traffic.lost_access);
+    Table::new("Refused by the controller", all, |(controller, refused)| {
+        [
+            ("Controller", text(&controller.name)),
+            ("Offer", code(joined(refused.consumer.offer))),
+            ("User", text(joined(&refused.consumer.user))),
+            ("From", code(refused.consumer.source)),
+            ("Last seen", text(ago(status, refused.last_seen))),
+        ]
+    })
+    .with_advice([(advice.into(), None)])
+}
+
+pub fn unadmitted(status: &Status) -> Table {
+    let advice =
         "Nothing vouches for these claims. Run `cmr-gateway admit FINGERPRINT` for each that you recognise.";
-    let columns = &["Controller", "Fingerprint", "Offer", "From", "Last seen", "User"];
-    Section {
-        advice: vec![Advice { text: text.into(), snippet: None }],
-        ..section("Still to be admitted", columns, rows)
-    }
+    let all = status.per_controller::<UnadmittedStatus>(|controller| &controller.traffic.unadmitted);
+    Table::new("Still to be admitted", all, |(controller, macaroon)| {
+        [
+            ("Controller", text(&controller.name)),
+            ("Fingerprint", code(&macaroon.fingerprint)),
+            ("Offer", code(macaroon.offer)),
+            ("From", code(macaroon.source)),
+            ("Last seen", text(ago(status, macaroon.last_seen))),
+            ("User", text(&macaroon.user)),
+        ]
+    })
+    .with_advice([(advice.into(), None)])
 }
 
-fn services(status: &Status) -> Section {
-    let rows = status.services.iter().flat_map(|service| {
-        service.targets.iter().map(|target| {
-            vec![
-                Cell::text(&service.name),
-                Cell::code(&service.advertise),
-                Cell::code(target.configured.label(target.address.map(|address| address.ip()))),
-                Cell::State(target_state(target.state)),
-                Cell::text(target.connections),
-                Cell::text(joined(&target.detail)),
-            ]
-        })
-    });
-    section("Services", &["Service", "Advertised", "Target", "State", "Connections", "Why"], rows)
+fn migrations(status: &Status) -> Table {
+    let all = status.per_controller(|controller| &controller.traffic.migrations);
+    Table::new("Migrated models", &all, |(from, moved)| {
+        [
+            ("Model", code(moved.model)),
+            ("From", text(&from.name)),
+            ("To", text(&moved.to)),
+            ("Lacks", text(joined(&moved.lacks))),
+        ]
+    })
+    .with_advice(all.iter().map(|(_, moved)| {
+        let advice = format!("For model {}, set these under [controllers.{}]:", moved.model, moved.to);
+        (advice, Some(moved.lines.clone()))
+    }))
+}
+
+pub fn services(status: &Status) -> Table {
+    let all = status.services.iter().flat_map(|service| service.targets.iter().map(move |t| (service, t)));
+    Table::new("Services", all, |(service, target)| {
+        [
+            ("Service", text(&service.name)),
+            ("Advertised", code(&service.advertise)),
+            ("Target", code(target.configured.label(target.address.map(|address| address.ip())))),
+            ("State", Cell::State(target_state(target.state))),
+            ("Connections", text(target.connections)),
+            ("Why", text(joined(&target.detail))),
+        ]
+    })
 }
 
 pub fn target_state(state: TargetState) -> State {
@@ -208,41 +190,36 @@ pub fn target_state(state: TargetState) -> State {
     }
 }
 
-fn links(status: &Status) -> Section {
-    let rows = status.links.iter().flat_map(|link| {
-        link.hubs.iter().map(|hub| {
-            let mut row = vec![Cell::text(&link.name), Cell::text(&link.site), Cell::code(&hub.address)];
-            row.extend(session_cells(status, hub.session.as_ref()));
-            row.push(Cell::text(joined(&hub.error)));
-            row
-        })
-    });
-    section("Links", &["Link", "As site", "Hub", "State", "Since", "Round trip", "Streams", "Why"], rows)
+pub fn links(status: &Status) -> Table {
+    let all = status.links.iter().flat_map(|link| link.hubs.iter().map(move |hub| (link, hub)));
+    Table::new("Links", all, |(link, hub)| {
+        let [state, since, round_trip, streams] = session_cells(status, hub.session.as_ref());
+        let (name, site) = (("Link", text(&link.name)), ("As site", text(&link.site)));
+        let why = ("Why", text(joined(&hub.error)));
+        [name, site, ("Hub", code(&hub.address)), state, since, round_trip, streams, why]
+    })
 }
 
-fn sites(status: &Status) -> Section {
-    let mut rows = Vec::new();
-    for site in status.hub.iter().flat_map(|hub| &hub.sites) {
-        let ports = joined(site.ports.iter().map(|port| format!("{} on {}", port.target, port.listen)));
+fn sites(status: &Status) -> Table {
+    let all = status.sites().flat_map(|site| {
         let unlinked = site.links.is_empty().then_some(None);
-        for link in site.links.iter().map(Some).chain(unlinked) {
-            let mut row =
-                vec![Cell::text(&site.name), Cell::text(&ports), Cell::code(joined(link.map(|l| l.source)))];
-            row.extend(session_cells(status, link.map(|link| &link.session)));
-            row.push(link.map_or(Cell::text(joined(&site.last_error)), |link| Cell::code(&link.token_id)));
-            rows.push(row);
-        }
-    }
-    let columns = &["Site", "Ports", "From", "State", "Since", "Round trip", "Streams", "Token, or why"];
-    section("Sites", columns, rows.into_iter())
+        site.links.iter().map(Some).chain(unlinked).map(move |link| (site, link))
+    });
+    Table::new("Sites", all, |(site, link)| {
+        let [state, since, round_trip, streams] = session_cells(status, link.map(|link| &link.session));
+        let ports = text(joined(site.ports.iter().map(|port| format!("{} on {}", port.target, port.listen))));
+        let from = ("From", code(joined(link.map(|link| link.source))));
+        let why = ("Token, or why", link.map_or(text(joined(&site.last_error)), |link| code(&link.token_id)));
+        [("Site", text(&site.name)), ("Ports", ports), from, state, since, round_trip, streams, why]
+    })
 }
 
-fn session_cells(status: &Status, session: Option<&SessionStatus>) -> [Cell; 4] {
+fn session_cells(status: &Status, session: Option<&SessionStatus>) -> [(&'static str, Cell); 4] {
     [
-        Cell::State(link_state(session)),
-        Cell::text(joined(session.map(|session| ago(status, session.since)))),
-        Cell::text(milliseconds(session.and_then(|session| session.round_trip_ms))),
-        Cell::text(joined(session.map(|session| session.streams))),
+        ("State", Cell::State(link_state(session))),
+        ("Since", text(joined(session.map(|session| ago(status, session.since))))),
+        ("Round trip", text(milliseconds(session.and_then(|session| session.round_trip_ms)))),
+        ("Streams", text(joined(session.map(|session| session.streams)))),
     ]
 }
 
@@ -255,47 +232,50 @@ pub fn link_state(session: Option<&SessionStatus>) -> State {
     }
 }
 
-fn findings(status: &Status) -> Section {
+pub fn findings(status: &Status) -> Table {
     let numbered = || (1..).zip(&status.findings);
-    let rows = numbered().map(|(number, finding)| {
-        vec![
-            Cell::text(number),
-            Cell::text(&finding.controller),
-            Cell::code(finding.offer),
-            Cell::text(ago(status, finding.last_seen)),
-            Cell::text(&finding.summary),
+    Table::new("Findings in relation data", numbered(), |(number, finding)| {
+        [
+            ("#", text(number)),
+            ("Controller", text(&finding.controller)),
+            ("Offer", code(finding.offer)),
+            ("Last seen", text(ago(status, finding.last_seen))),
+            ("Finding", text(&finding.summary)),
         ]
-    });
-    let advice = numbered().map(|(number, finding)| Advice {
-        text: format!("Finding {number}: {}", finding.remedy),
-        snippet: finding.snippet.clone(),
-    });
-    let columns = &["#", "Controller", "Offer", "Last seen", "Finding"];
-    Section { advice: advice.collect(), ..section("Findings in relation data", columns, rows) }
+    })
+    .with_advice(
+        numbered().map(|(n, found)| (format!("Finding {n}: {}", found.remedy), found.snippet.clone())),
+    )
 }
 
-fn refusals(status: &Status) -> Section {
-    let rows = status.recent_refusals.iter().take(REFUSALS_SHOWN).map(|refusal| {
-        vec![
-            Cell::text(ago(status, refusal.last_seen)),
-            Cell::text(refusal.count),
-            Cell::text(&refusal.at),
-            Cell::code(joined(refusal.source)),
-            Cell::code(&refusal.reason),
-            Cell::text(&refusal.detail),
+fn refusals(status: &Status) -> Table {
+    Table::new("Recent refusals", status.recent_refusals.iter().take(REFUSALS_SHOWN), |refusal| {
+        [
+            ("Last seen", text(ago(status, refusal.last_seen))),
+            ("Times", text(refusal.count)),
+            ("At", text(&refusal.at)),
+            ("From", code(joined(refusal.source))),
+            ("Reason", code(&refusal.reason)),
+            ("Detail", text(&refusal.detail)),
         ]
-    });
-    section("Recent refusals", &["Last seen", "Times", "At", "From", "Reason", "Detail"], rows)
+    })
 }
 
-fn listeners(status: &Status) -> Section {
-    let rows = status.listeners.iter().map(|listener| {
-        vec![Cell::code(listener.address), Cell::text(&listener.role), Cell::text(&listener.name)]
-    });
-    section("Listeners", &["Address", "Role", "Name"], rows)
+fn listeners(status: &Status) -> Table {
+    Table::new("Listeners", &status.listeners, |listener| {
+        [("Address", code(listener.address)), ("Role", text(&listener.role)), ("Name", text(&listener.name))]
+    })
 }
 
-/// Also turns an `Option` into its text or nothing.
-fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+fn ago(status: &Status, time: u64) -> String {
+    time_since(status, time) + " ago"
+}
+
+fn time_since(status: &Status, time: u64) -> String {
+    match status.time.saturating_sub(time) {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ 120..7_200 => format!("{} min", seconds / 60),
+        seconds @ 7_200..172_800 => format!("{} h", seconds / 3_600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
 }

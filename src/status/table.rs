@@ -1,27 +1,26 @@
-//! A status as tables for people. The terminal and the page show the same ones.
+//! Tables for people, and how they are written to a terminal. The page shows the same ones.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use tabwriter::TabWriter;
 
-use super::Status;
-pub(super) use super::sections::{address_state, link_state, sections, target_state};
 use crate::controller::upstream::ProbeResult;
 use crate::text::printable;
 
 const PROBES_IN_TERMINAL: usize = 10;
 
-pub(super) struct Section {
-    pub title: &'static str,
-    pub columns: &'static [&'static str],
+/// Any text in it may be a peer's, so it is made printable when it is written.
+#[derive(Default)]
+pub struct Table {
+    pub title: String,
+    pub columns: Vec<&'static str>,
     pub rows: Vec<Vec<Cell>>,
-    /// What to do about the rows.
-    pub advice: Vec<Advice>,
+    /// What to do about the rows, each perhaps with lines for the configuration.
+    pub advice: Vec<(String, Option<String>)>,
 }
 
-/// Text in cells may be a peer's, so it is made printable on the way out.
-pub(super) enum Cell {
+pub enum Cell {
     Text(String),
     /// Something to copy, such as an address or an id.
     Code(String),
@@ -29,90 +28,122 @@ pub(super) enum Cell {
     History(Vec<ProbeResult>),
 }
 
-pub(super) struct Advice {
-    pub text: String,
-    pub snippet: Option<String>,
-}
-
 #[derive(Clone, Copy)]
-pub(super) struct State(pub &'static str, pub Tone);
+pub struct State(pub &'static str, pub Tone);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Tone {
+pub enum Tone {
     Good,
     Doubtful,
     Bad,
     Idle,
 }
 
-impl State {
-    pub fn of_health(is_healthy: bool) -> Self {
-        if is_healthy { Self("healthy", Tone::Good) } else { Self("unhealthy", Tone::Bad) }
-    }
-
-    pub fn of_gateway(status: &Status) -> Self {
-        if status.draining {
-            Self("draining", Tone::Doubtful)
-        } else {
-            Self::of_health(status.problems().is_empty())
+impl Table {
+    /// One row for each item. `row` gives each cell with the heading of its column.
+    pub fn new<T, const N: usize>(
+        title: &str,
+        items: impl IntoIterator<Item = T>,
+        row: impl Fn(T) -> [(&'static str, Cell); N],
+    ) -> Self {
+        let mut table = Self { title: title.into(), ..Self::default() };
+        for item in items {
+            let (columns, cells) = row(item).into_iter().unzip();
+            table.columns = columns;
+            table.rows.push(cells);
         }
-    }
-}
-
-impl Cell {
-    pub fn text(value: impl Display) -> Self {
-        Self::Text(value.to_string())
+        table
     }
 
-    pub fn code(value: impl Display) -> Self {
-        Self::Code(value.to_string())
+    pub fn with_advice(mut self, advice: impl IntoIterator<Item = (String, Option<String>)>) -> Self {
+        self.advice.extend(advice);
+        self
     }
 
-    fn plain(&self) -> String {
-        match self {
-            Self::Text(text) | Self::Code(text) if text.is_empty() => "-".into(),
-            Self::Text(text) | Self::Code(text) => printable(text),
-            Self::State(State(word, _)) => (*word).into(),
-            Self::History(probes) if probes.is_empty() => "-".into(),
-            Self::History(probes) => {
-                let recent = &probes[probes.len().saturating_sub(PROBES_IN_TERMINAL)..];
-                recent.iter().map(|probe| if probe.failed_stage.is_some() { 'x' } else { '+' }).collect()
-            }
+    pub fn without_columns(mut self, headings: &[&str]) -> Self {
+        while let Some(index) = self.columns.iter().position(|column| headings.contains(column)) {
+            self.columns.remove(index);
+            self.rows.iter_mut().for_each(|row| _ = row.remove(index));
         }
+        self
     }
-}
 
-/// Writes the whole status for a terminal.
-pub fn write(status: &Status, out: impl Write) -> io::Result<()> {
-    let mut out = TabWriter::new(out).padding(2);
-    writeln!(out, "cmr-gateway is {}: {}", State::of_gateway(status).0, printable(&byline(status)))?;
-    for (kind, messages) in [("problem", status.problems()), ("warning", status.cautions())] {
-        for message in messages {
-            writeln!(out, "{kind}: {}", printable_lines(&message, "\n  "))?;
+    /// A table with no rows is left out, and one with no title is not indented.
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        if self.rows.is_empty() {
+            return Ok(());
         }
-    }
-    for section in sections(status) {
-        writeln!(out, "\n{}\n  {}", section.title, section.columns.join("\t").to_uppercase())?;
-        for row in &section.rows {
-            writeln!(out, "  {}", row.iter().map(Cell::plain).collect::<Vec<_>>().join("\t"))?;
+        let mut out = TabWriter::new(out).padding(2);
+        let indent = if self.title.is_empty() { "" } else { "  " };
+        if !self.title.is_empty() {
+            writeln!(out, "\n{}", printable(&self.title))?;
         }
-        for Advice { text, snippet } in &section.advice {
+        writeln!(out, "{indent}{}", self.columns.join("\t").to_uppercase())?;
+        for row in &self.rows {
+            writeln!(out, "{indent}{}", row.iter().map(Cell::plain).collect::<Vec<_>>().join("\t"))?;
+        }
+        for (text, snippet) in &self.advice {
             writeln!(out, "  * {}", printable(text))?;
             if let Some(snippet) = snippet {
                 writeln!(out, "      {}", printable_lines(snippet, "\n      "))?;
             }
         }
+        out.flush()
     }
-    out.flush()
 }
 
-pub(super) fn byline(status: &Status) -> String {
-    let uptime = span(status.time.saturating_sub(status.started));
-    format!("version {}, gateway id {}, up for {uptime}", status.version, status.gateway_id)
+impl Cell {
+    fn plain(&self) -> String {
+        let text = match self {
+            Self::Text(text) | Self::Code(text) => printable(text),
+            Self::State(State(word, _)) => (*word).into(),
+            Self::History(probes) => {
+                let recent = &probes[probes.len().saturating_sub(PROBES_IN_TERMINAL)..];
+                recent.iter().map(|probe| if probe.failed_stage.is_some() { 'x' } else { '+' }).collect()
+            }
+        };
+        if text.is_empty() { "-".into() } else { text }
+    }
 }
 
-pub(super) fn printable_lines(text: &str, separator: &str) -> String {
+impl State {
+    pub fn of_health(is_healthy: bool) -> Self {
+        if is_healthy { Self("healthy", Tone::Good) } else { Self("unhealthy", Tone::Bad) }
+    }
+}
+
+impl Tone {
+    /// Its class in the page's style sheet.
+    pub fn class(self) -> &'static str {
+        match self {
+            Self::Good => "good",
+            Self::Doubtful => "doubtful",
+            Self::Bad => "bad",
+            Self::Idle => "idle",
+        }
+    }
+}
+
+pub fn text(value: impl Display) -> Cell {
+    Cell::Text(value.to_string())
+}
+
+pub fn code(value: impl Display) -> Cell {
+    Cell::Code(value.to_string())
+}
+
+/// Writes each as "KIND: message".
+pub fn write_messages(mut out: impl Write, kind: &str, messages: &[String]) -> io::Result<()> {
+    messages.iter().try_for_each(|message| writeln!(out, "{kind}: {}", printable_lines(message, "\n  ")))
+}
+
+pub fn printable_lines(text: &str, separator: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join(separator)
+}
+
+/// Also turns an `Option` into its text or nothing.
+pub fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 /// "1 link", "2 links".
@@ -124,15 +155,26 @@ pub fn milliseconds(value: Option<f64>) -> String {
     value.map(|ms| if ms < 10.0 { format!("{ms:.1} ms") } else { format!("{ms:.0} ms") }).unwrap_or_default()
 }
 
-pub(super) fn ago(status: &Status, time: u64) -> String {
-    format!("{} ago", span(status.time.saturating_sub(time)))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn span(seconds: u64) -> String {
-    match seconds {
-        ..120 => format!("{seconds} s"),
-        120..7_200 => format!("{} min", seconds / 60),
-        7_200..172_800 => format!("{} h", seconds / 3_600),
-        _ => format!("{} days", seconds / 86_400),
+    fn written(table: Table) -> String {
+        let mut out = Vec::new();
+        table.write(&mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn a_table_is_aligned_and_printable_and_an_empty_one_is_left_out() {
+        let row = |name: &str| [("Name", text(name)), ("Open", text(1)), ("Why", text(""))];
+        let table =
+            Table::new("Things", ["a\tb", "c"], row).with_advice([("Add:".into(), Some("x\ny".into()))]);
+        assert_eq!(
+            written(table.without_columns(&["Open"])),
+            "\nThings\n  NAME  WHY\n  a\\tb  -\n  c     -\n  * Add:\n      x\n      y\n"
+        );
+        assert_eq!(written(Table::new("", ["c"], row)), "NAME  OPEN  WHY\nc     1     -\n");
+        assert_eq!(written(Table::new("Things", [], row)), "");
     }
 }

@@ -12,10 +12,14 @@ use crate::harness::*;
 
 /// Returns the status code of a request with exactly these headers.
 async fn ask(address: SocketAddr, request: &str, headers: &str) -> u16 {
+    whole_answer(address, request, headers).await.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+async fn whole_answer(address: SocketAddr, request: &str, headers: &str) -> String {
     let (mut stream, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
     stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).await.unwrap();
     stream.read_to_string(&mut answer).await.unwrap();
-    answer.split(' ').nth(1).unwrap().parse().unwrap()
+    answer
 }
 
 #[tokio::test]
@@ -46,6 +50,26 @@ async fn on_loopback_a_foreign_host_is_refused_and_nothing_can_be_written() {
         assert_eq!(ask(address, route, "Host: rebound.test:17080").await, 403, "{route}");
     }
     assert_eq!(ask(address, "POST /v1/status", "Host: localhost").await, 405);
+}
+
+#[tokio::test]
+async fn head_has_no_body_and_other_methods_and_paths_are_refused() {
+    let gateway = Gateway::start("").await;
+    for (request, code, header, body) in [
+        ("GET /healthz", 200, "content-type: text/plain; charset=utf-8", "ok\n"),
+        ("HEAD /healthz", 200, "content-length: 3", ""),
+        ("HEAD /", 200, "content-security-policy: default-src 'none'", ""),
+        ("PUT /readyz/prod", 405, "allow: GET,HEAD", ""),
+        ("GET /readyz/%ff", 404, "content-length: 19", "no such controller\n"),
+        ("POST /readyz/", 404, "content-type: text/plain", "try /, /v1/status"),
+    ] {
+        let answer = whole_answer(gateway.admin_address(), request, "Host: localhost").await;
+        let (head, found) = answer.split_once("\r\n\r\n").unwrap();
+        for part in [&format!("HTTP/1.1 {code}"), header, "cache-control: no-store", "nosniff"] {
+            assert!(head.contains(part), "{request}: no {part:?} in {head}");
+        }
+        assert!(found.starts_with(body) && found.is_empty() == body.is_empty(), "{request}: {found}");
+    }
 }
 
 #[tokio::test]

@@ -1,18 +1,17 @@
-//! Draws lanes as SVG.
+//! Draws the topology as SVG, one path below another.
 
 use maud::{Markup, html};
 
-use super::class;
 use super::topology::{Node, Path};
 use crate::status::table::Tone;
 use crate::text::{excerpt, printable};
 
-const LANES_SHOWN: usize = 12;
+const PATHS_SHOWN: usize = 12;
 const NODES_SHOWN: usize = 5;
 
 const WIDTH: usize = 1160;
 const HEADING_HEIGHT: usize = 34;
-const LANE_GAP: usize = 18;
+const PATH_GAP: usize = 18;
 const ROW_HEIGHT: usize = 54;
 const NODE_HEIGHT: usize = 44;
 /// A little more than one character of a title takes.
@@ -40,10 +39,10 @@ pub fn render(mut topology: Vec<Path>) -> Markup {
     if topology.is_empty() {
         return html! { p.notice.idle { "Nothing is configured yet. Add a controller, a service or a site." } };
     }
-    let hidden = topology.len().saturating_sub(LANES_SHOWN);
+    let hidden = topology.len().saturating_sub(PATHS_SHOWN);
     if hidden > 0 {
         topology.sort_by_key(|path| path.route.tone == Tone::Good);
-        topology.truncate(LANES_SHOWN);
+        topology.truncate(PATHS_SHOWN);
     }
     let mut bottom = HEADING_HEIGHT;
     let mut drawn = Vec::new();
@@ -52,8 +51,8 @@ pub fn render(mut topology: Vec<Path>) -> Markup {
             .map(shorten)
             .into_iter()
             .fold(1, usize::max);
-        drawn.push(draw_lane(&path, bottom + rows * ROW_HEIGHT / 2));
-        bottom += rows * ROW_HEIGHT + LANE_GAP;
+        drawn.push(draw_path(&path, bottom + rows * ROW_HEIGHT / 2));
+        bottom += rows * ROW_HEIGHT + PATH_GAP;
     }
     html! {
         section {
@@ -82,7 +81,7 @@ fn shorten(nodes: &mut Vec<Node>) -> usize {
     nodes.len()
 }
 
-fn draw_lane(path: &Path, middle: usize) -> Markup {
+fn draw_path(path: &Path, middle: usize) -> Markup {
     // Which caller came by which way is not known, so their lines meet in between.
     let junction = (CALLERS.right() + ENTRANCES.left) / 2;
     html! {
@@ -111,14 +110,14 @@ fn stacked(nodes: &[Node], middle: usize) -> impl Iterator<Item = (usize, &Node)
 
 fn edge(node: &Node, (x1, y1): (usize, usize), (x2, y2): (usize, usize)) -> Markup {
     let bend = (x1 + x2) / 2;
-    html! { path.edge.(class(node.tone)).busy[node.is_busy] d=(format!("M{x1} {y1}C{bend} {y1} {bend} {y2} {x2} {y2}")) {} }
+    html! { path.edge.(node.tone.class()).busy[node.is_busy] d=(format!("M{x1} {y1}C{bend} {y1} {bend} {y2} {x2} {y2}")) {} }
 }
 
 fn draw_node(node: &Node, column: Column, y: usize) -> Markup {
     let text_left = column.left + 28;
     let room = (column.width - 36) / CHARACTER_WIDTH;
     html! {
-        g.node.(class(node.tone)) {
+        g.node.(node.tone.class()) {
             title { (printable(&node.title)) ": " (printable(&node.note)) }
             rect x=(column.left) y=(y - NODE_HEIGHT / 2) width=(column.width) height=(NODE_HEIGHT) rx="8" {}
             circle cx=(column.left + 15) cy=(y) r="4" {}

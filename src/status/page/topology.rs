@@ -1,4 +1,4 @@
-//! Who reaches whom: one lane, from callers to targets, for each thing that the gateway carries.
+//! Who reaches whom: one path, from callers to targets, for each thing that the gateway carries.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use crate::controller::{ConsumerStatus, TrafficStatus};
 use crate::link::{PortStatus, SiteStatus};
 use crate::service::ServiceStatus;
-use crate::status::table::{State, Tone, address_state, counted, link_state, milliseconds, target_state};
-use crate::status::{ControllerStatus, Status};
+use crate::status::model::{ControllerStatus, Status};
+use crate::status::sections::{address_state, link_state, target_state};
+use crate::status::table::{State, Tone, counted, milliseconds};
 
 pub struct Path {
     pub callers: Vec<Node>,
@@ -53,8 +54,7 @@ impl Node {
 pub fn of(status: &Status) -> Vec<Path> {
     let controllers = status.controllers.iter().map(|controller| of_controller(status, controller));
     let services = status.services.iter().map(|service| of_service(status, service));
-    let sites = status.hub.iter().flat_map(|hub| &hub.sites);
-    let ports = sites.flat_map(|site| site.ports.iter().map(|port| of_port(site, port)));
+    let ports = status.sites().flat_map(|site| site.ports.iter().map(|port| of_port(site, port)));
     controllers.chain(services).chain(ports).collect()
 }
 
@@ -120,17 +120,12 @@ fn of_port(site: &SiteStatus, port: &PortStatus) -> Path {
     if targets.is_empty() {
         targets.push(Node::new(&site.name, "not linked", Tone::Bad));
     }
+    let entrance = Node { is_busy: port.connections > 0, ..Node::new(port.listen, "hub port", Tone::Good) };
+    let State(_, tone) = State::of_health(!site.links.is_empty());
     Path {
         callers: vec![Node::caller("callers", port.connections)],
-        entrances: vec![Node {
-            is_busy: port.connections > 0,
-            ..Node::new(port.listen, "hub port", Tone::Good)
-        }],
-        route: Node::new(
-            &port.target,
-            format!("of site {}", site.name),
-            State::of_health(!site.links.is_empty()).1,
-        ),
+        entrances: vec![entrance],
+        route: Node::new(&port.target, format!("of site {}", site.name), tone),
         targets,
     }
 }

@@ -1,0 +1,71 @@
+//! The command line of `doctor`.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use super::checks::Checks;
+use super::output;
+use crate::cli::status::{Gateways, exit_code};
+use crate::cli::{ConfigFile, Usage};
+use crate::config::{Config, Name};
+
+const EXAMPLES: &str = "\
+Examples:
+  cmr-gateway doctor
+  cmr-gateway doctor prod
+  cmr-gateway doctor --json | jq '.problems'";
+
+/// Check every address afresh, and say what is wrong and how to fix it
+///
+/// Needs no running gateway. Exits with 1 if it finds a problem, such as a controller with no usable address.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Only these controllers, services or links [default: all]
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    #[command(flatten)]
+    gateways: Gateways,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = narrow(args.config.load()?, &args.names)?;
+    let mut checks = Checks::run(&config).await?;
+    checks.add_gateways(args.gateways.ask(&args.config).await, &config);
+    let assessment = checks.assess();
+    let written = if args.json {
+        writeln!(io::stdout(), "{:#}", output::json(&checks, &assessment))
+    } else {
+        output::write_tables(&checks, &assessment, io::stdout())
+    };
+    exit_code(written, assessment.problems.is_empty())
+}
+
+fn narrow(mut config: Config, names: &[String]) -> Result<Config, Usage> {
+    let known: Vec<&str> = config
+        .controllers
+        .keys()
+        .chain(config.services.keys())
+        .chain(config.links.keys())
+        .map(|name| &**name)
+        .collect();
+    if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        return Err(Usage(format!(
+            "no controller, service or link is named {unknown}; the configuration has: {known}"
+        )));
+    }
+    if !names.is_empty() {
+        let is_named = |name: &Name| names.iter().any(|wanted| **wanted == **name);
+        config.controllers.retain(|name, _| is_named(name));
+        config.services.retain(|name, _| is_named(name));
+        config.links.retain(|name, _| is_named(name));
+        config.hub = None;
+    }
+    Ok(config)
+}
