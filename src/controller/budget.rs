@@ -16,7 +16,7 @@ const ALWAYS_ALLOWED: usize = 16 << 10;
 const STRANGERS_PART: usize = 4;
 
 #[derive(Default)]
-pub struct Budget(Arc<Mutex<Table>>);
+pub struct MemoryBudget(Arc<Mutex<Table>>);
 
 #[derive(Default)]
 struct Table {
@@ -35,7 +35,7 @@ struct Holding {
 }
 
 /// One connection's part of the budget.
-pub struct Share {
+pub struct MemoryShare {
     table: Arc<Mutex<Table>>,
     source: Source,
     /// `Some` while it is counted. If the table no longer has it, the connection must close.
@@ -49,13 +49,13 @@ pub struct Held {
     pub is_stranger: bool,
 }
 
-impl Budget {
-    pub fn share(&self, source: Source) -> Share {
-        Share { table: self.0.clone(), source, id: None }
+impl MemoryBudget {
+    pub fn share(&self, source: Source) -> MemoryShare {
+        MemoryShare { table: self.0.clone(), source, id: None }
     }
 }
 
-impl Share {
+impl MemoryShare {
     /// Returns false if this connection must close to make room. If another's growth decides that later,
     /// `waker` is woken.
     pub fn hold(&mut self, held: Held, limit: usize, waker: &Waker, now: Instant) -> bool {
@@ -86,7 +86,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for MemoryShare {
     fn drop(&mut self) {
         if let Some(id) = self.id {
             self.table.lock().remove(id);
@@ -114,16 +114,16 @@ impl Table {
             if !only_strangers && self.total <= limit {
                 return;
             }
-            let Some(hoarder) = self.hoarder(only_strangers, now).and_then(|id| self.remove(id)) else {
+            let Some(heaviest) = self.heaviest(only_strangers, now).and_then(|id| self.remove(id)) else {
                 return;
             };
-            hoarder.waker.wake();
+            heaviest.waker.wake();
         }
     }
 
     /// Weighs bytes by how long they have been held: first the sources, then the heaviest one's connections.
     /// By size alone, one large message in transit would lose to many small ones that never end.
-    fn hoarder(&self, only_strangers: bool, now: Instant) -> Option<NonZeroU64> {
+    fn heaviest(&self, only_strangers: bool, now: Instant) -> Option<NonZeroU64> {
         let weight = |holding: &Holding| {
             holding.bytes as u128 * now.saturating_duration_since(holding.since).as_micros().max(1)
         };
@@ -148,20 +148,20 @@ mod tests {
     const LIMIT: usize = 400_000;
 
     struct Fixture {
-        budget: Budget,
+        budget: MemoryBudget,
         start: Instant,
     }
 
     impl Fixture {
         fn new() -> Self {
-            Self { budget: Budget::default(), start: Instant::now() }
+            Self { budget: MemoryBudget::default(), start: Instant::now() }
         }
 
-        fn share(&self, host: u8) -> Share {
+        fn share(&self, host: u8) -> MemoryShare {
             self.budget.share(IpAddr::from([192, 0, 2, host]).into())
         }
 
-        fn hold(&self, share: &mut Share, bytes: usize, is_stranger: bool, second: u64) -> bool {
+        fn hold(&self, share: &mut MemoryShare, bytes: usize, is_stranger: bool, second: u64) -> bool {
             let now = self.start + Duration::from_secs(second);
             share.hold(Held { bytes, is_stranger }, LIMIT, Waker::noop(), now)
         }

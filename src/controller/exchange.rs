@@ -11,11 +11,11 @@ use crate::telemetry::{Reason, Refusal};
 const LARGE: usize = 256 << 10;
 
 /// Why a relay ends.
-pub enum End {
+pub enum CloseCause {
     ConsumerLeft,
     ControllerLost,
     Refused(Refusal),
-    /// Its place went to another connection, so there is no time for a slow goodbye.
+    /// Its slot went to another connection, so the close frame gets one attempt.
     Evicted(Reason),
     Stopping,
 }
@@ -42,7 +42,7 @@ pub struct Exchange {
     from_controller: Reader,
     pub to_consumer: Outbox,
     pub to_controller: Outbox,
-    /// Replies of our own since the consumer last kept up. Nothing upstream slows these down.
+    /// The gateway's own replies since `to_consumer` was last empty. The controller puts no back-pressure on these.
     pub own_answers: usize,
     /// The discharge requests to make: each call's id, and where to post.
     pub to_discharger: Vec<(u64, String)>,
@@ -83,7 +83,7 @@ impl Exchange {
     }
 
     /// This can take a second.
-    pub fn inspect_deferred(&mut self, now: SystemTime) -> Result<(), End> {
+    pub fn inspect_deferred(&mut self, now: SystemTime) -> Result<(), CloseCause> {
         let Some(deferred) = self.deferred.take() else { return Ok(()) };
         let Deferred { input, rest, .. } = *deferred;
         let go_on = if let Input::Request(_) = input { Self::consumer_sent } else { Self::controller_sent };
@@ -91,7 +91,7 @@ impl Exchange {
         go_on(self, &rest, now)
     }
 
-    pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
+    pub fn consumer_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), CloseCause> {
         while !self.set_aside(bytes) {
             let (limit, reason) = self.session.request_limit();
             let message = match self.from_consumer.next(&mut bytes, limit) {
@@ -102,10 +102,13 @@ impl Exchange {
                     self.to_consumer.pong(&payload);
                     continue;
                 }
-                Ok(Some(Received::Close)) => return Err(End::ConsumerLeft),
-                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(reason))),
+                Ok(Some(Received::Close)) => return Err(CloseCause::ConsumerLeft),
+                Err(BadFrame::TooLarge) => return Err(CloseCause::Refused(Refusal::limit(reason))),
                 Err(BadFrame::Protocol) => {
-                    return Err(End::Refused(Refusal::new(Reason::Malformed, "not a valid WebSocket frame")));
+                    return Err(CloseCause::Refused(Refusal::new(
+                        Reason::Malformed,
+                        "not a valid WebSocket frame",
+                    )));
                 }
             };
             self.recorder.count_call();
@@ -114,7 +117,7 @@ impl Exchange {
         Ok(())
     }
 
-    pub fn controller_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), End> {
+    pub fn controller_sent(&mut self, mut bytes: &[u8], now: SystemTime) -> Result<(), CloseCause> {
         while !self.set_aside(bytes) {
             match self.from_controller.next(&mut bytes, self.session.rules().shared.limits.max_message) {
                 Ok(None) => return Ok(()),
@@ -122,14 +125,18 @@ impl Exchange {
                     self.take(message.len(), Input::Reply(message), now)?
                 }
                 Ok(Some(Received::Ping(payload))) => self.to_controller.pong(&payload),
-                Err(BadFrame::TooLarge) => return Err(End::Refused(Refusal::limit(Reason::MaxMessage))),
-                Ok(Some(Received::Close)) | Err(BadFrame::Protocol) => return Err(End::ControllerLost),
+                Err(BadFrame::TooLarge) => {
+                    return Err(CloseCause::Refused(Refusal::limit(Reason::MaxMessage)));
+                }
+                Ok(Some(Received::Close)) | Err(BadFrame::Protocol) => {
+                    return Err(CloseCause::ControllerLost);
+                }
             }
         }
         Ok(())
     }
 
-    pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), End> {
+    pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), CloseCause> {
         // The call is written again, with its new macaroons.
         self.take(self.session.held(), Input::Discharge(id, discharge), now)
     }
@@ -139,7 +146,7 @@ impl Exchange {
         self.deferred.as_mut().map(|deferred| deferred.rest.extend_from_slice(bytes)).is_some()
     }
 
-    fn take(&mut self, size: usize, input: Input, now: SystemTime) -> Result<(), End> {
+    fn take(&mut self, size: usize, input: Input, now: SystemTime) -> Result<(), CloseCause> {
         if size <= LARGE {
             return self.inspect(input, now);
         }
@@ -147,7 +154,7 @@ impl Exchange {
         Ok(())
     }
 
-    fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), End> {
+    fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), CloseCause> {
         match input {
             Input::Request(message) => {
                 let verdict = self.session.request(&message, now, &mut self.recorder);
@@ -169,7 +176,7 @@ impl Exchange {
         verdict: Verdict,
         message: &[u8],
         onward: fn(&mut Self) -> &mut Outbox,
-    ) -> Result<(), End> {
+    ) -> Result<(), CloseCause> {
         match verdict {
             Verdict::Forward => onward(self).message(message),
             Verdict::Rewrite(text) => onward(self).message(text.as_bytes()),
@@ -179,7 +186,7 @@ impl Exchange {
             }
             Verdict::Renew { id, target } => self.to_discharger.push((id, target)),
             Verdict::Discard => {}
-            Verdict::Close(refusal) => return Err(End::Refused(refusal)),
+            Verdict::Close(refusal) => return Err(CloseCause::Refused(refusal)),
         }
         Ok(())
     }

@@ -9,8 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::{Instant, sleep_until};
 
-use super::exchange::{End, Exchange};
-use super::pump::Pump;
+use super::exchange::{CloseCause, Exchange};
+use super::forwarder::Forwarder;
 use super::recorder::ConnectionRecorder;
 use super::renewals::Renewals;
 use super::{Backend, BackendState, Caller};
@@ -28,7 +28,7 @@ pub struct Prepared {
 }
 
 pub struct Relay {
-    pump: Pump,
+    forwarder: Forwarder,
     state: watch::Receiver<BackendState>,
     lease: Lease,
 }
@@ -36,7 +36,7 @@ pub struct Relay {
 impl Relay {
     pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
         let Prepared { backend, path, host, controller, lease } = prepared;
-        // To Juju a bare close is a normal one too, and that is all that a killed process would leave.
+        // Juju takes a FIN with no close frame for a normal close, so a killed process must send RST.
         consumer.reset_on_close(true);
         consumer.limit_kernel_backlog();
         let mut state = backend.state.subscribe();
@@ -45,19 +45,19 @@ impl Relay {
         let session = Session::new(backend.rules(), path, caller.peer.ip());
         let renewals = Renewals::new(backend.upstream.clone(), lease.node(), host);
         let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
-        let pump = Pump::new(consumer, controller, exchange, renewals, caller);
-        Box::new(Self { pump, state, lease })
+        let forwarder = Forwarder::new(consumer, controller, exchange, renewals, caller);
+        Box::new(Self { forwarder, state, lease })
     }
 
     pub async fn run(mut self: Box<Self>) {
         let end = loop {
-            let place = match self.relay().await {
-                Ok(place) => place,
+            let permit = match self.relay().await {
+                Ok(permit) => permit,
                 Err(end) => break end,
             };
             let inspection = spawn_blocking(move || {
-                let outcome = self.pump.inspect_deferred();
-                drop(place);
+                let outcome = self.forwarder.inspect_deferred();
+                drop(permit);
                 (self, outcome)
             });
             // If the runtime is shutting down, the relay has been dropped and the consumer is reset.
@@ -67,35 +67,36 @@ impl Relay {
                 break end;
             }
         };
-        let exchange = &self.pump.exchange;
-        if matches!(end, End::ControllerLost)
+        let exchange = &self.forwarder.exchange;
+        if matches!(end, CloseCause::ControllerLost)
             || exchange.session.awaits_login_reply()
             || exchange.recorder.met_wrong_controller
         {
             self.lease.report_failure();
         }
         // Boxed, so that its state costs nothing during the connection's long life.
-        Box::pin(self.pump.close(end)).await;
+        Box::pin(self.forwarder.close(end)).await;
     }
 
-    /// Relays until the end, or until a large message has its place to be inspected.
-    async fn relay(&mut self) -> Result<Option<OwnedSemaphorePermit>, End> {
-        let proxy = self.pump.proxy().clone();
-        // Outside the loop, so that it keeps its place in the queue.
+    /// Relays until the end, or until a large message has a permit to be inspected.
+    async fn relay(&mut self) -> Result<Option<OwnedSemaphorePermit>, CloseCause> {
+        let proxy = self.forwarder.proxy().clone();
+        // Outside the loop, so that it keeps its position in the queue.
         let mut queued = None;
         loop {
             if queued.is_none() {
-                queued = self.pump.exchange.deferred_size().map(|size| Box::pin(proxy.large.enter(size)));
+                queued =
+                    self.forwarder.exchange.deferred_size().map(|size| Box::pin(proxy.large.enter(size)));
             }
-            let alarm = self.pump.alarm(Instant::now());
+            let alarm = self.forwarder.alarm(Instant::now());
             tokio::select! {
                 biased;
-                _ = self.state.changed() => self.pump.adopt(self.state.borrow_and_update().clone())?,
-                () = self.lease.lost() => return Err(End::ControllerLost),
-                limit = self.pump.caller.slot.evicted() => return Err(End::Evicted(limit)),
-                () = until(alarm) => self.pump.check_deadline(Instant::now())?,
-                Some(place) = OptionFuture::from(queued.as_mut()) => return Ok(place),
-                turn = poll_fn(|cx| self.pump.poll(cx, alarm)) => turn?,
+                _ = self.state.changed() => self.forwarder.adopt(self.state.borrow_and_update().clone())?,
+                () = self.lease.lost() => return Err(CloseCause::ControllerLost),
+                limit = self.forwarder.caller.slot.evicted() => return Err(CloseCause::Evicted(limit)),
+                () = until(alarm) => self.forwarder.check_deadline(Instant::now())?,
+                Some(permit) = OptionFuture::from(queued.as_mut()) => return Ok(permit),
+                turn = poll_fn(|cx| self.forwarder.poll(cx, alarm)) => turn?,
             }
             // Unlike waking itself, this lets the runtime look for other connections' input first.
             yield_now().await;

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::relay::Prepared;
-use super::{Backend, Caller, Phase, Port, Rate, bakery, upgrade};
+use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
 use crate::inspect::Path;
 use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::telemetry::{Reason, Refusal};
@@ -31,7 +31,7 @@ enum Route {
 
 /// The HTTP part of one connection.
 pub struct HttpConnection<'p> {
-    pub port: &'p Arc<Port>,
+    pub port: &'p Arc<ControllerPort>,
     pub source: IpAddr,
     pub deadline: Instant,
     pub caller: Mutex<Caller>,

@@ -14,13 +14,13 @@ use crate::net::{RateLimiter, Source};
 const PARTS: u32 = 6;
 /// Waking a task, which happens before its turn is timed.
 const COST_OF_A_TURN: Duration = Duration::from_micros(20);
-/// Waits shorter than this are saved up.
+/// A source may run this far ahead of its rate before it is paused.
 const BURST: Duration = Duration::from_millis(50);
 /// Enough for a login and a first call with its macaroons, so a consumer never waits for others at its address.
 const FREE_BYTES: usize = 8 << 10;
 const FREE_TURNS: u8 = 32;
 
-/// One connection's account with its source.
+/// Charges one connection's CPU time to its source.
 pub struct Throttle {
     source: Source,
     bytes: usize,
@@ -46,7 +46,7 @@ impl Throttle {
         self.bytes = self.bytes.saturating_add(bytes);
     }
 
-    /// Pays for one turn of work on this connection.
+    /// Charges one turn of work on this connection.
     pub fn charge(&mut self, table: &Mutex<RateLimiter>, started: Instant, now: Instant) {
         self.turns = self.turns.saturating_add(1);
         if self.turns > FREE_TURNS || self.bytes > FREE_BYTES {

@@ -20,11 +20,11 @@ mod tests {
 
     use super::*;
 
-    type Target = fn(&[u8]);
+    type FuzzTarget = fn(&[u8]);
 
     #[test]
     fn every_seed_passes_its_target() {
-        let targets: [(&str, Target); _] = [
+        let targets: [(&str, FuzzTarget); _] = [
             ("address", address),
             ("envelope", envelope),
             ("frames", frames),

@@ -121,7 +121,7 @@ pub fn link(input: &[u8]) {
     assert_eq!(records(input, piece(input)), records(input, usize::MAX));
 }
 
-/// The data, and each other record with the place in the data at which it came.
+/// The data, and each other record with the offset in the data at which it came.
 fn records(input: &[u8], piece: usize) -> (Vec<u8>, Vec<(usize, Record<'_>)>) {
     let (mut decoder, mut data, mut others) = (Decoder::default(), Vec::new(), Vec::new());
     for mut rest in input.chunks(piece) {

@@ -46,7 +46,7 @@ struct Shared {
 struct State {
     inbound: VecDeque<BytesMut>,
     window: Window,
-    /// Credit that the other end has yet to hear of.
+    /// Credit not yet sent to the other end.
     to_grant: usize,
     end_received: bool,
     end_read: bool,
@@ -212,7 +212,7 @@ impl Pump {
         }
     }
 
-    /// Runs until both ends have let go of the stream, or it breaks.
+    /// Runs until both ends have closed the stream, or it breaks.
     pub async fn run(self, mut send: SendStream<Bytes>, mut receive: RecvStream) {
         if let Err(error) = self.carry(&mut send, &mut receive).await {
             tracing::debug!(%error, "a link's stream broke");

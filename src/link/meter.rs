@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::Totals;
-use super::window::Budget;
+use super::window::WindowBudget;
 use crate::net::Stream;
 
 /// What all the links between one site and one hub have in common.
@@ -22,7 +22,7 @@ pub struct LinkCounters {
     pub streams: AtomicU64,
     pub sent: AtomicU64,
     pub received: AtomicU64,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<WindowBudget>,
 }
 
 impl LinkCounters {
@@ -60,7 +60,7 @@ impl LastHeard {
     }
 }
 
-/// A link's socket. Any byte is a sign of life, so a heartbeat that queues behind a bulk transfer
+/// A link's socket. Any byte counts as a heartbeat, so a heartbeat that queues behind a bulk transfer
 /// does not end the link.
 pub struct Wire {
     stream: Stream,

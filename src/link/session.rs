@@ -85,7 +85,7 @@ impl LinkConnection {
     /// Runs `work`, which drives the connection, until the link ends. Returns why it did.
     pub async fn supervise(&self, pings: Option<PingPong>, work: impl Future<Output = String>) -> String {
         let why = tokio::select! {
-            // Work comes before silence: after this process was paused, the news may be waiting unread.
+            // `work` is polled before the silence timer: after this process was paused, a heartbeat may be waiting unread.
             biased;
             () = self.closed.cancelled() => String::new(),
             why = work => why,

@@ -14,18 +14,18 @@ use super::hello::Malformed;
 /// The credit with which each direction of a stream starts. Part of the protocol.
 pub const INITIAL: usize = 64 << 10;
 pub const MAX: usize = 16 << 20;
-/// What all the windows that share a [`Budget`] may grow by.
+/// What all the windows that share a [`WindowBudget`] may grow by.
 pub const BUDGET: usize = 512 << 20;
 /// On a shorter path the wait is for the scheduler, not the network.
 const MIN_ROUND_TRIP: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Default)]
-pub struct Budget {
+pub struct WindowBudget {
     spent: AtomicUsize,
 }
 
-impl Budget {
-    /// No window holds more than a sixteenth of what is free, so latecomers still get some.
+impl WindowBudget {
+    /// No window holds more than a sixteenth of what is free, so later streams can still grow.
     fn take(&self, wanted: usize, held: usize) -> usize {
         let share = |spent: usize| wanted.min(((BUDGET - spent) / 16).saturating_sub(held));
         self.spent.fetch_update(Relaxed, Relaxed, |spent| Some(spent + share(spent))).map_or(0, share)
@@ -41,11 +41,11 @@ pub struct Window {
     /// Read since the last grant.
     read: usize,
     last_grant: Instant,
-    budget: Arc<Budget>,
+    budget: Arc<WindowBudget>,
 }
 
 impl Window {
-    pub fn new(budget: Arc<Budget>, now: Instant) -> Self {
+    pub fn new(budget: Arc<WindowBudget>, now: Instant) -> Self {
         Self { size: INITIAL, credit: INITIAL, read: 0, last_grant: now, budget }
     }
 
@@ -115,7 +115,7 @@ mod tests {
         window.on_read(bytes, ROUND_TRIP, window.last_grant + interval);
     }
 
-    fn grown(budget: &Arc<Budget>) -> Window {
+    fn grown(budget: &Arc<WindowBudget>) -> Window {
         let mut window = Window::new(budget.clone(), Instant::now());
         (0..8).for_each(|_| cycle(&mut window, ROUND_TRIP));
         window

@@ -1,4 +1,4 @@
-//! Counts open connections, and makes room for new ones at the cost of those that have proved nothing.
+//! Counts open connections, and makes room for new ones by evicting strangers: those with no grant or token.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -13,18 +13,18 @@ use crate::telemetry::Reason;
 
 /// A source may hold this many connections without a grant before it is evicted first. Otherwise a flood of one
 /// connection from each of many sources would outrank every consumer, whose address updater never shows a grant.
-const MODEST: usize = 32;
+const FREE_STRANGERS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub total: usize,
     pub per_source: usize,
-    /// Of the total, those that have proved nothing yet.
+    /// Of the total, the strangers.
     pub strangers: usize,
 }
 
 #[derive(Clone, Default)]
-pub struct Connections(Arc<Mutex<Table>>);
+pub struct SlotTable(Arc<Mutex<Table>>);
 
 #[derive(Default)]
 struct Table {
@@ -32,11 +32,11 @@ struct Table {
     strangers: usize,
     last_id: u64,
     sources: HashMap<Source, Counts>,
-    /// The sources that have something to lose. The last loses first.
+    /// The sources that have strangers. The last is evicted from first.
     ranking: BTreeMap<Rank, Source>,
 }
 
-/// A source's excess, then whether it has proved nothing at all, then the age of its oldest stranger.
+/// A source's excess, then whether all its connections are strangers, then the age of its oldest stranger.
 type Rank = (usize, bool, Reverse<u64>);
 
 #[derive(Default)]
@@ -47,16 +47,16 @@ struct Counts {
     strangers: BTreeMap<u64, Arc<SetOnce<Reason>>>,
 }
 
-/// One connection's place. Dropping it frees the place.
+/// Counts one connection against the limits until it is dropped.
 pub struct Slot {
-    connections: Connections,
+    connections: SlotTable,
     source: Source,
     id: u64,
     eviction: Arc<SetOnce<Reason>>,
     is_stranger: bool,
 }
 
-impl Connections {
+impl SlotTable {
     pub fn open_slot(&self, ip: IpAddr, capacity: Capacity) -> Result<Slot, Reason> {
         let source = Source::from(ip);
         let mut table = self.0.lock();
@@ -89,7 +89,7 @@ impl Connections {
 }
 
 impl Table {
-    /// Evicts from the greediest source, unless the newcomer's own is as greedy.
+    /// Evicts from the source with the largest excess, unless the new connection's source has as much.
     fn make_room(&mut self, own_excess: usize, limit: Reason) -> Result<(), Reason> {
         let (&(excess, ..), &source) = self.ranking.last_key_value().ok_or(limit)?;
         if own_excess > 0 && own_excess >= excess {
@@ -120,10 +120,10 @@ impl Table {
 }
 
 impl Counts {
-    /// Each proven connection excuses one more, since it may be asking for a discharge.
+    /// Strangers beyond the free ones. Each trusted connection allows one more, for its discharge request.
     fn excess(&self) -> usize {
         let trusted = self.open - self.strangers.len();
-        self.strangers.len().saturating_sub(MODEST + trusted)
+        self.strangers.len().saturating_sub(FREE_STRANGERS + trusted)
     }
 
     fn rank(&self) -> Option<Rank> {
@@ -148,7 +148,7 @@ impl Slot {
         self.is_stranger
     }
 
-    /// From now on the connection keeps its place.
+    /// From now on the connection cannot be evicted.
     pub fn trust(&mut self) {
         self.connections.0.lock().update(self.source, |own| {
             own.strangers.remove(&self.id);
@@ -156,7 +156,7 @@ impl Slot {
         });
     }
 
-    /// Ends when the place has been given to another, and the connection must close at once.
+    /// Ends when the slot has been given to another, and the connection must close at once.
     pub fn evicted(&self) -> impl Future<Output = Reason> + use<> {
         let eviction = self.eviction.clone();
         async move { *eviction.wait().await }
@@ -178,11 +178,11 @@ mod tests {
 
     const CAPACITY: Capacity = Capacity { total: 100, per_source: 100, strangers: 100 };
 
-    fn open_slot(connections: &Connections, host: u8) -> Result<Slot, Reason> {
+    fn open_slot(connections: &SlotTable, host: u8) -> Result<Slot, Reason> {
         connections.open_slot([192, 0, 2, host].into(), CAPACITY)
     }
 
-    fn fill(connections: &Connections, hosts: impl IntoIterator<Item = u8>) -> Vec<Slot> {
+    fn fill(connections: &SlotTable, hosts: impl IntoIterator<Item = u8>) -> Vec<Slot> {
         hosts.into_iter().map(|host| open_slot(connections, host).unwrap()).collect()
     }
 
@@ -191,8 +191,8 @@ mod tests {
     }
 
     #[test]
-    fn a_full_gateway_evicts_the_oldest_stranger_of_the_greediest_source() {
-        let connections = Connections::default();
+    fn a_full_gateway_evicts_the_oldest_stranger_of_the_source_with_most() {
+        let connections = SlotTable::default();
         let mut slots = fill(&connections, [1; 40].into_iter().chain([2; 60]));
         slots[40].trust();
         assert_eq!(open_slot(&connections, 2).err(), Some(Reason::MaxConnections));
@@ -202,15 +202,15 @@ mod tests {
 
     #[test]
     fn one_connection_from_each_of_many_sources_does_not_lock_a_consumer_out() {
-        let connections = Connections::default();
+        let connections = SlotTable::default();
         let flood = fill(&connections, 1..=100);
-        let consumer = fill(&connections, [200; MODEST]);
-        assert_eq!((evicted(&flood), evicted(&consumer)), ((0..MODEST).collect(), vec![]));
+        let consumer = fill(&connections, [200; FREE_STRANGERS]);
+        assert_eq!((evicted(&flood), evicted(&consumer)), ((0..FREE_STRANGERS).collect(), vec![]));
     }
 
     #[test]
-    fn proven_connections_excuse_their_source() {
-        let connections = Connections::default();
+    fn trusted_connections_allow_their_source_more_strangers() {
+        let connections = SlotTable::default();
         let mut slots = fill(&connections, [1; 66].into_iter().chain([2; 34]));
         slots[..20].iter_mut().for_each(Slot::trust);
         let _newcomer = open_slot(&connections, 1).unwrap();
@@ -219,7 +219,7 @@ mod tests {
 
     #[test]
     fn a_burst_from_many_sources_does_not_evict_a_known_consumers_discharge_request() {
-        let connections = Connections::default();
+        let connections = SlotTable::default();
         let mut consumer = fill(&connections, [255; 2]);
         consumer[0].trust();
         let mut flood = Vec::new();
@@ -231,8 +231,8 @@ mod tests {
     }
 
     #[test]
-    fn trusted_connections_keep_their_places_until_they_end() {
-        let connections = Connections::default();
+    fn trusted_connections_keep_their_slots_until_they_end() {
+        let connections = SlotTable::default();
         let mut slots = fill(&connections, 1..=100);
         slots.iter_mut().for_each(Slot::trust);
         assert_eq!(open_slot(&connections, 200).err(), Some(Reason::MaxConnections));
@@ -243,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_trusted_connection_is_no_longer_counted_as_a_stranger() {
-        let connections = Connections::default();
+        let connections = SlotTable::default();
         let [mut first, mut second] = [1, 1].map(|host| open_slot(&connections, host).unwrap());
         first.enter_as_stranger(1).unwrap();
         assert_eq!(second.enter_as_stranger(1), Err(Reason::MaxStrangersPerSource));

@@ -1,6 +1,7 @@
 //! Carries bytes between two streams so that each end sees what it would on a direct connection:
 //! half-close, back-pressure, and a reset when the other end fails.
 
+mod error;
 #[cfg(target_os = "linux")]
 mod splice;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
+use self::error::{CopyError, unless_blocked};
 use super::stream::reset_on_close;
 use super::{Io, Stream};
 
@@ -43,40 +45,37 @@ pub async fn both_ways(a: Stream, b: Stream) -> io::Result<(u64, u64)> {
 
 /// [`both_ways`], adding to the counters as the bytes pass.
 pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU64) -> io::Result<()> {
-    let (a, b) = (&End::from(a), &End::from(b));
+    let (a, b) = (&SharedStream::from(a), &SharedStream::from(b));
     let (mut forth, mut back) = (pin!(one_way(a, b, from_a)), pin!(one_way(b, a, from_b)));
     tokio::select! {
         outcome = &mut forth => conclude(outcome, a, b, back).await?,
         outcome = &mut back => conclude(outcome, b, a, forth).await?,
     }
     for end in [a, b] {
-        if let End::Socket(socket) = end {
+        if let SharedStream::Socket(socket) = end {
             reset_on_close(socket, false);
         }
     }
     Ok(())
 }
 
-enum Fault {
-    Read(io::Error),
-    Write(io::Error),
-}
-
 /// Copies until `from` has no more, and leaves `to` open.
-async fn one_way(from: &End, to: &End, count: &AtomicU64) -> Result<(), Fault> {
+async fn one_way(from: &SharedStream, to: &SharedStream, count: &AtomicU64) -> Result<(), CopyError> {
     let mut is_bulk = false;
     loop {
         let spliced = match (from, to) {
             #[cfg(target_os = "linux")]
-            (End::Socket(from), End::Socket(to)) if is_bulk => splice::once(from, to).await?,
+            (SharedStream::Socket(from), SharedStream::Socket(to)) if is_bulk => {
+                splice::once(from, to).await?
+            }
             _ => None,
         };
         let moved = match spliced {
             Some(moved) => moved,
-            None => match poll_fn(|cx| from.poll_chunk(cx)).await.map_err(Fault::Read)? {
+            None => match poll_fn(|cx| from.poll_chunk(cx)).await.map_err(CopyError::Read)? {
                 None => continue,
                 Some(chunk) if chunk.is_empty() => return Ok(()),
-                Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(Fault::Write)?,
+                Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?,
             },
         };
         count.fetch_add(moved as u64, Relaxed);
@@ -84,16 +83,16 @@ async fn one_way(from: &End, to: &End, count: &AtomicU64) -> Result<(), Fault> {
     }
 }
 
-/// Acts on the `outcome` of the direction that stopped first, and sees the `reverse` one out.
+/// Acts on the `outcome` of the direction that stopped first, and finishes the `reverse` one.
 async fn conclude(
-    outcome: Result<(), Fault>,
-    from: &End,
-    to: &End,
-    reverse: impl Future<Output = Result<(), Fault>>,
+    outcome: Result<(), CopyError>,
+    from: &SharedStream,
+    to: &SharedStream,
+    reverse: impl Future<Output = Result<(), CopyError>>,
 ) -> io::Result<()> {
     match outcome {
-        Err(Fault::Read(error)) => Err(error),
-        Err(Fault::Write(error)) => {
+        Err(CopyError::Read(error)) => Err(error),
+        Err(CopyError::Write(error)) => {
             let _ = tokio::time::timeout(LAST_WORDS, reverse).await;
             Err(error)
         }
@@ -103,7 +102,7 @@ async fn conclude(
                     biased;
                     outcome = reverse => match outcome {
                         Ok(()) => from.shut_down().await,
-                        Err(Fault::Read(error) | Fault::Write(error)) => Err(error),
+                        Err(CopyError::Read(error) | CopyError::Write(error)) => Err(error),
                     },
                     // Nothing reads `from` any more, so nothing else would notice that it is gone.
                     error = from.failure() => Err(error),
@@ -115,12 +114,12 @@ async fn conclude(
 }
 
 /// A stream that both directions use at once. They run in one task, so the lock is never contended.
-enum End {
+enum SharedStream {
     Socket(TcpStream),
     Other(Mutex<Box<dyn Io>>),
 }
 
-impl From<Stream> for End {
+impl From<Stream> for SharedStream {
     fn from(stream: Stream) -> Self {
         match stream {
             Stream::Tcp(socket) => {
@@ -134,7 +133,7 @@ impl From<Stream> for End {
     }
 }
 
-impl End {
+impl SharedStream {
     /// An empty chunk is the end of the stream. `None` means that a socket had nothing after all.
     fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Vec<u8>>>> {
         let mut chunk;
@@ -188,7 +187,7 @@ impl End {
 }
 
 fn tune(socket: &TcpStream) -> io::Result<()> {
-    // The sender has already chosen its packets.
+    // Nagle's algorithm would only delay what the sender has already batched.
     socket.set_nodelay(true)?;
     let socket = SockRef::from(socket);
     // Such a timeout would also end a live peer that only stopped reading for a while.
@@ -196,11 +195,4 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_tcp_user_timeout(None)?;
     socket
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3))
-}
-
-fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        result => result.map(Some),
-    }
 }

@@ -10,7 +10,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpC
 
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL_PAYLOAD: usize = 125;
-/// How far a frame's stated length is believed before its bytes arrive.
+/// The most that is allocated for a frame before its payload arrives.
 const MAX_RESERVED: usize = 16 << 10;
 /// A message has advanced when it has grown by this much. Otherwise a byte now and then would keep it for ever.
 const PROGRESS_STEP: usize = 16 << 10;
@@ -48,7 +48,7 @@ pub struct Reader {
     finished: usize,
 }
 
-/// Changes whenever an unfinished message advances, or another takes its place.
+/// Changes whenever an unfinished message advances, or another follows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     message: usize,

@@ -13,7 +13,7 @@ mod tls;
 
 pub use address::{BadAddress, Host, HostPort, Networks};
 pub use connect::Proxy;
-pub use connections::{Capacity, Connections, Slot};
+pub use connections::{Capacity, Slot, SlotTable};
 pub use listener::{bind, close};
 pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};

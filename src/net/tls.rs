@@ -39,7 +39,7 @@ pub struct Tls {
 
 impl Tls {
     pub async fn accept(config: Arc<ServerConfig>, stream: Stream) -> io::Result<Self> {
-        Self::shake_hands(stream, Records::server(config)?).await
+        Self::handshake(stream, Records::server(config)?).await
     }
 
     pub async fn connect(
@@ -47,10 +47,10 @@ impl Tls {
         name: ServerName<'static>,
         stream: Stream,
     ) -> io::Result<Self> {
-        Self::shake_hands(stream, Records::client(config, name)?).await
+        Self::handshake(stream, Records::client(config, name)?).await
     }
 
-    async fn shake_hands(stream: Stream, records: Records) -> io::Result<Self> {
+    async fn handshake(stream: Stream, records: Records) -> io::Result<Self> {
         let mut tls = Self { stream, records, sent: 0, unread: Vec::new() };
         loop {
             tls.flush().await?;
@@ -115,10 +115,10 @@ impl Tls {
         Poll::Ready(Ok(()))
     }
 
-    /// Sends some last words, then waits for the peer to hang up: closing with unread input would reset
+    /// Sends `last_bytes` and close_notify, then waits for the peer's FIN: closing with unread input would reset
     /// the connection, and the peer might never see them.
-    pub async fn finish(&mut self, last_words: &[u8]) -> io::Result<()> {
-        self.write_all(last_words).await?;
+    pub async fn finish(&mut self, last_bytes: &[u8]) -> io::Result<()> {
+        self.write_all(last_bytes).await?;
         self.flush().await?;
         // Not before: a peer that has missed them must see an error, not an orderly end.
         self.reset_on_close(false);

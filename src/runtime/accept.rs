@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::Running;
-use super::generation::{Generation, Target};
+use super::generation::{AcceptTarget, Generation};
 use crate::config::Name;
 use crate::controller::Caller;
 use crate::link::{Arrival, HubDrain};
@@ -83,7 +83,7 @@ impl Running {
         let generation = self.current();
         match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
             // Only a controller's caller can be asking for a discharge, which no other hub would get.
-            Some(Target::Service(..)) if hub.is_replaced() => {
+            Some(AcceptTarget::Service(..)) if hub.is_replaced() => {
                 let detail = "a caller came through a hub that is draining, and this site has another";
                 self.refuse(&link, &Refusal::new(Reason::Draining, detail), peer);
             }
@@ -101,7 +101,7 @@ impl Running {
     fn dispatch(
         self: &Arc<Self>,
         generation: &Generation,
-        target: &Target,
+        target: &AcceptTarget,
         stream: Stream,
         peer: SocketAddr,
         link: Option<(Name, HubDrain)>,
@@ -115,7 +115,7 @@ impl Running {
     fn spawn_for(
         self: &Arc<Self>,
         generation: &Generation,
-        target: Target,
+        target: AcceptTarget,
         stream: Stream,
         peer: SocketAddr,
         link: Option<(Name, HubDrain)>,
@@ -123,14 +123,14 @@ impl Running {
         let limits = generation.config.limits;
         let open_slot = || self.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
         match target {
-            Target::Admin => {
-                let place = self.admin_places.clone().try_acquire_owned();
-                let place = place
+            AcceptTarget::Admin => {
+                let permit = self.admin_slots.clone().try_acquire_owned();
+                let permit = permit
                     .map_err(|_| Refusal::new(Reason::AdminBusy, "too many admin connections at once"))?;
                 let serve = status::serve(stream, peer, self.clone());
-                tokio::spawn(holding(place, serve));
+                tokio::spawn(holding(permit, serve));
             }
-            Target::Controllers(port) => {
+            AcceptTarget::Controllers(port) => {
                 port.screen(peer.ip())?;
                 let (link, hub) = link.unzip();
                 let caller = Caller { peer, link, accepted: Instant::now(), slot: open_slot()? };
@@ -140,20 +140,20 @@ impl Running {
                     hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
                 });
             }
-            Target::Service(config, service) => {
+            AcceptTarget::Service(config, service) => {
                 // One that the service will refuse must not take another's place first.
                 let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
                 slot.iter_mut().for_each(|slot| slot.trust());
                 self.forwards.spawn(holding(slot, async move { service.serve(stream, peer).await }));
             }
-            Target::SitePort { hub, site, name } => {
+            AcceptTarget::SitePort { hub, site, name } => {
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
                 let mut slot = open_slot()?;
                 slot.trust();
                 self.forwards
                     .spawn(holding(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }));
             }
-            Target::Hub(hub) => {
+            AcceptTarget::Hub(hub) => {
                 self.process.proxy.count_handshake(peer.ip(), &limits)?;
                 let mut slot = open_slot()?;
                 let evicted = slot.evicted();

@@ -6,14 +6,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::generation::{Generation, Target};
+use super::generation::{AcceptTarget, Generation};
 use super::{Gateway, Running};
 use crate::controller::Phase;
 
 /// A consumer that has just been given a challenge is about to ask for its discharge.
 const LAST_DISCHARGES: Duration = Duration::from_secs(1);
 /// Kept back from `drain_timeout` for closing whatever has not finished by itself.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const CLOSE_RESERVE: Duration = Duration::from_secs(1);
 
 impl Gateway {
     pub async fn drain(&self) {
@@ -30,18 +30,18 @@ impl Gateway {
         generation.sites.values().for_each(|site| site.drain());
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
         let is_service = |address| {
-            matches!(generation.listeners.get(&address).map(|d| &d.target), Some(Target::Service(..)))
+            matches!(generation.listeners.get(&address).map(|d| &d.target), Some(AcceptTarget::Service(..)))
         };
         running.sockets.close_where(is_service).await;
         for tracker in [&proxy.relays, &proxy.requests, &running.forwards] {
             tracker.close();
         }
-        let last_words = LAST_WORDS.min(limit / 2);
+        let reserve = CLOSE_RESERVE.min(limit / 2);
         let relays = async {
-            let have_ended = timeout_at(deadline - last_words, proxy.relays.wait()).await.is_ok();
+            let have_ended = timeout_at(deadline - reserve, proxy.relays.wait()).await.is_ok();
             (have_ended, Instant::now())
         };
-        let forwards = timeout_at(deadline - last_words, async {
+        let forwards = timeout_at(deadline - reserve, async {
             running.close_site_ports(&generation).await;
             running.forwards.wait().await;
         });
@@ -54,7 +54,7 @@ impl Gateway {
         let rest = async {
             tokio::join!(proxy.relays.wait(), running.forwards.wait());
             if had_consumers {
-                sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - last_words / 2)).await;
+                sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - reserve / 2)).await;
             }
             generation.sites.values().for_each(|site| site.close());
             running.sockets.close_where(|address| address != generation.config.admin_listen).await;
@@ -73,7 +73,7 @@ impl Running {
     /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
     async fn close_site_ports(&self, generation: &Generation) {
         let close = generation.listeners.iter().map(async |(&configured, listener)| {
-            let Target::SitePort { hub, site, name } = &listener.target else { return };
+            let AcceptTarget::SitePort { hub, site, name } = &listener.target else { return };
             if hub.relays_ended(site, name).await {
                 sleep(LAST_DISCHARGES).await;
             }

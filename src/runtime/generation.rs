@@ -11,7 +11,7 @@ use super::withdrawn::StoredAddresses;
 use super::{ApplyError, ProcessState};
 use crate::config::{self, Config, Name};
 use crate::controller::upstream::{Resolver, Upstream};
-use crate::controller::{Backend, Phase, Port};
+use crate::controller::{Backend, ControllerPort, Phase};
 use crate::inspect::{Rules, SharedRules};
 use crate::keys::{Keys, tls};
 use crate::link::{Hub, Site};
@@ -29,27 +29,27 @@ pub struct Generation {
     /// By the address as configured.
     pub listeners: BTreeMap<SocketAddr, Listener>,
     /// What links may ask for, by link and name.
-    pub linked: BTreeMap<Name, BTreeMap<Name, Target>>,
+    pub linked: BTreeMap<Name, BTreeMap<Name, AcceptTarget>>,
     stored: StoredAddresses,
     resolver: Resolver,
     rules: Arc<SharedRules>,
 }
 
 pub struct Listener {
-    pub target: Target,
+    pub target: AcceptTarget,
     pub proxy_protocol_from: Networks,
 }
 
 #[derive(Clone)]
-pub enum Target {
+pub enum AcceptTarget {
     Admin,
-    Controllers(Arc<Port>),
+    Controllers(Arc<ControllerPort>),
     Service(Arc<config::Service>, Arc<Service>),
     Hub(Arc<Hub>),
     SitePort { hub: Arc<Hub>, site: Name, name: Name },
 }
 
-impl Target {
+impl AcceptTarget {
     /// Its kind and its name.
     pub fn role(&self) -> (&'static str, &str) {
         match self {
@@ -90,7 +90,7 @@ impl Generation {
             listeners: BTreeMap::new(),
             linked: BTreeMap::new(),
         };
-        new.add_listener(new.config.admin_listen, Target::Admin, &Networks::default());
+        new.add_listener(new.config.admin_listen, AcceptTarget::Admin, &Networks::default());
         new.add_controllers(old, process)?;
         new.add_services(old, process);
         new.add_hub(old, process)?;
@@ -148,7 +148,7 @@ impl Generation {
         label: Name,
         controllers: &[&config::Controller],
         process: &ProcessState,
-    ) -> Result<Target, ApplyError> {
+    ) -> Result<AcceptTarget, ApplyError> {
         let addresses = controllers.iter().flat_map(|controller| controller.public_addresses());
         let names: Vec<Host> = addresses.map(|address| address.host.clone()).collect();
         let tls = match controllers.iter().find_map(|controller| controller.tls.as_ref()) {
@@ -158,8 +158,9 @@ impl Generation {
         let backends = controllers.iter().map(|controller| {
             (self.backends[&controller.name].clone(), controller.public_addresses().cloned().collect())
         });
-        let port = Port::new(label, tls, backends.collect(), self.config.limits, process.proxy.clone());
-        Ok(Target::Controllers(port))
+        let port =
+            ControllerPort::new(label, tls, backends.collect(), self.config.limits, process.proxy.clone());
+        Ok(AcceptTarget::Controllers(port))
     }
 
     fn add_services(&mut self, old: Option<&Self>, process: &ProcessState) {
@@ -168,7 +169,7 @@ impl Generation {
                 let refusals = process.proxy.refusals.clone();
                 Service::start(config.clone(), self.config.health, self.resolver.clone(), refusals)
             });
-            let target = Target::Service(config.clone(), service.clone());
+            let target = AcceptTarget::Service(config.clone(), service.clone());
             self.add_linked(name, &config.entrances, &target);
             if let Some(listen) = config.entrances.listen {
                 self.add_listener(listen, target, &config.entrances.proxy_protocol_from);
@@ -183,10 +184,11 @@ impl Generation {
         let (revoked, refusals) = (self.config.revoked_ids.clone(), process.proxy.refusals.clone());
         let fresh = Hub::new(config.clone(), self.keys.clone(), revoked, refusals)?;
         let hub = old.and_then(|old| old.hub.clone()).unwrap_or(fresh);
-        self.add_listener(config.listen, Target::Hub(hub.clone()), &config.proxy_protocol_from);
+        self.add_listener(config.listen, AcceptTarget::Hub(hub.clone()), &config.proxy_protocol_from);
         for (site, ports) in &config.sites {
             for (name, &listen) in ports {
-                let target = Target::SitePort { hub: hub.clone(), site: site.clone(), name: name.clone() };
+                let target =
+                    AcceptTarget::SitePort { hub: hub.clone(), site: site.clone(), name: name.clone() };
                 self.add_listener(listen, target, &config.proxy_protocol_from);
             }
         }
@@ -211,11 +213,11 @@ impl Generation {
         Ok(())
     }
 
-    fn add_listener(&mut self, listen: SocketAddr, target: Target, proxy_protocol_from: &Networks) {
+    fn add_listener(&mut self, listen: SocketAddr, target: AcceptTarget, proxy_protocol_from: &Networks) {
         self.listeners.insert(listen, Listener { target, proxy_protocol_from: proxy_protocol_from.clone() });
     }
 
-    fn add_linked(&mut self, name: &Name, entrances: &config::Entrances, target: &Target) {
+    fn add_linked(&mut self, name: &Name, entrances: &config::Entrances, target: &AcceptTarget) {
         for link in &entrances.links {
             self.linked.entry(link.clone()).or_default().insert(name.clone(), target.clone());
         }

@@ -26,7 +26,7 @@ use crate::controller::ProxyShared;
 use crate::inspect::workload::Findings;
 use crate::keys::tls::TlsError;
 use crate::keys::{Keys, KeysError};
-use crate::net::Connections;
+use crate::net::SlotTable;
 use crate::status::{ReloadStatus, Status, StatusProvider};
 
 /// Admin connections are counted apart, so that health checks are answered when the gateway is full.
@@ -64,8 +64,8 @@ struct Running {
     changing: Arc<tokio::sync::Mutex<()>>,
     reloads: Mutex<ReloadStatus>,
     is_draining: AtomicBool,
-    connections: Connections,
-    admin_places: Arc<Semaphore>,
+    connections: SlotTable,
+    admin_slots: Arc<Semaphore>,
     /// Connections to services and to a hub's ports.
     forwards: TaskTracker,
 }
@@ -101,8 +101,8 @@ impl Gateway {
             changing: Arc::default(),
             reloads: Mutex::default(),
             is_draining: AtomicBool::new(false),
-            connections: Connections::default(),
-            admin_places: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
+            connections: SlotTable::default(),
+            admin_slots: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
             forwards: TaskTracker::new(),
         });
         running.process.accept.deliver_to(&running);

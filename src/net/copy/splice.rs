@@ -11,7 +11,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{Fault, unless_blocked};
+use super::error::{CopyError, unless_blocked};
 
 const PIPE_SIZE: usize = 1 << 20;
 /// Together half of what Linux lets an ordinary user keep in pipes.
@@ -26,16 +26,16 @@ static OPEN: Semaphore = Semaphore::const_new(MAX_PIPES);
 ///
 /// `None` leaves the next step to a plain read: there is no pipe to be had, or nothing came. Only a
 /// plain read can tell why nothing came, because splicing also stops at TCP's urgent mark.
-pub async fn once(from: &TcpStream, to: &TcpStream) -> Result<Option<usize>, Fault> {
-    poll_fn(|cx| from.poll_read_ready(cx)).await.map_err(Fault::Read)?;
+pub async fn once(from: &TcpStream, to: &TcpStream) -> Result<Option<usize>, CopyError> {
+    poll_fn(|cx| from.poll_read_ready(cx)).await.map_err(CopyError::Read)?;
     let Some(pipe) = Pipe::take() else { return Ok(None) };
     let filled = match splice(from, None, &pipe.inlet, None, PIPE_SIZE, FLAGS) {
         Ok(filled) => filled,
         // The last three come from sandboxes that have no splice.
         Err(Errno::AGAIN | Errno::INTR | Errno::INVAL | Errno::NOSYS | Errno::PERM) => 0,
-        Err(errno) => return Err(Fault::Read(errno.into())),
+        Err(errno) => return Err(CopyError::Read(errno.into())),
     };
-    pipe.drain(filled, to).await.map_err(Fault::Write)?;
+    pipe.drain(filled, to).await.map_err(CopyError::Write)?;
     pipe.give_back();
     Ok((filled > 0).then_some(filled))
 }

@@ -1,4 +1,6 @@
 //! Drives rustls's unbuffered connections: bytes in, bytes out, and no I/O.
+//!
+//! No other file uses that API, which rustls's next major version drops.
 
 use std::io;
 use std::sync::Arc;
@@ -30,7 +32,7 @@ enum Side {
     Client(UnbufferedClientConnection),
 }
 
-/// What to do once rustls has nothing more to say.
+/// What to do once rustls has no more records to process or send.
 #[derive(Clone, Copy)]
 enum Then<'a> {
     Wait,
@@ -81,7 +83,7 @@ impl Records {
         let unfinished = std::mem::take(&mut self.unfinished);
         input[..unfinished.len()].copy_from_slice(&unfinished);
         let used = self.drive(input, take, Then::Wait)?;
-        // What follows a goodbye means nothing.
+        // Data after close_notify is ignored.
         let rest = if self.has_peer_closed { &[] } else { &input[used..] };
         if rest.len() > MAX_UNFINISHED {
             return Err(self.fail(rustls::InvalidMessage::HandshakePayloadTooLarge.into()));

@@ -86,7 +86,7 @@ async fn data_crosses_whole_however_it_is_cut_and_leaves_no_buffer() {
 }
 
 #[tokio::test]
-async fn a_goodbye_is_an_end_and_a_cut_is_an_error() {
+async fn close_notify_is_an_end_and_a_cut_is_an_error() {
     let (mut ours, mut theirs) = pair(configs(&TLS13, None), true, 1 << 16).await;
     theirs.write_all(b"last").await.unwrap();
     theirs.shutdown().await.unwrap();

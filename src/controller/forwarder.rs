@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, timeout};
 
-use super::budget::{Held, Share};
-use super::exchange::{End, Exchange};
+use super::budget::{Held, MemoryShare};
+use super::exchange::{CloseCause, Exchange};
 use super::renewals::Renewals;
 use super::throttle::Throttle;
 use super::{BackendState, Caller, Phase, ProxyShared};
@@ -21,18 +21,18 @@ use crate::telemetry::{Reason, Refusal};
 const CLOSE_NORMALLY: u16 = 1000;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_UNREAD_ANSWERS: usize = 64;
-/// After this long the pump lets other tasks run. The read that it has begun is finished first.
+/// After this long the forwarder lets other tasks run. The read that it has begun is finished first.
 const TURN: Duration = Duration::from_millis(1);
-/// Shorter, because it is paid for only afterwards, and a source may have thousands of connections.
+/// Shorter, because the throttle acts only after a turn, and a source may have thousands of connections.
 const STRANGERS_TURN: Duration = Duration::from_micros(100);
 
-pub struct Pump {
+pub struct Forwarder {
     consumer: Tls,
     controller: Tls,
     pub exchange: Exchange,
     renewals: Renewals,
     pub caller: Caller,
-    share: Share,
+    share: MemoryShare,
     throttle: Throttle,
     /// How far the consumer's unfinished message has come, and when. `None` while the consumer is not read.
     unfinished: Option<(Progress, Instant)>,
@@ -46,7 +46,7 @@ enum Turn {
     Interrupted,
 }
 
-impl Pump {
+impl Forwarder {
     pub fn new(
         consumer: Tls,
         controller: Tls,
@@ -74,10 +74,10 @@ impl Pump {
     }
 
     /// Takes one turn. It is ready when there is more to do, or it must be woken before `alarm`.
-    pub fn poll(&mut self, cx: &mut Context<'_>, alarm: Option<Instant>) -> Poll<Result<(), End>> {
+    pub fn poll(&mut self, cx: &mut Context<'_>, alarm: Option<Instant>) -> Poll<Result<(), CloseCause>> {
         let started = Instant::now();
         let turn = self.take_turn(cx, started)?;
-        // Otherwise idle connections would keep each other in debt, by waking at the end of each pause.
+        // Otherwise idle connections would keep their source throttled, by waking at the end of each pause.
         if turn != Turn::Idle {
             self.charge(started);
         }
@@ -86,7 +86,7 @@ impl Pump {
         if turn == Turn::Interrupted || needs_alarm { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    pub fn inspect_deferred(&mut self) -> Result<(), End> {
+    pub fn inspect_deferred(&mut self) -> Result<(), CloseCause> {
         let started = Instant::now();
         self.exchange.inspect_deferred(SystemTime::now())?;
         self.charge(started);
@@ -106,7 +106,7 @@ impl Pump {
     }
 
     /// Each leg is read only while the other keeps up.
-    fn take_turn(&mut self, cx: &mut Context<'_>, started: Instant) -> Result<Turn, End> {
+    fn take_turn(&mut self, cx: &mut Context<'_>, started: Instant) -> Result<Turn, CloseCause> {
         let now = SystemTime::now();
         let mut turn = Turn::Idle;
         let is_paused = self.throttle.paused_until(started).is_some();
@@ -114,12 +114,13 @@ impl Pump {
             let exchange = &mut self.exchange;
             let is_stranger = exchange.session.is_stranger();
             let to_controller =
-                send(&mut self.controller, cx, &mut exchange.to_controller, End::ControllerLost)?;
-            let to_consumer = send(&mut self.consumer, cx, &mut exchange.to_consumer, End::ConsumerLeft)?;
+                send(&mut self.controller, cx, &mut exchange.to_controller, CloseCause::ControllerLost)?;
+            let to_consumer =
+                send(&mut self.consumer, cx, &mut exchange.to_consumer, CloseCause::ConsumerLeft)?;
             if to_consumer == Sent::All {
                 exchange.own_answers = 0;
                 if self.is_draining && !exchange.session.is_busy() && exchange.deferred_size().is_none() {
-                    return Err(End::Stopping);
+                    return Err(CloseCause::Stopping);
                 }
             }
 
@@ -129,13 +130,14 @@ impl Pump {
                 && exchange.deferred_size().is_none()
                 && !(is_paused || self.is_draining);
             if reads_consumer {
-                has_moved |= receive(&mut self.consumer, cx, !is_stranger, End::ConsumerLeft, |bytes| {
-                    self.throttle.count_received(bytes.len());
-                    exchange.consumer_sent(bytes, now)
-                })?;
+                has_moved |=
+                    receive(&mut self.consumer, cx, !is_stranger, CloseCause::ConsumerLeft, |bytes| {
+                        self.throttle.count_received(bytes.len());
+                        exchange.consumer_sent(bytes, now)
+                    })?;
             }
             if to_consumer == Sent::All && exchange.deferred_size().is_none() {
-                has_moved |= receive(&mut self.controller, cx, true, End::ControllerLost, |bytes| {
+                has_moved |= receive(&mut self.controller, cx, true, CloseCause::ControllerLost, |bytes| {
                     exchange.controller_sent(bytes, now)
                 })?;
             }
@@ -165,7 +167,7 @@ impl Pump {
         }
     }
 
-    fn account(&mut self, waker: &Waker, now: SystemTime, started: Instant) -> Result<(), End> {
+    fn account(&mut self, waker: &Waker, now: SystemTime, started: Instant) -> Result<(), CloseCause> {
         let Exchange { session, to_consumer, to_controller, .. } = &self.exchange;
         let (is_stranger, limit) = (session.is_stranger(), session.rules().shared.limits.max_buffered);
         if self.caller.slot.is_stranger() && !is_stranger {
@@ -176,20 +178,20 @@ impl Pump {
         let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
         let bytes = self.exchange.held() + calls + to_consumer.held().max(self.consumer.backlog());
         if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
-            return Err(End::Refused(Refusal::limit(Reason::MaxBuffered)));
+            return Err(CloseCause::Refused(Refusal::limit(Reason::MaxBuffered)));
         }
         self.exchange.recorder.note_activity(now);
         Ok(())
     }
 
-    /// When the pump must be polled even if nothing happens.
+    /// When the forwarder must be polled even if nothing happens.
     pub fn alarm(&self, now: Instant) -> Option<Instant> {
         self.deadline().map(|(at, _)| at).into_iter().chain(self.throttle.paused_until(now)).min()
     }
 
-    pub fn check_deadline(&self, now: Instant) -> Result<(), End> {
+    pub fn check_deadline(&self, now: Instant) -> Result<(), CloseCause> {
         match self.deadline() {
-            Some((at, reason)) if at <= now => Err(End::Refused(Refusal::limit(reason))),
+            Some((at, reason)) if at <= now => Err(CloseCause::Refused(Refusal::limit(reason))),
             _ => Ok(()),
         }
     }
@@ -213,36 +215,36 @@ impl Pump {
             .min()
     }
 
-    pub fn adopt(&mut self, state: BackendState) -> Result<(), End> {
+    pub fn adopt(&mut self, state: BackendState) -> Result<(), CloseCause> {
         match state.phase {
             Phase::Serving => {}
             Phase::Draining => self.is_draining = true,
-            Phase::Stopped => return Err(End::Stopping),
+            Phase::Stopped => return Err(CloseCause::Stopping),
         }
-        self.caller.check(&state.rules.controller).map_err(End::Refused)?;
-        for answer in self.exchange.session.adopt(state.rules).map_err(End::Refused)? {
+        self.caller.check(&state.rules.controller).map_err(CloseCause::Refused)?;
+        for answer in self.exchange.session.adopt(state.rules).map_err(CloseCause::Refused)? {
             self.exchange.to_consumer.message(answer.as_bytes());
         }
         Ok(())
     }
 
-    pub async fn close(self, end: End) {
+    pub async fn close(self, end: CloseCause) {
         let Self {
             mut consumer, mut controller, mut exchange, renewals, caller, share, mut throttle, ..
         } = self;
         drop(renewals);
         let refusal = match &end {
-            End::Refused(refusal) => Some(refusal.clone()),
-            End::Evicted(reason) => Some(Refusal::limit(*reason)),
-            End::ControllerLost => {
+            CloseCause::Refused(refusal) => Some(refusal.clone()),
+            CloseCause::Evicted(reason) => Some(Refusal::limit(*reason)),
+            CloseCause::ControllerLost => {
                 Some(Refusal::new(Reason::UpstreamLost, "the connection to the controller was lost"))
             }
-            End::ConsumerLeft | End::Stopping => None,
+            CloseCause::ConsumerLeft | CloseCause::Stopping => None,
         };
         let is_backlog_over_budget = (consumer.backlog() > 0 || !exchange.to_consumer.is_empty())
             && refusal.as_ref().is_some_and(|refusal| refusal.reason == Reason::MaxBuffered);
         refusal.iter().for_each(|refusal| exchange.recorder.refuse(refusal));
-        if matches!(end, End::ConsumerLeft) {
+        if matches!(end, CloseCause::ConsumerLeft) {
             exchange.to_consumer.close(CLOSE_NORMALLY, "");
         } else {
             let Refusal { reason, detail: why } = &refusal
@@ -259,7 +261,7 @@ impl Pump {
         // one that is not reading would keep its backlog in memory, outside the budget.
         try_once(&mut controller, &mut exchange.to_controller).await;
         drop((controller, share));
-        if matches!(end, End::ConsumerLeft | End::Evicted(_)) || is_backlog_over_budget {
+        if matches!(end, CloseCause::ConsumerLeft | CloseCause::Evicted(_)) || is_backlog_over_budget {
             let has_close_frame = try_once(&mut consumer, &mut exchange.to_consumer).await;
             consumer.reset_on_close(!has_close_frame);
             return;
@@ -285,7 +287,12 @@ enum Sent {
     Blocked,
 }
 
-fn send(leg: &mut Tls, cx: &mut Context<'_>, outbox: &mut Outbox, if_broken: End) -> Result<Sent, End> {
+fn send(
+    leg: &mut Tls,
+    cx: &mut Context<'_>,
+    outbox: &mut Outbox,
+    if_broken: CloseCause,
+) -> Result<Sent, CloseCause> {
     match poll_piece(leg, cx, outbox).map_err(|_| if_broken)? {
         Poll::Ready(()) if outbox.is_empty() => Ok(Sent::All),
         Poll::Ready(()) => Ok(Sent::Piece),
@@ -309,9 +316,9 @@ fn receive(
     leg: &mut Tls,
     cx: &mut Context<'_>,
     may_read_much: bool,
-    if_broken: End,
-    mut take: impl FnMut(&[u8]) -> Result<(), End>,
-) -> Result<bool, End> {
+    if_broken: CloseCause,
+    mut take: impl FnMut(&[u8]) -> Result<(), CloseCause>,
+) -> Result<bool, CloseCause> {
     let mut taken = Ok(());
     let polled = leg.poll_receive(cx, may_read_much, |bytes| {
         if taken.is_ok() {

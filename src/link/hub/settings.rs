@@ -1,0 +1,72 @@
+//! Starts and reconfigures a hub, which decides which links may stay.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+
+use super::handshake::Denied;
+use super::{Hub, State};
+use crate::config::{self, Name};
+use crate::keys::Keys;
+use crate::keys::tls::{self, TlsError};
+use crate::net::Host;
+use crate::telemetry::Refusals;
+
+impl Hub {
+    pub fn new(
+        config: Arc<config::Hub>,
+        keys: Arc<Keys>,
+        revoked: Arc<BTreeSet<String>>,
+        refusals: Refusals,
+    ) -> Result<Arc<Self>, TlsError> {
+        let mut state = State { tls: server_config(&config, &keys)?, keys, revoked, sites: BTreeMap::new() };
+        state.set_sites(&config.sites);
+        let (draining, changes) = Default::default();
+        Ok(Arc::new(Self { state: Mutex::new(state), refusals, draining, changes }))
+    }
+
+    /// Closes the links and callers that the new settings forbid, and no others. After an error
+    /// nothing has changed.
+    pub fn reconfigure(
+        &self,
+        config: Arc<config::Hub>,
+        keys: Arc<Keys>,
+        revoked: Arc<BTreeSet<String>>,
+    ) -> Result<(), TlsError> {
+        let tls = server_config(&config, &keys)?;
+        let state = &mut *self.state.lock();
+        (state.tls, state.keys, state.revoked) = (tls, keys, revoked);
+        state.set_sites(&config.sites);
+        for link in state.sites.values().flat_map(|site| &site.links) {
+            if let Err(denied) = state.verify(&link.token) {
+                link.session.close(&denied.to_string());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn server_config(config: &config::Hub, keys: &Arc<Keys>) -> Result<Arc<ServerConfig>, TlsError> {
+    let names: Vec<Host> = config.advertise.iter().map(|address| address.host.clone()).collect();
+    tls::server_config(keys, &names)
+}
+
+impl State {
+    fn set_sites(&mut self, sites: &BTreeMap<Name, BTreeMap<Name, SocketAddr>>) {
+        for (name, site) in self.sites.extract_if(.., |name, _| !sites.contains_key(name)) {
+            site.close(&Denied::UnknownSite(name.to_string()).to_string());
+        }
+        for (name, ports) in sites {
+            let site = self.sites.entry(name.clone()).or_default();
+            for (_, (_, port)) in site.ports.extract_if(.., |target, _| !ports.contains_key(target)) {
+                port.removed.cancel();
+            }
+            for (target, &listen) in ports {
+                site.ports.entry(target.clone()).or_insert_with(|| (listen, Arc::default())).0 = listen;
+            }
+        }
+    }
+}
