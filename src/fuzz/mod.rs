@@ -8,11 +8,13 @@ mod formats;
 mod relation_data;
 mod session;
 mod streams;
+mod tls;
 
 pub use formats::{address, macaroon, offer_url};
 pub use relation_data::rewrite;
 pub use session::envelope;
 pub use streams::{frames, link, proxy_header};
+pub use tls::tls_records;
 
 #[cfg(test)]
 mod tests {
@@ -33,6 +35,7 @@ mod tests {
             ("offer_url", offer_url),
             ("proxy_header", proxy_header),
             ("rewrite", rewrite),
+            ("tls_records", tls_records),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
         assert_eq!(seeds.read_dir().unwrap().count(), targets.len());

@@ -18,3 +18,5 @@ pub use listener::{bind, close};
 pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};
 pub use tls::Tls;
+#[cfg(any(test, fuzzing))]
+pub use tls::records;

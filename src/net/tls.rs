@@ -1,6 +1,6 @@
 //! A TLS stream that holds no buffer while idle. tokio-rustls keeps 4 to 32 KiB for each connection.
 
-mod records;
+pub mod records;
 #[cfg(test)]
 mod tests;
 
@@ -25,8 +25,18 @@ const SMALL_READ: usize = 16 << 10;
 const LARGEST_WRITE: usize = 64 << 10;
 
 thread_local! {
-    /// One buffer for each thread costs connections nothing.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; records::MAX_UNFINISHED + LARGE_READ]);
+    /// Read buffers, which cost connections nothing: one for each thread, and another for each level of
+    /// TLS inside TLS.
+    static SCRATCH: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// `work` may itself read from a [`Tls`], so the thread's list is not borrowed while it runs.
+fn with_scratch<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
+    let spare = SCRATCH.with_borrow_mut(Vec::pop);
+    let mut scratch = spare.unwrap_or_else(|| vec![0; records::MAX_UNFINISHED + LARGE_READ]);
+    let outcome = work(&mut scratch);
+    SCRATCH.with_borrow_mut(|spare| spare.push(scratch));
+    outcome
 }
 
 pub struct Tls {
@@ -100,7 +110,7 @@ impl Tls {
         Poll::Ready(Ok(()))
     }
 
-    /// Takes all of `plaintext` whatever it returns, and is ready once everything so far has been sent.
+    /// Takes all of `plaintext` whatever it returns, and is ready once everything so far has been flushed.
     pub fn poll_send(&mut self, cx: &mut Context<'_>, plaintext: &[u8]) -> Poll<io::Result<()>> {
         if !plaintext.is_empty() {
             self.records.encrypt(plaintext)?;
@@ -112,7 +122,7 @@ impl Tls {
             }
         }
         (self.records.output, self.sent) = (Vec::new(), 0);
-        Poll::Ready(Ok(()))
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     /// Sends `last_bytes` and close_notify, then waits for the peer's FIN: closing with unread input would reset
@@ -142,7 +152,7 @@ impl Tls {
         if self.records.has_peer_closed() {
             return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
         }
-        SCRATCH.with_borrow_mut(|scratch| {
+        with_scratch(|scratch| {
             let room = self.records.unfinished_len();
             let mut buffer = ReadBuf::new(&mut scratch[room..room + most]);
             ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
@@ -187,8 +197,7 @@ impl AsyncWrite for Tls {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_send(cx, &[]))?;
-        Pin::new(&mut self.stream).poll_flush(cx)
+        self.poll_send(cx, &[])
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -168,3 +168,26 @@ fn a_damaged_handshake_never_panics_or_yields_data() {
         assert!(failures > 100);
     }
 }
+
+#[tokio::test]
+async fn tls_runs_inside_tls() {
+    let (server, client) = configs(&TLS13, None);
+    let (near, far) = pair((server.clone(), client.clone()), true, 4099).await;
+    let inner =
+        tokio::try_join!(Tls::accept(server, stream(near)), Tls::connect(client, name(), stream(far)));
+    let (mut near, mut far) = inner.unwrap();
+    let data: Vec<u8> = (0..200_000_u32).map(|n| (n % 251) as u8).collect();
+    pass(&data, &mut near, &mut far).await;
+    pass(&data, &mut far, &mut near).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_sent_does_not_stay_in_the_inner_streams_buffer() {
+    let ((server, client), (near, far)) = (configs(&TLS13, None), duplex(1 << 16));
+    let near = stream(tokio::io::BufWriter::new(near));
+    let (mut near, mut far) =
+        tokio::try_join!(Tls::accept(server, near), Tls::connect(client, name(), stream(far))).unwrap();
+    poll_fn(|cx| near.poll_send(cx, b"x")).await.unwrap();
+    let read = tokio::time::timeout(std::time::Duration::from_secs(1), far.read_u8()).await;
+    assert_eq!(read.unwrap().unwrap(), b'x');
+}
