@@ -36,10 +36,6 @@ impl ControllerPort {
         Arc::new(Self { label, tls, backends, by_host, limits, proxy })
     }
 
-    pub fn label(&self) -> &str {
-        &self.label
-    }
-
     /// What can be refused before spending a handshake, or a slot, on the caller.
     pub fn screen(&self, source: IpAddr) -> Result<(), Refusal> {
         if !self.backends.iter().any(|backend| backend.rules().controller.allows_source(source)) {

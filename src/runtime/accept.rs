@@ -2,13 +2,15 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::Running;
-use super::generation::{AcceptTarget, Generation};
+use super::generation::Generation;
+use super::plan::AcceptTarget;
+use super::sockets::OnAccept;
 use crate::config::Name;
 use crate::controller::Caller;
 use crate::link::{Arrival, HubDrain};
@@ -17,32 +19,31 @@ use crate::status;
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
-/// Where links hand their callers. The first links start before there is a gateway to take any.
-#[derive(Clone, Default)]
-pub struct FromLinks(Arc<OnceLock<Weak<Running>>>);
-
-impl FromLinks {
-    pub fn deliver_to(&self, running: &Arc<Running>) {
-        self.0.get_or_init(|| Arc::downgrade(running));
-    }
-
-    pub fn deliverer(&self) -> Arc<dyn Fn(Arrival) + Send + Sync> {
-        let this = self.clone();
-        Arc::new(move |arrival| {
-            if let Some(running) = this.0.get().and_then(Weak::upgrade) {
-                running.accept_from_link(arrival);
+pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
+    let running = Arc::downgrade(running);
+    Arc::new(move |configured, accepted| {
+        let Some(running) = running.upgrade() else { return };
+        match accepted {
+            Ok((socket, peer)) => running.accept_from_socket(configured, socket, peer),
+            Err(error) => {
+                let (at, detail) = (configured.to_string(), format!("cannot accept a connection: {error}"));
+                running.process.proxy.refusals.record(&at, Reason::AcceptFailed, None, &detail);
+                running.connections.evict_one();
             }
-        })
-    }
+        }
+    })
+}
+
+pub fn from_links(running: Weak<Running>) -> Arc<dyn Fn(Arrival) + Send + Sync> {
+    Arc::new(move |arrival| {
+        if let Some(running) = running.upgrade() {
+            running.accept_from_link(arrival);
+        }
+    })
 }
 
 impl Running {
-    pub(super) fn accept_from_socket(
-        self: Arc<Self>,
-        configured: SocketAddr,
-        socket: TcpStream,
-        peer: SocketAddr,
-    ) {
+    fn accept_from_socket(self: Arc<Self>, configured: SocketAddr, socket: TcpStream, peer: SocketAddr) {
         let generation = self.current();
         let Some(listener) = generation.listeners.get(&configured) else { return };
         if listener.proxy_protocol_from.contains(peer.ip()) {
@@ -130,7 +131,8 @@ impl Running {
                 let serve = status::serve(stream, peer, self.clone());
                 tokio::spawn(holding(permit, serve));
             }
-            AcceptTarget::Controllers(port) => {
+            AcceptTarget::Controllers { index, .. } => {
+                let port = generation.ports[index].clone();
                 port.screen(peer.ip())?;
                 let (link, hub) = link.unzip();
                 let caller = Caller { peer, link, accepted: Instant::now(), slot: open_slot()? };
@@ -140,20 +142,24 @@ impl Running {
                     hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
                 });
             }
-            AcceptTarget::Service(config, service) => {
-                // One that the service will refuse must not take another's place first.
+            AcceptTarget::Service(name) => {
+                let (config, service) =
+                    (&generation.config.services[&name], generation.services[&name].clone());
+                // One that the service will refuse must not evict another first.
                 let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
                 slot.iter_mut().for_each(|slot| slot.trust());
                 self.forwards.spawn(holding(slot, async move { service.serve(stream, peer).await }));
             }
-            AcceptTarget::SitePort { hub, site, name } => {
+            AcceptTarget::SitePort { site, name } => {
+                let Some(hub) = generation.hub.clone() else { return Ok(()) };
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
                 let mut slot = open_slot()?;
                 slot.trust();
                 self.forwards
                     .spawn(holding(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }));
             }
-            AcceptTarget::Hub(hub) => {
+            AcceptTarget::Hub => {
+                let Some(hub) = generation.hub.clone() else { return Ok(()) };
                 self.process.proxy.count_handshake(peer.ip(), &limits)?;
                 let mut slot = open_slot()?;
                 let evicted = slot.evicted();

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::generation::{AcceptTarget, Generation};
+use super::generation::Generation;
+use super::plan::AcceptTarget;
 use super::{Gateway, Running};
 use crate::controller::Phase;
 
@@ -73,7 +74,10 @@ impl Running {
     /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
     async fn close_site_ports(&self, generation: &Generation) {
         let close = generation.listeners.iter().map(async |(&configured, listener)| {
-            let AcceptTarget::SitePort { hub, site, name } = &listener.target else { return };
+            let (AcceptTarget::SitePort { site, name }, Some(hub)) = (&listener.target, &generation.hub)
+            else {
+                return;
+            };
             if hub.relays_ended(site, name).await {
                 sleep(LAST_DISCHARGES).await;
             }

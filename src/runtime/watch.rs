@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Gateway, blocking};
+use super::gateway::{Gateway, blocking};
 use crate::config::Config;
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -36,7 +36,7 @@ impl Gateway {
             let error = self.0.reloads.lock().error.clone();
             if is_changed || applied.is_none() || error.is_some() && Instant::now() >= next_retry {
                 (applied, next_retry) = (Some(seen.clone()), Instant::now() + RETRY);
-                let outcome = self.0.apply().await;
+                let outcome = self.apply().await;
                 if is_changed || outcome.as_ref().err().map(ToString::to_string) != error {
                     self.0.record_reload(&outcome);
                 }

@@ -15,28 +15,30 @@ use crate::keys::tls::{self, TlsError};
 use crate::net::Host;
 use crate::telemetry::Refusals;
 
+type Revoked = Arc<BTreeSet<String>>;
+
 impl Hub {
-    pub fn new(
-        config: Arc<config::Hub>,
-        keys: Arc<Keys>,
-        revoked: Arc<BTreeSet<String>>,
-        refusals: Refusals,
-    ) -> Result<Arc<Self>, TlsError> {
-        let mut state = State { tls: server_config(&config, &keys)?, keys, revoked, sites: BTreeMap::new() };
-        state.set_sites(&config.sites);
-        let (draining, changes) = Default::default();
-        Ok(Arc::new(Self { state: Mutex::new(state), refusals, draining, changes }))
+    pub fn server_config(config: &config::Hub, keys: &Arc<Keys>) -> Result<Arc<ServerConfig>, TlsError> {
+        let names: Vec<Host> = config.advertise.iter().map(|address| address.host.clone()).collect();
+        tls::server_config(keys, &names)
     }
 
-    /// Closes the links and callers that the new settings forbid, and no others. After an error
-    /// nothing has changed.
-    pub fn reconfigure(
-        &self,
-        config: Arc<config::Hub>,
+    /// `tls` is the [`Hub::server_config`] of `config` and `keys`.
+    pub fn start(
+        config: &config::Hub,
+        tls: Arc<ServerConfig>,
         keys: Arc<Keys>,
-        revoked: Arc<BTreeSet<String>>,
-    ) -> Result<(), TlsError> {
-        let tls = server_config(&config, &keys)?;
+        revoked: Revoked,
+        refusals: Refusals,
+    ) -> Arc<Self> {
+        let mut state = State { tls, keys, revoked, sites: BTreeMap::new() };
+        state.set_sites(&config.sites);
+        let (draining, changes) = Default::default();
+        Arc::new(Self { state: Mutex::new(state), refusals, draining, changes })
+    }
+
+    /// Closes the links and callers that the new settings forbid, and no others.
+    pub fn apply(&self, config: &config::Hub, tls: Arc<ServerConfig>, keys: Arc<Keys>, revoked: Revoked) {
         let state = &mut *self.state.lock();
         (state.tls, state.keys, state.revoked) = (tls, keys, revoked);
         state.set_sites(&config.sites);
@@ -45,13 +47,29 @@ impl Hub {
                 link.session.close(&denied.to_string());
             }
         }
-        Ok(())
     }
 }
 
-fn server_config(config: &config::Hub, keys: &Arc<Keys>) -> Result<Arc<ServerConfig>, TlsError> {
-    let names: Vec<Host> = config.advertise.iter().map(|address| address.host.clone()).collect();
-    tls::server_config(keys, &names)
+/// Both steps at once, for tests that have no reload to plan.
+#[cfg(test)]
+impl Hub {
+    pub fn new(
+        config: Arc<config::Hub>,
+        keys: Arc<Keys>,
+        revoked: Revoked,
+        refusals: Refusals,
+    ) -> Result<Arc<Self>, TlsError> {
+        Self::server_config(&config, &keys).map(|tls| Self::start(&config, tls, keys, revoked, refusals))
+    }
+
+    pub fn reconfigure(
+        &self,
+        config: Arc<config::Hub>,
+        keys: Arc<Keys>,
+        revoked: Revoked,
+    ) -> Result<(), TlsError> {
+        Self::server_config(&config, &keys).map(|tls| self.apply(&config, tls, keys, revoked))
+    }
 }
 
 impl State {

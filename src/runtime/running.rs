@@ -1,0 +1,37 @@
+//! The state that the listeners, reloads, the drain and the admin routes share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+use super::generation::{Generation, ProcessState};
+use super::sockets::Sockets;
+use crate::net::SlotTable;
+use crate::status::ReloadStatus;
+
+pub struct Running {
+    pub path: PathBuf,
+    pub started: SystemTime,
+    pub process: ProcessState,
+    pub current: RwLock<Arc<Generation>>,
+    pub sockets: Sockets,
+    /// Held for the whole of a reload or a drain.
+    pub changing: Arc<tokio::sync::Mutex<()>>,
+    pub reloads: Mutex<ReloadStatus>,
+    pub is_draining: AtomicBool,
+    pub connections: SlotTable,
+    pub admin_slots: Arc<Semaphore>,
+    /// Connections to services and to a hub's ports.
+    pub forwards: TaskTracker,
+}
+
+impl Running {
+    pub fn current(&self) -> Arc<Generation> {
+        self.current.read().clone()
+    }
+}
