@@ -2,18 +2,16 @@
 
 use std::net::SocketAddr;
 
-use tokio::time::Instant;
-
 use crate::config::{self, Name};
 use crate::net::Slot;
-use crate::telemetry::{Reason, Refusal};
+use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 
 /// One connection, however it arrived.
 pub struct Caller {
     pub peer: SocketAddr,
     /// The link that carries it, if any.
     pub link: Option<Name>,
-    pub accepted: Instant,
+    pub trace: ConnectionSpan,
     pub slot: Slot,
 }
 

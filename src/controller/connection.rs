@@ -8,6 +8,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
 
 use super::relay::Relay;
 use super::routes::HttpConnection;
@@ -31,7 +32,7 @@ impl ControllerPort {
         };
         match outcome {
             // A task of its own, so that the handshake's much larger state is freed.
-            Ok(Some(relay)) => drop(self.proxy.relays.spawn(relay.run())),
+            Ok(Some(relay)) => drop(self.proxy.relays.spawn(relay.run().in_current_span())),
             Ok(None) => {}
             Err(refusal) => self.refuse(&refusal, source),
         }
@@ -42,7 +43,7 @@ impl ControllerPort {
         stream: Stream,
         caller: Caller,
     ) -> Result<Option<Box<Relay>>, Refusal> {
-        let (source, deadline) = (caller.peer.ip(), caller.accepted + self.limits.handshake_timeout);
+        let (source, deadline) = (caller.peer.ip(), caller.trace.accepted + self.limits.handshake_timeout);
         let tls = match timeout_at(deadline, Tls::accept(self.tls.clone(), stream)).await {
             Ok(Ok(tls)) => tls,
             Ok(Err(error)) => return explain_failed_handshake(&error).map_or(Ok(None), Err),

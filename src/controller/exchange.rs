@@ -11,6 +11,7 @@ use crate::telemetry::{Reason, Refusal};
 const LARGE: usize = 256 << 10;
 
 /// Why a relay ends.
+#[derive(Debug)]
 pub enum CloseCause {
     ConsumerLeft,
     ControllerLost,

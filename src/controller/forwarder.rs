@@ -210,7 +210,7 @@ impl Forwarder {
         login
             .into_iter()
             .chain(grant)
-            .map(|(limit, reason)| (self.caller.accepted + limit, reason))
+            .map(|(limit, reason)| (self.caller.trace.accepted + limit, reason))
             .chain(stall)
             .min()
     }

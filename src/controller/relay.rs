@@ -67,6 +67,7 @@ impl Relay {
                 break end;
             }
         };
+        tracing::debug!(cause = ?end, "closing the relay");
         let exchange = &self.forwarder.exchange;
         if matches!(end, CloseCause::ControllerLost)
             || exchange.session.awaits_login_reply()

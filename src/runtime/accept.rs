@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::Running;
 use super::generation::Generation;
@@ -16,7 +17,7 @@ use crate::controller::Caller;
 use crate::link::{Arrival, HubDrain};
 use crate::net::{Stream, proxy_header};
 use crate::status;
-use crate::telemetry::{Reason, Refusal};
+use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
 
 pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
@@ -121,6 +122,7 @@ impl Running {
         peer: SocketAddr,
         link: Option<(Name, HubDrain)>,
     ) -> Result<(), Refusal> {
+        let trace = ConnectionSpan::open(target.role(), peer, link.as_ref().map(|(link, _)| &**link));
         let limits = generation.config.limits;
         let open_slot = || self.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
         match target {
@@ -129,18 +131,20 @@ impl Running {
                 let permit = permit
                     .map_err(|_| Refusal::new(Reason::AdminBusy, "too many admin connections at once"))?;
                 let serve = status::serve(stream, peer, self.clone());
-                tokio::spawn(holding(permit, serve));
+                tokio::spawn(trace.run(permit, serve));
             }
             AcceptTarget::Controllers { index, .. } => {
                 let port = generation.ports[index].clone();
                 port.screen(peer.ip())?;
                 let (link, hub) = link.unzip();
-                let caller = Caller { peer, link, accepted: Instant::now(), slot: open_slot()? };
-                self.process.proxy.requests.spawn(async move {
+                // The caller owns `trace`, because a relay outlives this task.
+                let (span, caller) = (trace.span.clone(), Caller { peer, link, slot: open_slot()?, trace });
+                let serve = async move {
                     port.serve(stream, caller).await;
                     // Whatever still holds the stream is a relay, which could be given a challenge.
                     hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
-                });
+                };
+                self.process.proxy.requests.spawn(serve.instrument(span));
             }
             AcceptTarget::Service(name) => {
                 let (config, service) =
@@ -148,27 +152,28 @@ impl Running {
                 // One that the service will refuse must not evict another first.
                 let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
                 slot.iter_mut().for_each(|slot| slot.trust());
-                self.forwards.spawn(holding(slot, async move { service.serve(stream, peer).await }));
+                self.forwards.spawn(trace.run(slot, async move { service.serve(stream, peer).await }));
             }
             AcceptTarget::SitePort { site, name } => {
                 let Some(hub) = generation.hub.clone() else { return Ok(()) };
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
                 let mut slot = open_slot()?;
                 slot.trust();
-                self.forwards
-                    .spawn(holding(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }));
+                self.forwards.spawn(
+                    trace.run(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }),
+                );
             }
             AcceptTarget::Hub => {
                 let Some(hub) = generation.hub.clone() else { return Ok(()) };
                 self.process.proxy.count_handshake(peer.ip(), &limits)?;
                 let mut slot = open_slot()?;
                 let evicted = slot.evicted();
-                tokio::spawn(async move {
+                tokio::spawn(trace.run((), async move {
                     tokio::select! {
                         () = hub.serve_link(stream, peer, limits.handshake_timeout, || slot.trust()) => {}
                         _ = evicted => {}
                     }
-                });
+                }));
             }
         }
         Ok(())
@@ -182,8 +187,4 @@ impl Running {
             &refusal.detail,
         );
     }
-}
-
-async fn holding(_place: impl Send, work: impl Future<Output = ()>) {
-    work.await;
 }
