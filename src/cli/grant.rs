@@ -5,7 +5,6 @@ mod access;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use serde_json::json;
@@ -17,8 +16,8 @@ use super::{ConfigFile, Usage};
 use crate::config::{Auth, Config, Controller};
 use crate::controller::upstream::{self, Eligibility, Resolver};
 use crate::files;
+use crate::inspect::Advertised;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
-use crate::inspect::{Advertised, Rules, SharedRules};
 use crate::juju::canonical_user;
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::offer_url::OfferUrl;
@@ -98,9 +97,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut result = Json::parse(details.get())?;
     let grant = match keys {
         Some(keys) => {
-            let shared = SharedRules::new(&config, Arc::new(keys), Default::default());
             let terms = Terms { label: args.label.clone(), endpoints: args.endpoints.clone() };
-            grant_consume_details(result.fields()?, &Rules::new(controller.clone().into(), shared), terms)?
+            grant_consume_details(result.fields()?, controller, &keys, terms)?
         }
         None => {
             let addresses = direct_addresses(&args, &config, controller).await?;

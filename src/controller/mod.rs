@@ -6,6 +6,7 @@ mod budget;
 mod caller;
 mod connection;
 mod exchange;
+pub mod findings;
 mod forwarder;
 mod large;
 mod migration;

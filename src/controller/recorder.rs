@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use super::findings;
 use super::traffic::ConsumerActivity;
 use super::{Backend, Rate};
 use crate::clock::unix_seconds;
+use crate::inspect::workload::FindingObserver;
 use crate::inspect::{Credential, Event, Observer, RenewalCache, RenewalOutcome};
 use crate::keys::Grant;
 use crate::telemetry::Refusal;
@@ -18,6 +20,7 @@ pub struct ConnectionRecorder {
     source: IpAddr,
     activities: Vec<Arc<ConsumerActivity>>,
     last_activity: u64,
+    findings: findings::Writer,
     pub met_wrong_controller: bool,
 }
 
@@ -25,7 +28,8 @@ impl ConnectionRecorder {
     pub fn open(backend: Arc<Backend>, source: IpAddr) -> Self {
         backend.traffic.connections_total.fetch_add(1, Relaxed);
         let last_activity = unix_seconds(SystemTime::now());
-        Self { backend, source, activities: Vec::new(), last_activity, met_wrong_controller: false }
+        let findings = backend.proxy.findings.writer(backend.name.clone(), source);
+        Self { backend, source, findings, activities: Vec::new(), last_activity, met_wrong_controller: false }
     }
 
     pub fn count_call(&self) {
@@ -102,6 +106,10 @@ impl Observer for ConnectionRecorder {
                 self.backend.traffic.note_redirect(model, target, self.source)
             }
         }
+    }
+
+    fn findings(&mut self) -> &mut dyn FindingObserver {
+        &mut self.findings
     }
 
     fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::{budget, large};
+use super::{budget, findings, large};
 use crate::config::Limits;
 use crate::net::RateLimiter;
 use crate::telemetry::{Reason, Refusal, Refusals};
@@ -15,6 +15,7 @@ use crate::telemetry::{Reason, Refusal, Refusals};
 #[derive(Default)]
 pub struct ProxyShared {
     pub refusals: Refusals,
+    pub findings: findings::Store,
     pub relays: TaskTracker,
     /// Connections that are not relays. Even one that has said nothing yet may be asking for a discharge.
     pub requests: TaskTracker,

@@ -6,7 +6,8 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use crate::config::{self, Rewrite};
-use crate::inspect::workload::{self, Context, Findings};
+use crate::controller::findings::Store;
+use crate::inspect::workload::{self, EventContext, FindingObserver};
 use crate::juju::json::{Json, Malformed};
 
 const SERVICE: &str = "gateway.example.com";
@@ -29,11 +30,11 @@ egress = ["10.1.0.7/32", "source"]
 static IN_FORCE: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(RULES));
 static DRY: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(&format!("{RULES}dry_run = true")));
 
-type Direction = fn(&mut Json<'_>, &Context<'_>) -> Result<bool, Malformed>;
+type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, Malformed>;
 
 pub fn rewrite(input: &[u8]) {
     let Ok(text) = str::from_utf8(input) else { return };
-    let findings = Findings::default();
+    let findings = Store::default();
     let event = json!({"application-settings": {"endpoints": text, "other": text}}).to_string();
     let new: Value =
         serde_json::from_str(&pass(workload::towards_consumer, &event, &IN_FORCE, &findings).unwrap())
@@ -46,7 +47,7 @@ pub fn rewrite(input: &[u8]) {
         pass(direction, text, &IN_FORCE, &findings);
         for rules in [&DRY[..], &[]] {
             if let Ok(mut json) = Json::parse(text) {
-                assert_eq!(direction(&mut json, &context(rules, &findings)), Ok(false));
+                assert_eq!(inspect(direction, &mut json, rules, &findings), Ok(false));
             }
         }
     }
@@ -67,16 +68,21 @@ fn parse(text: &str) -> Vec<Rewrite> {
     config::parse(text, "fuzz.toml".as_ref()).unwrap_or_else(|error| panic!("{error}")).rewrites
 }
 
-fn context<'a>(rules: &'a [Rewrite], findings: &'a Findings) -> Context<'a> {
-    static CONTROLLER: LazyLock<config::Name> = LazyLock::new(|| "prod".into());
+fn inspect(
+    direction: Direction,
+    json: &mut Json<'_>,
+    rules: &[Rewrite],
+    findings: &Store,
+) -> Result<bool, Malformed> {
     let (offer, source) = (IN_FORCE[0].offer, [198, 51, 100, 7].into());
-    Context { controller: &CONTROLLER, offer, source, rules, findings, now: SystemTime::UNIX_EPOCH }
+    let context = EventContext { offer, source, rules, now: SystemTime::UNIX_EPOCH };
+    direction(json, &context, &mut findings.writer("prod".into(), source))
 }
 
 /// What would be passed on, which must be JSON.
-fn pass(direction: Direction, event: &str, rules: &[Rewrite], findings: &Findings) -> Option<String> {
+fn pass(direction: Direction, event: &str, rules: &[Rewrite], findings: &Store) -> Option<String> {
     let mut json = Json::parse(event).ok()?;
-    let is_changed = direction(&mut json, &context(rules, findings)).ok()?;
+    let is_changed = inspect(direction, &mut json, rules, findings).ok()?;
     let passed = if is_changed { json.to_string() } else { event.to_owned() };
     serde_json::from_str::<serde::de::IgnoredAny>(&passed).unwrap();
     Some(passed)

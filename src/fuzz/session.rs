@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use super::relation_data::RULES;
 use crate::config;
-use crate::inspect::workload::Findings;
+use crate::controller::findings;
+use crate::inspect::workload::FindingObserver;
 use crate::inspect::{Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Verdict};
 use crate::juju::envelope::reply_id;
 use crate::keys::{Grant, Keys};
@@ -45,7 +46,7 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
             {RULES}"#
         );
         let config = config::parse(&text, "fuzz.toml".as_ref()).unwrap();
-        let shared = SharedRules::new(&config, keys.clone(), Findings::default());
+        let shared = SharedRules::new(&config, keys.clone());
         Arc::new(Rules::new(config.controllers["prod"].clone(), shared))
     };
     let grant = Grant {
@@ -64,7 +65,7 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
 
 /// Stands for the log.
 #[derive(Default)]
-struct Log(RenewalCache);
+struct Log(RenewalCache, findings::Writer);
 
 impl Observer for Log {
     fn observe(&mut self, event: Event<'_>) {
@@ -75,6 +76,10 @@ impl Observer for Log {
 
     fn may_try_login(&mut self) -> bool {
         true
+    }
+
+    fn findings(&mut self) -> &mut dyn FindingObserver {
+        &mut self.1
     }
 
     fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {

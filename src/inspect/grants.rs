@@ -87,8 +87,8 @@ impl Credential {
             Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
             Self::Ungranted { .. } => {}
         }
-        self.user().map_or(Ok(()), |user| rules.check_user(user))?;
-        self.offer().map_or(Ok(()), |offer| rules.check_offer(offer))
+        self.user().map_or(Ok(()), |user| rules.controller.check_user(user))?;
+        self.offer().map_or(Ok(()), |offer| rules.controller.check_offer(offer))
     }
 }
 

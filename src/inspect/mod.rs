@@ -46,6 +46,8 @@ pub trait Observer {
     /// Counts a user's login as failed until [`Event::LoginAccepted`], and says whether it may be tried.
     fn may_try_login(&mut self) -> bool;
 
+    fn findings(&mut self) -> &mut dyn workload::FindingObserver;
+
     /// Lends the cache that this controller's connections share.
     fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache));
 }

@@ -1,11 +1,11 @@
 //! Offers as users see them: only the allowed ones, without subnets, and with a grant to consume them.
 
 use super::{Advertised, Rules};
-use crate::config::Auth;
+use crate::config::{Auth, Controller};
 use crate::juju::json::{Json, Malformed, Object};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
-use crate::keys::{Grant, new_id};
+use crate::keys::{Grant, Keys, new_id};
 use crate::telemetry::{Reason, Refusal};
 
 /// What the operator may add to a grant.
@@ -18,28 +18,28 @@ pub struct Terms {
 /// Turns one `GetConsumeDetails` result into what a consumer gets, and returns the grant put into it.
 pub fn grant_consume_details(
     result: &mut Object<'_>,
-    rules: &Rules,
+    controller: &Controller,
+    keys: &Keys,
     terms: Terms,
 ) -> Result<Option<Grant>, Refusal> {
-    point_consume_details(result, rules.controller.uuid, &rules.advertised)?;
+    point_consume_details(result, controller.uuid, &Advertised::of(controller, keys))?;
     let details = result.fields("offer")?.ok_or(Malformed::Expected("an offer"))?;
     let offer = uuid_of(details)?;
     let model =
         ModelUuid::from_tag(&details.text("source-model-tag")?).ok_or(Malformed::Expected("a model tag"))?;
-    rules.check_offer(offer)?;
+    controller.check_offer(offer)?;
 
     let macaroon = result.field("macaroon")?.ok_or(Malformed::Expected("a macaroon"))?;
     // A superuser may ask on another's behalf, so the macaroon names the grantee and the login does not.
     let user =
         Macaroon::read(macaroon)?.declared("username").and_then(|user| String::from_utf8(user.to_vec()).ok());
     let user = user.ok_or(Malformed::Expected("a macaroon that declares a username"))?;
-    rules.check_user(&user)?;
-    if rules.controller.auth == Auth::Off {
+    controller.check_user(&user)?;
+    if controller.auth == Auth::Off {
         return Ok(None);
     }
     let Terms { label, endpoints } = terms;
     let grant = Grant { id: new_id(), model, offer, user, label, endpoints, admitted: false };
-    let keys = &rules.shared.keys;
     let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
     Ok(macaroon::declare(macaroon, keys.caveat_key(), &token)?.then_some(grant))
 }
@@ -63,7 +63,7 @@ pub fn point_consume_details(
 
 /// Prepares one offer's details for showing, or says why they must not be shown.
 pub(super) fn show(details: &mut Object<'_>, rules: &Rules) -> Result<(), Refusal> {
-    rules.check_offer(uuid_of(details)?)?;
+    rules.controller.check_offer(uuid_of(details)?)?;
     Ok(drop_subnets(details)?)
 }
 

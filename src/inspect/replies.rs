@@ -114,7 +114,9 @@ impl Session {
     ) -> Result<bool, Refusal> {
         match (call.method.reply, call.watched_offer) {
             (Reply::NextEvent, Some(offer)) => match response.field("changes")? {
-                Some(event) => Ok(workload::towards_consumer(event, &self.workload(offer, now))?),
+                Some(event) => {
+                    Ok(workload::towards_consumer(event, &self.workload(offer, now), observer.findings())?)
+                }
                 None => Ok(false),
             },
             (Reply::ControllerInfo, _) => {
@@ -166,7 +168,12 @@ impl Session {
             }
         } else if kind == Reply::OfferResults {
             offers::show(result.fields("result")?.ok_or(Malformed::Expected("an offer"))?, &self.rules)?;
-        } else if let Some(grant) = offers::grant_consume_details(result, &self.rules, Terms::default())? {
+        } else if let Some(grant) = offers::grant_consume_details(
+            result,
+            &self.rules.controller,
+            &self.rules.shared.keys,
+            Terms::default(),
+        )? {
             observer.observe(Event::Issued(&grant));
         }
         Ok(())
@@ -195,9 +202,11 @@ impl Session {
             (Reply::FirstEvent, Some(offer)) => {
                 self.watched_offers.insert(result.text("watcher-id")?.into_owned(), offer);
                 let Some(event) = result.field("changes")? else { return Ok(false) };
-                workload::towards_consumer(event, &self.workload(offer, now))
+                workload::towards_consumer(event, &self.workload(offer, now), observer.findings())
             }
-            (Reply::SecretContent, Some(offer)) => workload::secret_backend(json, &self.workload(offer, now)),
+            (Reply::SecretContent, Some(offer)) => {
+                workload::secret_backend(json, &self.workload(offer, now), observer.findings())
+            }
             _ => Ok(false),
         }
     }

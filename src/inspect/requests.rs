@@ -91,7 +91,7 @@ impl Session {
                         return Ok(Verdict::Answer(refusal.reply_to_call(id, method, items.len())));
                     }
                 };
-                let is_changed = self.rewrite(items, kind, &call.credentials, now)?;
+                let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
                 rewritten = is_changed.then(|| format!("{json}\n"));
                 if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
@@ -155,13 +155,16 @@ impl Session {
         kind: Item,
         credentials: &[Arc<Credential>],
         now: SystemTime,
+        observer: &mut dyn Observer,
     ) -> Result<bool, Malformed> {
         let mut is_changed = false;
         for (item, credential) in items.iter_mut().zip(credentials) {
             is_changed |= match (kind, credential.offer()) {
-                (Item::Settings, Some(offer)) => workload::towards_offerer(item, &self.workload(offer, now))?,
+                (Item::Settings, Some(offer)) => {
+                    workload::towards_offerer(item, &self.workload(offer, now), observer.findings())?
+                }
                 (Item::Networks, Some(offer)) => {
-                    workload::ingress_networks(item, &self.workload(offer, now))?
+                    workload::ingress_networks(item, &self.workload(offer, now), observer.findings())?
                 }
                 _ => false,
             };

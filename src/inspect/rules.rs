@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::workload::Findings;
 use crate::config::{self, Config, Limits, Rewrite};
 use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
 use crate::keys::Keys;
@@ -22,7 +21,6 @@ pub struct SharedRules {
     pub keys: Arc<Keys>,
     pub revoked_ids: Arc<BTreeSet<String>>,
     pub limits: Limits,
-    pub findings: Findings,
     rewrites: BTreeMap<OfferUuid, Vec<Rewrite>>,
     /// Where a migrated model may send its consumers.
     pub controllers: BTreeMap<ControllerUuid, Arc<config::Controller>>,
@@ -43,14 +41,14 @@ impl Advertised {
 }
 
 impl SharedRules {
-    pub fn new(config: &Config, keys: Arc<Keys>, findings: Findings) -> Arc<Self> {
+    pub fn new(config: &Config, keys: Arc<Keys>) -> Arc<Self> {
         let mut rewrites = BTreeMap::<_, Vec<_>>::new();
         for rewrite in &config.rewrites {
             rewrites.entry(rewrite.offer).or_default().push(rewrite.clone());
         }
         let controllers = config.controllers.values().map(|c| (c.uuid, c.clone())).collect();
         let (revoked_ids, limits) = (config.revoked_ids.clone(), config.limits);
-        Arc::new(Self { keys, revoked_ids, limits, findings, rewrites, controllers })
+        Arc::new(Self { keys, revoked_ids, limits, rewrites, controllers })
     }
 
     pub fn rewrites_of(&self, offer: OfferUuid) -> &[Rewrite] {
@@ -62,9 +60,11 @@ impl Rules {
     pub fn new(controller: Arc<config::Controller>, shared: Arc<SharedRules>) -> Self {
         Self { advertised: Advertised::of(&controller, &shared.keys), controller, shared }
     }
+}
 
-    pub fn check_user(&self, user: &str) -> Result<(), Refusal> {
-        let revoked = &self.controller.revoked_users;
+impl config::Controller {
+    pub(super) fn check_user(&self, user: &str) -> Result<(), Refusal> {
+        let revoked = &self.revoked_users;
         if !revoked.is_empty() && revoked.contains(&canonical_user(user)) {
             let user = excerpt(user, 80);
             return Err(Refusal::new(Reason::RevokedUser, format!("user {user} is revoked at this gateway")));
@@ -72,8 +72,8 @@ impl Rules {
         Ok(())
     }
 
-    pub fn check_offer(&self, offer: OfferUuid) -> Result<(), Refusal> {
-        if !self.controller.allows_offer(offer) {
+    pub(super) fn check_offer(&self, offer: OfferUuid) -> Result<(), Refusal> {
+        if !self.allows_offer(offer) {
             let detail = format!("offer {offer} is not in this gateway's allow_offers");
             return Err(Refusal::new(Reason::OfferNotAllowed, detail));
         }

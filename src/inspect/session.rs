@@ -46,8 +46,6 @@ pub struct Session {
     /// Tells this connection from all others.
     pub(super) id: u64,
     pub(super) login: Login,
-    /// Keeps what was found on this connection listed while it lasts.
-    findings: workload::Findings,
     pub(super) in_flight: Calls,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) credentials: Vec<Arc<Credential>>,
@@ -61,7 +59,6 @@ pub struct Session {
 impl Session {
     pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr) -> Self {
         Self {
-            findings: rules.shared.findings.for_connection(),
             rules,
             path,
             source,
@@ -149,13 +146,11 @@ impl Session {
         waiting.into_iter().map(|id| envelope::success(id, "{}")).collect()
     }
 
-    pub(super) fn workload(&self, offer: OfferUuid, now: SystemTime) -> workload::Context<'_> {
-        workload::Context {
-            controller: &self.rules.controller.name,
+    pub(super) fn workload(&self, offer: OfferUuid, now: SystemTime) -> workload::EventContext<'_> {
+        workload::EventContext {
             offer,
             source: self.source,
             rules: self.rules.shared.rewrites_of(offer),
-            findings: &self.findings,
             now,
         }
     }

@@ -39,11 +39,8 @@ impl Gateway {
         let opened = sockets.open(&plan).await?;
         let running = blocking(move || {
             Arc::new_cyclic(|running| {
-                let process = ProcessState {
-                    proxy: Arc::default(),
-                    findings: Default::default(),
-                    on_arrival: accept::from_links(running.clone()),
-                };
+                let process =
+                    ProcessState { proxy: Arc::default(), on_arrival: accept::from_links(running.clone()) };
                 Running {
                     path,
                     started: SystemTime::now(),

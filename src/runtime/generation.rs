@@ -9,7 +9,6 @@ use super::plan::{Plan, PortPlan, Step};
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
-use crate::inspect::workload::Findings;
 use crate::inspect::{Rules, SharedRules};
 use crate::link::{Arrival, Hub, Site};
 use crate::service::Service;
@@ -17,7 +16,6 @@ use crate::service::Service;
 /// What every generation shares.
 pub struct ProcessState {
     pub proxy: Arc<ProxyShared>,
-    pub findings: Findings,
     pub on_arrival: Arc<dyn Fn(Arrival) + Send + Sync>,
 }
 
@@ -44,7 +42,7 @@ impl Generation {
     pub fn commit(plan: Plan, old: Option<&Self>, process: &ProcessState) -> Arc<Self> {
         let Plan { config, resolver, steps, .. } = &plan;
         let (proxy, refusals) = (&process.proxy, &process.proxy.refusals);
-        let shared = SharedRules::new(config, plan.keys.clone(), process.findings.clone());
+        let shared = SharedRules::new(config, plan.keys.clone());
 
         let backends = take_steps(
             &steps.controllers,

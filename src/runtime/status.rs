@@ -48,7 +48,7 @@ impl StatusProvider for Running {
             services: generation.services.values().map(|service| service.status()).collect(),
             links: generation.sites.values().map(|site| site.status()).collect(),
             hub: generation.hub.as_ref().map(|hub| hub.status()),
-            findings: self.process.findings.status(SystemTime::now()),
+            findings: self.process.proxy.findings.status(SystemTime::now()),
             started: unix_seconds(self.started),
             recent_refusals: self.process.proxy.refusals.recent(),
             refusal_counts: self.process.proxy.refusals.counts(),

@@ -60,7 +60,7 @@ impl Fixture {
         let upstream =
             Upstream::start(settings.clone(), client.clone(), config.health, resolver, state_dir.path());
         let ((), lease) = upstream.open(SECOND, |_| async { Ok(()) }).await.unwrap();
-        let rules = Rules::new(settings.clone(), SharedRules::new(&config, keys, Default::default()));
+        let rules = Rules::new(settings.clone(), SharedRules::new(&config, keys));
         let backend = Backend::new(rules, upstream, Arc::default());
         tokio::time::pause();
 

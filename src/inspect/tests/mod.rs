@@ -9,9 +9,10 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::workload::Findings;
+use super::workload::FindingObserver;
 use super::{Event, Observer, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRules, Verdict};
 use crate::config;
+use crate::controller::findings;
 use crate::juju::json::Json;
 use crate::juju::macaroon;
 use crate::keys::{Grant, Keys};
@@ -55,7 +56,7 @@ fn configuration(extra: &str) -> String {
 
 fn rules(text: &str) -> Arc<Rules> {
     let config = config::parse(text, "test.toml".as_ref()).unwrap();
-    let shared = SharedRules::new(&config, KEYS.clone(), Findings::default());
+    let shared = SharedRules::new(&config, KEYS.clone());
     Arc::new(Rules::new(config.controllers["prod"].clone(), shared))
 }
 
@@ -91,9 +92,9 @@ fn stamped(request: &str, token: &str) -> String {
     format!("{json}\n")
 }
 
-/// The reasons of the refusals, how renewals ended, and the cache.
+/// The reasons of the refusals, how renewals ended, the cache and the findings.
 #[derive(Default)]
-struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache);
+struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache, findings::Writer);
 
 impl Observer for Seen {
     fn observe(&mut self, event: Event<'_>) {
@@ -102,6 +103,10 @@ impl Observer for Seen {
             Event::Renewal(outcome, _) => self.1.push(outcome),
             _ => {}
         }
+    }
+
+    fn findings(&mut self) -> &mut dyn FindingObserver {
+        &mut self.3
     }
 
     fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache)) {

@@ -6,9 +6,8 @@ use std::sync::LazyLock;
 use ipnet::IpNet;
 use memchr::memmem::Finder;
 
-use super::Context;
-use super::finding::{FindingKind, Note};
-use crate::config::Egress;
+use super::finding::{FindingKind, Observation};
+use crate::config::{Egress, Rewrite};
 use crate::juju::json::{Json, Malformed, Object};
 
 const KEY: &str = "egress-subnets";
@@ -27,20 +26,21 @@ pub fn all_have_it(units: &str) -> bool {
 /// Returns whether the unit's settings changed.
 pub fn add_to_unit(
     unit: &mut Object<'_>,
-    context: &Context<'_>,
-    notes: &mut Vec<Note>,
+    rules: &[Rewrite],
+    source: IpAddr,
+    observations: &mut Vec<Observation>,
 ) -> Result<bool, Malformed> {
     let mut settings = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
     let old = settings.find_entry(KEY)?.filter(|value| !value.is_null());
-    // What is not text is the offerer's to refuse.
+    // A value that is no string is left for the offering controller to refuse.
     let Ok(old) = old.map(|value| value.as_str()).transpose() else { return Ok(false) };
     let old = old.as_deref().unwrap_or_default().trim_end_matches(|c: char| c == ',' || c.is_whitespace());
-    let mut missing = Missing::of(context);
-    old.split(',').for_each(|network| missing.strike(network));
-    let added = missing.settle(KEY, notes);
+    let mut missing = Missing::of(rules, source);
+    old.split(',').for_each(|network| missing.remove(network));
+    let added = missing.into_additions(KEY, observations);
     if added.is_empty() {
         if old.is_empty() {
-            Note::new(FindingKind::MissingEgressSubnets, KEY).add_to(notes);
+            Observation::new(FindingKind::MissingEgressSubnets, KEY).add_to(observations);
         }
         return Ok(false);
     }
@@ -55,19 +55,20 @@ pub fn add_to_unit(
 /// Returns whether the item's `networks` changed.
 pub fn add_to_networks(
     item: &mut Object<'_>,
-    context: &Context<'_>,
-    notes: &mut Vec<Note>,
+    rules: &[Rewrite],
+    source: IpAddr,
+    observations: &mut Vec<Observation>,
 ) -> Result<bool, Malformed> {
-    if context.rules.is_empty() {
+    if rules.is_empty() {
         return Ok(false);
     }
     let mut networks = item.field("networks")?.map_or(Json::Unopened("[]"), |networks| networks.clone());
-    let mut missing = Missing::of(context);
+    let mut missing = Missing::of(rules, source);
     networks.edit_elements(|network| {
-        missing.strike(&network.as_str().unwrap_or_default());
+        missing.remove(&network.as_str().unwrap_or_default());
         Ok(false)
     })?;
-    let added = missing.settle("networks", notes);
+    let added = missing.into_additions("networks", observations);
     if added.is_empty() {
         return Ok(false);
     }
@@ -83,33 +84,33 @@ struct Missing {
 }
 
 impl Missing {
-    fn of(context: &Context<'_>) -> Self {
-        Self { in_force: wanted(context, false), dry_run: wanted(context, true) }
+    fn of(rules: &[Rewrite], source: IpAddr) -> Self {
+        Self { in_force: wanted(rules, source, false), dry_run: wanted(rules, source, true) }
     }
 
-    fn strike(&mut self, listed: &str) {
+    fn remove(&mut self, listed: &str) {
         if let Some(network) = network_of(listed) {
             self.in_force.retain(|wanted| *wanted != network);
             self.dry_run.retain(|wanted| *wanted != network);
         }
     }
 
-    /// Returns those to add. Those of dry runs are only noted.
-    fn settle(self, key: &str, notes: &mut Vec<Note>) -> Vec<IpNet> {
+    /// Returns those to add. Those of dry runs are only reported.
+    fn into_additions(self, key: &str, observations: &mut Vec<Observation>) -> Vec<IpNet> {
         for network in self.dry_run.iter().filter(|network| !self.in_force.contains(network)) {
             let change = Some(format!("{network} would be added"));
-            Note { change, ..Note::new(FindingKind::DryRun, key) }.add_to(notes);
+            Observation { change, ..Observation::new(FindingKind::DryRun, key) }.add_to(observations);
         }
         self.in_force
     }
 }
 
-fn wanted(context: &Context<'_>, dry_run: bool) -> Vec<IpNet> {
+fn wanted(rules: &[Rewrite], source: IpAddr, dry_run: bool) -> Vec<IpNet> {
     let mut networks = Vec::new();
-    for egress in context.rules.iter().filter(|rule| rule.dry_run == dry_run).flat_map(|rule| &rule.egress) {
+    for egress in rules.iter().filter(|rule| rule.dry_run == dry_run).flat_map(|rule| &rule.egress) {
         let network = match egress {
             Egress::Network(network) => network.trunc(),
-            Egress::Source => context.source.to_canonical().into(),
+            Egress::Source => source.to_canonical().into(),
         };
         if !networks.contains(&network) {
             networks.push(network);

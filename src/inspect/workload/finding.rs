@@ -15,7 +15,7 @@ use crate::net::{Host, HostPort};
 use crate::text::excerpt;
 
 /// For one unit or application.
-const MAX_NOTES_OF_A_KIND: usize = 8;
+const MAX_OBSERVATIONS_OF_A_KIND: usize = 8;
 const MAX_LISTED: usize = 8;
 const MAX_KEY_CHARS: usize = 64;
 /// Stands in a snippet for a port that the relation data does not give.
@@ -66,7 +66,7 @@ impl FindingKind {
 
 /// One thing seen in one setting. It holds no part of the value but an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Note {
+pub struct Observation {
     pub kind: FindingKind,
     pub key: String,
     pub host: Option<Host>,
@@ -75,19 +75,19 @@ pub struct Note {
     pub change: Option<String>,
 }
 
-impl Note {
+impl Observation {
     pub fn new(kind: FindingKind, key: &str) -> Self {
         Self { kind, key: excerpt(key, MAX_KEY_CHARS), host: None, port: None, change: None }
     }
 
-    pub fn at(kind: FindingKind, key: &str, mention: &Mention<'_>) -> Self {
+    pub(super) fn at(kind: FindingKind, key: &str, mention: &Mention<'_>) -> Self {
         Self { host: mention.host(), port: mention.port, ..Self::new(kind, key) }
     }
 
-    pub fn add_to(self, notes: &mut Vec<Self>) {
-        let alike = notes.iter().filter(|note| note.kind == self.kind).count();
-        if alike < MAX_NOTES_OF_A_KIND && !notes.contains(&self) {
-            notes.push(self);
+    pub fn add_to(self, observations: &mut Vec<Self>) {
+        let alike = observations.iter().filter(|observation| observation.kind == self.kind).count();
+        if alike < MAX_OBSERVATIONS_OF_A_KIND && !observations.contains(&self) {
+            observations.push(self);
         }
     }
 
@@ -100,20 +100,49 @@ impl Note {
     }
 }
 
-/// All the notes of one kind on one offer.
+/// A part of a relation that an event describes completely, so that new observations replace the old.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DataPart {
+    Application,
+    OfferingUnit(i64),
+    ConsumingUnit(i64),
+    Firewall,
+    SecretBackend,
+}
+
+/// All the observations of one kind on one offer.
 pub struct Evidence<'a> {
-    pub notes: BTreeSet<&'a Note>,
+    observations: BTreeSet<&'a Observation>,
     /// The consuming units concerned.
-    pub units: BTreeSet<i64>,
+    units: BTreeSet<i64>,
     /// One of the consuming controllers.
-    pub source: IpAddr,
-    pub last_seen: SystemTime,
+    source: IpAddr,
+    last_seen: SystemTime,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(source: IpAddr) -> Self {
+        Self {
+            observations: BTreeSet::new(),
+            units: BTreeSet::new(),
+            source,
+            last_seen: SystemTime::UNIX_EPOCH,
+        }
+    }
+
+    pub fn add(&mut self, part: DataPart, observation: &'a Observation, last_seen: SystemTime) {
+        self.observations.insert(observation);
+        self.last_seen = self.last_seen.max(last_seen);
+        if let DataPart::ConsumingUnit(id) = part {
+            self.units.insert(id);
+        }
+    }
 }
 
 impl Finding {
-    pub(super) fn new(kind: FindingKind, controller: &str, offer: OfferUuid, seen: &Evidence<'_>) -> Self {
-        let keys = first_few(seen.notes.iter().map(|note| note.key.clone()));
-        let addresses = first_few(seen.notes.iter().filter_map(|note| note.address()));
+    pub fn new(kind: FindingKind, controller: &str, offer: OfferUuid, seen: &Evidence<'_>) -> Self {
+        let keys = first_few(seen.observations.iter().map(|observation| observation.key.clone()));
+        let addresses = first_few(seen.observations.iter().filter_map(|observation| observation.address()));
         let snippet = match kind {
             FindingKind::MissingEgressSubnets => {
                 Some(format!("[[rewrites]]\noffer = \"{offer}\"\negress = [\"source\"]\n"))
@@ -159,8 +188,10 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
             format!("secrets are kept at {addresses}, which consuming units probably cannot reach")
         }
         FindingKind::DryRun => {
-            let change = |note: &&Note| Some(format!("in {}, {}", note.key, note.change.as_ref()?));
-            format!("dry run: {}", first_few(seen.notes.iter().filter_map(change)).join("; "))
+            let change = |observation: &&Observation| {
+                Some(format!("in {}, {}", observation.key, observation.change.as_ref()?))
+            };
+            format!("dry run: {}", first_few(seen.observations.iter().filter_map(change)).join("; "))
         }
     }
 }
@@ -194,25 +225,29 @@ fn remedy(kind: FindingKind) -> &'static str {
 
 /// A service for one of the hosts. Joining several in one could send a primary's writes to a replica.
 fn service_snippet(offer: OfferUuid, seen: &Evidence<'_>) -> Option<String> {
-    let (note, host) = seen
-        .notes
+    let (observation, host) = seen
+        .observations
         .iter()
-        .filter_map(|note| Some((note, note.host.as_ref()?)))
-        .min_by_key(|(note, _)| note.port.is_none())?;
-    let keys = seen.notes.iter().filter(|other| other.host == note.host).map(|other| other.key.as_str());
+        .filter_map(|observation| Some((observation, observation.host.as_ref()?)))
+        .min_by_key(|(observation, _)| observation.port.is_none())?;
+    let keys = seen
+        .observations
+        .iter()
+        .filter(|other| other.host == observation.host)
+        .map(|other| other.key.as_str());
     let keys = toml_edit::Array::from_iter(first_few(keys));
-    let (port, advice) = match note.port {
+    let (port, advice) = match observation.port {
         Some(PLACEHOLDER_PORT) => (EXAMPLE_PORT, "  # the application's pods, and their real port"),
         None | Some(0) => (EXAMPLE_PORT, "  # with the workload's real port, here and below"),
         Some(port) => (port, ""),
     };
-    let target = match note.port {
+    let target = match observation.port {
         Some(PLACEHOLDER_PORT) => headless_sibling(host)
             .unwrap_or_else(|| Host::Name("APP-endpoints.MODEL.svc.cluster.local".to_owned())),
         _ => host.clone(),
     };
     let target = HostPort { host: target, port };
-    let kind = note.kind.name().split('_').next()?;
+    let kind = observation.kind.name().split('_').next()?;
     let name = format!("{:.8}-{kind}", offer.to_string());
     let source = IpNet::from(seen.source.to_canonical());
     Some(format!(

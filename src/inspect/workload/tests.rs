@@ -1,50 +1,63 @@
 mod findings;
 
+use std::net::IpAddr;
+use std::time::SystemTime;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::config::{Egress, HostPattern, HostRewrite};
+use crate::config::{Egress, HostPattern, HostRewrite, Rewrite};
+use crate::controller::findings::{Store, Writer};
+use crate::juju::OfferUuid;
+use crate::juju::json::{Json, Malformed};
 use crate::net::HostPort;
 
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
 
-type Direction = fn(&mut Json<'_>, &Context<'_>) -> Result<bool, Malformed>;
+type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, Malformed>;
 
-/// One connection of one offer.
-struct Bench {
+/// One offer, whose events each arrive on a new connection.
+struct Fixture {
     offer: OfferUuid,
     source: IpAddr,
     rules: Vec<Rewrite>,
-    findings: Findings,
+    findings: Store,
     now: SystemTime,
 }
 
-impl Bench {
+impl Fixture {
     fn new(rules: impl Into<Vec<Rewrite>>) -> Self {
         Self {
             offer: OFFER.parse().unwrap(),
             source: "::ffff:198.51.100.7".parse().unwrap(),
             rules: rules.into(),
-            findings: Findings::default(),
+            findings: Store::default(),
             now: SystemTime::UNIX_EPOCH,
         }
     }
 
-    fn pass_text(&self, direction: Direction, text: &str) -> Result<String, Malformed> {
+    fn send_text(&self, direction: Direction, text: &str) -> Result<String, Malformed> {
         let Self { offer, source, ref rules, ref findings, now } = *self;
         let mut json = Json::parse(text).unwrap();
-        let changed = direction(
-            &mut json,
-            &Context { controller: &"prod".into(), offer, source, rules, findings, now },
-        )?;
+        let context = EventContext { offer, source, rules, now };
+        let changed = direction(&mut json, &context, &mut findings.writer("prod".into(), source))?;
         assert_eq!(changed, json.to_string() != text, "{json}");
         Ok(json.to_string())
     }
 
-    fn credential(&self, direction: Direction, event: Value) -> Value {
-        serde_json::from_str(&self.pass_text(direction, &event.to_string()).unwrap()).unwrap()
+    fn send(&self, direction: Direction, event: Value) -> Value {
+        serde_json::from_str(&self.send_text(direction, &event.to_string()).unwrap()).unwrap()
+    }
+
+    /// A connection that stays open, on which a unit has published no `egress-subnets`.
+    fn connection_with_a_finding(&self) -> Writer {
+        let mut writer = self.findings.writer("prod".into(), self.source);
+        let context = EventContext { offer: self.offer, source: self.source, rules: &[], now: self.now };
+        let event = unit(0, json!({})).to_string();
+        towards_offerer(&mut Json::parse(&event).unwrap(), &context, &mut writer).unwrap();
+        writer
     }
 
     fn status(&self) -> Vec<Finding> {
@@ -83,26 +96,26 @@ fn application(settings: Value) -> Value {
 fn only_hosts_in_the_named_keys_change() {
     let event = r#"{"new":1.50,"application-settings":{"endpoints":"\u003cHOST:PORT\u003e\/\ud800","other":"10.1.0.5\u0026"},"changed-units":[{"unit-id":0,"settings":{"ingress-address":"HOST","endpoints":7}},{"unit-id":1}]}"#;
     let with = |host, port| event.replace("HOST", host).replace("PORT", port);
-    let bench = Bench::new([hosts("10.1.0.0/16", "gw:7")]);
-    assert_eq!(bench.pass_text(towards_consumer, &with("10.1.0.5", "5432")).unwrap(), with("gw", "7"));
+    let fixture = Fixture::new([hosts("10.1.0.0/16", "gw:7")]);
+    assert_eq!(fixture.send_text(towards_consumer, &with("10.1.0.5", "5432")).unwrap(), with("gw", "7"));
 }
 
 #[test]
 fn the_first_rule_wins_and_its_result_is_final() {
-    let bench = Bench::new([
+    let fixture = Fixture::new([
         dry(hosts("10.1.0.0/16", "unused:1")),
         hosts("10.1.0.1/32", "10.1.0.2:7001"),
         hosts("10.1.0.0/16", "gw:7002"),
     ]);
     assert_eq!(
-        bench.credential(towards_consumer, application(json!({"endpoints": "10.1.0.1:1,10.1.0.2:1"}))),
+        fixture.send(towards_consumer, application(json!({"endpoints": "10.1.0.1:1,10.1.0.2:1"}))),
         application(json!({"endpoints": "10.1.0.2:7001,gw:7002"}))
     );
 }
 
 #[test]
 fn egress_is_added_once_and_fills_in_what_is_missing() {
-    let bench = Bench::new([egress(&["10.1.0.0/24", "source"]), egress(&["198.51.100.7/32"])]);
+    let fixture = Fixture::new([egress(&["10.1.0.0/24", "source"]), egress(&["198.51.100.7/32"])]);
     let both = "10.1.0.0/24,198.51.100.7/32";
     for (old, new) in [
         (json!("192.0.2.0/24"), "192.0.2.0/24,10.1.0.0/24,198.51.100.7/32"),
@@ -111,7 +124,7 @@ fn egress_is_added_once_and_fills_in_what_is_missing() {
         (json!(" "), both),
         (json!(null), both),
     ] {
-        let passed = bench.credential(towards_offerer, unit(0, json!({"egress-subnets": old})));
+        let passed = fixture.send(towards_offerer, unit(0, json!({"egress-subnets": old})));
         assert_eq!(passed, unit(0, json!({"egress-subnets": new})));
     }
     for old in [
@@ -119,21 +132,21 @@ fn egress_is_added_once_and_fills_in_what_is_missing() {
         unit(0, json!(null)),
         json!({"relation-token": "r1", "changed-units": [{"unit-id": 0}]}),
     ] {
-        assert_eq!(bench.credential(towards_offerer, old), unit(0, json!({"egress-subnets": both})));
+        assert_eq!(fixture.send(towards_offerer, old), unit(0, json!({"egress-subnets": both})));
     }
-    assert_eq!(bench.status(), []);
+    assert_eq!(fixture.status(), []);
 }
 
 #[test]
 fn departing_units_and_applications_get_no_egress() {
     let event =
         json!({"application-settings": {}, "changed-units": [{"unit-id": 3}], "departed-units": [4, 3]});
-    assert_eq!(Bench::new([egress(&["source"])]).credential(towards_offerer, event.clone()), event);
+    assert_eq!(Fixture::new([egress(&["source"])]).send(towards_offerer, event.clone()), event);
 }
 
 #[test]
 fn the_firewall_gets_egress_only_while_ingress_is_required() {
-    let bench = Bench { source: "2001:db8::7".parse().unwrap(), ..Bench::new([egress(&["source"])]) };
+    let fixture = Fixture { source: "2001:db8::7".parse().unwrap(), ..Fixture::new([egress(&["source"])]) };
     let item = |required, networks| json!({"ingress-required": required, "networks": networks});
     for (required, old, new) in [
         (true, json!(["192.0.2.0/24"]), json!(["192.0.2.0/24", "2001:db8::7/128"])),
@@ -141,22 +154,22 @@ fn the_firewall_gets_egress_only_while_ingress_is_required() {
         (true, json!(["2001:DB8:0::7/128"]), json!(["2001:DB8:0::7/128"])),
         (false, json!(null), json!(null)),
     ] {
-        assert_eq!(bench.credential(ingress_networks, item(required, old)), item(required, new));
+        assert_eq!(fixture.send(ingress_networks, item(required, old)), item(required, new));
     }
 }
 
 #[test]
 fn a_dry_run_reports_and_changes_nothing() {
-    let bench = Bench::new([dry(hosts("203.0.113.0/24", "gw:7")), dry(egress(&["source"]))]);
+    let fixture = Fixture::new([dry(hosts("203.0.113.0/24", "gw:7")), dry(egress(&["source"]))]);
     for (direction, event) in [
         (towards_consumer as Direction, application(json!({"endpoints": "pg://u:hunter2@203.0.113.5:1/db"}))),
         (towards_offerer, unit(0, json!({"egress-subnets": "192.0.2.0/24"}))),
         (ingress_networks, json!({"ingress-required": true})),
     ] {
-        assert_eq!(bench.credential(direction, event.clone()), event);
+        assert_eq!(fixture.send(direction, event.clone()), event);
     }
     assert_eq!(
-        bench.status().iter().map(|finding| &finding.summary).collect::<Vec<_>>(),
+        fixture.status().iter().map(|finding| &finding.summary).collect::<Vec<_>>(),
         ["dry run: in egress-subnets, 198.51.100.7/32 would be added; in endpoints, 203.0.113.5:1 would \
           become gw:7; in networks, 198.51.100.7/32 would be added"]
     );
@@ -169,22 +182,22 @@ fn unreadable_data_fails_only_under_a_rule_in_force() {
         (towards_consumer as Direction, hosts("10.1.0.0/16", "gw:7")),
         (towards_offerer, egress(&["source"])),
     ] {
-        assert_eq!(Bench::new([]).pass_text(direction, event).unwrap(), event);
-        assert_eq!(Bench::new([dry(rule.clone())]).pass_text(direction, event).unwrap(), event);
-        assert_eq!(Bench::new([rule]).pass_text(direction, event), Err(Malformed::Misspelt("settings")));
+        assert_eq!(Fixture::new([]).send_text(direction, event).unwrap(), event);
+        assert_eq!(Fixture::new([dry(rule.clone())]).send_text(direction, event).unwrap(), event);
+        assert_eq!(Fixture::new([rule]).send_text(direction, event), Err(Malformed::Misspelt("settings")));
     }
 }
 
 #[test]
 fn clean_settings_are_not_even_opened() {
-    let Bench { offer, source, findings, now, .. } = Bench::new([]);
-    let context = Context { controller: &"prod".into(), offer, source, rules: &[], findings: &findings, now };
+    let Fixture { offer, source, now, .. } = Fixture::new([]);
+    let context = EventContext { offer, source, rules: &[], now };
     let text =
         unit(0, json!({"egress-subnets": "203.0.113.5/32", "url": "https://a.example:443"})).to_string();
     for direction in [towards_consumer as Direction, towards_offerer] {
         let mut event = Json::parse(&text).unwrap();
-        assert_eq!(direction(&mut event, &context), Ok(false));
-        assert!(unread(event.fields().unwrap(), "changed-units").unwrap().is_some());
+        assert_eq!(direction(&mut event, &context, &mut Writer::default()), Ok(false));
+        assert!(unparsed_text(event.fields().unwrap(), "changed-units").unwrap().is_some());
     }
 }
 
@@ -197,11 +210,11 @@ fn ten_thousand_units_are_rewritten_without_being_held_open() {
             (0..10_000).map(|id| format!(r#"{{"unit-id":{id},"settings":{settings}}}"#)).collect();
         format!(r#"{{"changed-units":[{}]}}"#, units.join(","))
     };
-    let bench = Bench::new([hosts("10.1.0.0/16", "gw:7"), egress(&["source"])]);
+    let fixture = Fixture::new([hosts("10.1.0.0/16", "gw:7"), egress(&["source"])]);
     let old = event("10.1.0.5:1", "192.0.2.0/24");
-    assert!(bench.pass_text(towards_consumer, &old).unwrap() == event("gw:7", "192.0.2.0/24"));
+    assert!(fixture.send_text(towards_consumer, &old).unwrap() == event("gw:7", "192.0.2.0/24"));
     assert!(
-        bench.pass_text(towards_offerer, &old).unwrap()
+        fixture.send_text(towards_offerer, &old).unwrap()
             == event("10.1.0.5:1", "192.0.2.0/24,198.51.100.7/32")
     );
 }
@@ -214,16 +227,16 @@ proptest! {
         present in prop::collection::btree_set("10\\.0\\.[0-3]\\.0/2[45]", 0..4),
         wanted in prop::collection::vec("10\\.0\\.[0-3]\\.0/2[45]", 1..4),
     ) {
-        let bench = Bench::new([egress(&wanted.iter().map(String::as_str).collect::<Vec<_>>())]);
+        let fixture = Fixture::new([egress(&wanted.iter().map(String::as_str).collect::<Vec<_>>())]);
         let old = Vec::from_iter(present.clone()).join(",");
-        let once = bench.credential(towards_offerer, unit(0, json!({"egress-subnets": old})));
+        let once = fixture.send(towards_offerer, unit(0, json!({"egress-subnets": old})));
         let new = once["changed-units"][0]["settings"]["egress-subnets"].as_str().unwrap();
         prop_assert!(new.starts_with(&old));
         let (mut listed, mut expected) = (new.split(',').collect::<Vec<_>>(), present);
         listed.sort_unstable();
         expected.extend(wanted);
         prop_assert_eq!(listed, Vec::from_iter(&expected));
-        prop_assert_eq!(bench.credential(towards_offerer, once.clone()), once);
+        prop_assert_eq!(fixture.send(towards_offerer, once.clone()), once);
     }
 
     #[test]
@@ -236,7 +249,7 @@ proptest! {
             _ => format!("a.{}", ["SVC", "b.cluster.local", "b:65535"][usize::from(first[0] % 3)]),
         };
         let mut is_suspect = false;
-        super::hosts::scan(&text, |mention| is_suspect |= suspect::mention("key", &mention).is_some());
-        prop_assert!(!is_suspect || suspect::may_be_in(&text));
+        super::hosts::scan(&text, |mention| is_suspect |= reachability::mention("key", &mention).is_some());
+        prop_assert!(!is_suspect || reachability::may_hold_internal_address(&text));
     }
 }

@@ -1,12 +1,11 @@
 use std::time::Duration;
 
 use super::*;
-use crate::inspect::workload::finding::FindingKind;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn kinds(bench: &Bench) -> Vec<FindingKind> {
-    bench.status().iter().map(|finding| finding.kind).collect()
+fn kinds(fixture: &Fixture) -> Vec<FindingKind> {
+    fixture.status().iter().map(|finding| finding.kind).collect()
 }
 
 fn backend(endpoint: &str) -> Value {
@@ -14,19 +13,19 @@ fn backend(endpoint: &str) -> Value {
     json!({"backend-config": {"config": {"type": "vault", "params": params}}})
 }
 
-fn with_every_fault() -> Bench {
-    let bench = Bench::new([]);
+fn with_every_fault() -> Fixture {
+    let fixture = Fixture::new([]);
     let settings = json!({
         "endpoints": "pg://u:hunter2@pg-0.pg-endpoints.db.svc.cluster.local:5432/db",
         "odd \"key\"\u{1b}": "[fd00::5]:1",
         "url": "http://pg.db.svc:65535",
         "db_port": "65535",
     });
-    bench.credential(towards_consumer, application(settings));
-    bench.credential(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
-    bench.credential(towards_offerer, unit(4, json!({"egress-subnets": ""})));
-    bench.credential(secret_backend, backend("https://10.0.0.9:8200"));
-    bench
+    fixture.send(towards_consumer, application(settings));
+    fixture.send(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    fixture.send(towards_offerer, unit(4, json!({"egress-subnets": ""})));
+    fixture.send(secret_backend, backend("https://10.0.0.9:8200"));
+    fixture
 }
 
 #[test]
@@ -60,7 +59,7 @@ fn snippets_are_valid_configuration() {
 
 #[test]
 fn credentials_and_harmless_values_are_no_findings() {
-    let bench = Bench::new([]);
+    let fixture = Fixture::new([]);
     let settings = json!({
         "password": "10.0.0.1",
         "tls-key": "10.0.0.1",
@@ -73,64 +72,62 @@ fn credentials_and_harmless_values_are_no_findings() {
         "max-connections": "65535",
         "dashboard": "10.0.0.6 ".repeat(1000),
     });
-    bench.credential(towards_consumer, unit(0, settings));
-    bench.credential(
+    fixture.send(towards_consumer, unit(0, settings));
+    fixture.send(
         towards_offerer,
         unit(0, json!({"egress-subnets": "10.2.0.1/32", "ingress-address": "10.2.0.1"})),
     );
-    bench.credential(secret_backend, backend("https://vault.example.com:8200"));
-    assert_eq!(bench.status(), []);
+    fixture.send(secret_backend, backend("https://vault.example.com:8200"));
+    assert_eq!(fixture.status(), []);
 }
 
 #[test]
 fn findings_clear_one_by_one_as_their_causes_go() {
     use FindingKind::*;
-    let mut bench = with_every_fault();
-    bench.credential(towards_consumer, application(json!({"endpoints": "db.example.com"})));
-    bench.credential(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
-    assert_eq!(kinds(&bench), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
-    bench.credential(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
-    bench.credential(secret_backend, backend("https://vault.example.com"));
-    assert_eq!(kinds(&bench), [PrivateAddress]);
-    bench.rules.push(hosts("10.152.183.0/24", "192.168.0.1:7"));
-    bench.credential(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
-    assert_eq!(kinds(&bench), []);
+    let mut fixture = with_every_fault();
+    fixture.send(towards_consumer, application(json!({"endpoints": "db.example.com"})));
+    fixture.send(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
+    assert_eq!(kinds(&fixture), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
+    fixture.send(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
+    fixture.send(secret_backend, backend("https://vault.example.com"));
+    assert_eq!(kinds(&fixture), [PrivateAddress]);
+    fixture.rules.push(hosts("10.152.183.0/24", "192.168.0.1:7"));
+    fixture.send(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
+    assert_eq!(kinds(&fixture), []);
 }
 
 #[test]
 fn a_late_egress_address_or_the_relations_end_clears() {
-    let bench = with_every_fault();
-    bench.credential(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
-    assert!(!kinds(&bench).contains(&FindingKind::MissingEgressSubnets));
-    bench.credential(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
-    assert_eq!(kinds(&bench), [FindingKind::UnreachableSecretBackend]);
+    let fixture = with_every_fault();
+    fixture.send(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
+    assert!(!kinds(&fixture).contains(&FindingKind::MissingEgressSubnets));
+    fixture.send(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
+    assert_eq!(kinds(&fixture), [FindingKind::UnreachableSecretBackend]);
 }
 
 #[test]
 fn findings_go_stale_only_after_their_connection_ends() {
-    let all = Findings::default();
-    let bench = Bench { findings: all.for_connection(), ..Bench::new([]) };
-    bench.credential(towards_offerer, unit(0, json!({})));
-    let much_later = bench.now + 1000 * HOUR;
+    let fixture = Fixture::new([]);
+    let (all, connection) = (&fixture.findings, fixture.connection_with_a_finding());
+    let much_later = fixture.now + 1000 * HOUR;
     assert_eq!(all.status(much_later).len(), 1);
-    drop(bench);
+    drop(connection);
     assert_eq!(all.status(much_later + HOUR / 60).len(), 1);
     assert_eq!(all.status(much_later + HOUR), []);
 }
 
 #[test]
 fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
-    let all = Findings::default();
-    let quiet = Bench { findings: all.for_connection(), ..Bench::new([]) };
-    quiet.credential(towards_offerer, unit(0, json!({})));
-    let mut noisy = Bench { findings: all.clone(), ..Bench::new([]) };
+    let quiet = Fixture::new([]);
+    let _connection = quiet.connection_with_a_finding();
+    let mut noisy = Fixture { findings: quiet.findings.clone(), ..Fixture::new([]) };
     for n in 0..2000 {
         noisy.offer =
             format!("0ffe0ffe-0000-4000-8000-{:012}", if n < 1000 { 1 } else { n }).parse().unwrap();
         let mut event =
             unit(n, json!({format!("{n}{}", "k".repeat(200)): format!("10.0.{}.{}", n / 256, n % 256)}));
         event["relation-token"] = json!((n / 20).to_string());
-        noisy.credential(towards_consumer, event);
+        noisy.send(towards_consumer, event);
     }
     let status = quiet.status();
     assert!(status.len() <= 513 && status.iter().all(|finding| finding.summary.len() < 1000));

@@ -1,0 +1,254 @@
+//! Keeps what `inspect` observed in each offer's relations, for as long as it is true and within fixed
+//! bounds, and logs what is new.
+
+use std::collections::{BTreeMap, HashSet};
+use std::mem::discriminant;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::RwLock;
+
+use crate::config::Name;
+use crate::inspect::workload::{DataPart, Evidence, Finding, FindingObserver, Observation, RelationId};
+use crate::juju::OfferUuid;
+
+const MAX_RELATIONS: usize = 512;
+/// So that one offer's consumers cannot crowd out the findings of the others.
+const MAX_RELATIONS_PER_OFFER: usize = 16;
+const MAX_UNITS_PER_SIDE: usize = 8;
+/// How long an entry outlives its connection. A consumer that reconnects sends and gets everything again.
+const LINGER: Duration = Duration::from_secs(15 * 60);
+/// Secrets are read rarely, and each time on a new connection.
+const SECRET_BACKEND_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
+/// At most this many lines are logged in a [`LINGER`].
+const MAX_LOGGED: usize = 4096;
+/// One message may describe thousands of units, each with an address of its own.
+const MAX_LOGGED_PER_MESSAGE: usize = 16;
+
+/// Clones share their contents.
+#[derive(Clone, Default)]
+pub struct Store(Arc<RwLock<Contents>>);
+
+#[derive(Default)]
+struct Contents {
+    /// Each offer's relations, by the hash of their token. No map in here is empty.
+    offers: BTreeMap<OfferUuid, BTreeMap<u64, Entries>>,
+    logged: HashSet<(OfferUuid, Observation)>,
+    logged_since: Option<SystemTime>,
+}
+
+/// Of one relation.
+type Entries = BTreeMap<DataPart, Entry>;
+
+struct Entry {
+    observations: Vec<Observation>,
+    connection: Arc<Connection>,
+    /// The last time at which the observations were known to hold.
+    last_seen: SystemTime,
+}
+
+struct Connection {
+    controller: Name,
+    source: IpAddr,
+    is_open: AtomicBool,
+}
+
+/// One consumer connection's access to the store. Its entries do not expire until it is dropped,
+/// because Juju sends nothing for as long as nothing changes.
+pub struct Writer {
+    store: Store,
+    connection: Arc<Connection>,
+    /// When the latest message with an observation arrived, and how many lines it has logged.
+    message: (SystemTime, usize),
+}
+
+impl Store {
+    pub fn writer(&self, controller: Name, source: IpAddr) -> Writer {
+        let connection = Arc::new(Connection { controller, source, is_open: true.into() });
+        Writer { store: self.clone(), connection, message: (SystemTime::UNIX_EPOCH, 0) }
+    }
+
+    /// One finding for each kind that an offer has.
+    pub fn status(&self, now: SystemTime) -> Vec<Finding> {
+        let mut contents = self.0.write();
+        contents.expire(now);
+        let mut found = BTreeMap::new();
+        for (offer, relations) in &contents.offers {
+            for (part, Entry { observations, connection, last_seen }) in relations.values().flatten() {
+                for seen in observations {
+                    let evidence = found.entry((&connection.controller, *offer, seen.kind));
+                    evidence.or_insert_with(|| Evidence::new(connection.source)).add(*part, seen, *last_seen);
+                }
+            }
+        }
+        found
+            .iter()
+            .map(|((name, offer, kind), evidence)| Finding::new(*kind, name, *offer, evidence))
+            .collect()
+    }
+}
+
+impl Contents {
+    fn expire(&mut self, now: SystemTime) {
+        self.offers.retain(|_, relations| {
+            relations.retain(|_, entries| {
+                entries.retain(|part, entry| entry.refresh(*part, now));
+                !entries.is_empty()
+            });
+            !relations.is_empty()
+        });
+    }
+
+    fn contains(&self, id: RelationId) -> bool {
+        self.offers.get(&id.offer).is_some_and(|relations| relations.contains_key(&id.token_hash))
+    }
+
+    fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry) {
+        if !self.contains(id) && !self.make_room(id.offer) {
+            return;
+        }
+        let entries = self.offers.entry(id.offer).or_default().entry(id.token_hash).or_default();
+        entries.insert(part, entry);
+        // Each side's units count apart, so that many on one side do not hide the other.
+        let side = entries.iter().filter(|(other, _)| discriminant(*other) == discriminant(&part));
+        if side.clone().count() > MAX_UNITS_PER_SIDE
+            && let Some((&oldest, _)) = side.min_by_key(|(_, entry)| (entry.is_connected(), entry.last_seen))
+        {
+            entries.remove(&oldest);
+        }
+    }
+
+    fn remove(&mut self, id: RelationId, part: Option<DataPart>) {
+        let Some(relations) = self.offers.get_mut(&id.offer) else { return };
+        let Some(entries) = relations.get_mut(&id.token_hash) else { return };
+        entries.retain(|other, _| part.is_some_and(|part| part != *other));
+        if entries.is_empty() {
+            relations.remove(&id.token_hash);
+        }
+        if relations.is_empty() {
+            self.offers.remove(&id.offer);
+        }
+    }
+
+    /// At a limit, evicts the oldest relation that has no open connection. False if there is none.
+    fn make_room(&mut self, offer: OfferUuid) -> bool {
+        let offers = if self.offers.get(&offer).map_or(0, BTreeMap::len) >= MAX_RELATIONS_PER_OFFER {
+            self.offers.range(offer..=offer)
+        } else if self.offers.values().map(BTreeMap::len).sum::<usize>() >= MAX_RELATIONS {
+            self.offers.range(..)
+        } else {
+            return true;
+        };
+        let oldest = offers
+            .flat_map(|(offer, relations)| {
+                relations.iter().map(move |(hash, entries)| (offer, hash, entries))
+            })
+            .filter(|(.., entries)| !entries.values().any(Entry::is_connected))
+            .min_by_key(|(.., entries)| entries.values().map(|entry| entry.last_seen).max())
+            .map(|(&offer, &token_hash, _)| RelationId { offer, token_hash });
+        oldest.map(|id| self.remove(id, None)).is_some()
+    }
+
+    fn should_log(&mut self, offer: OfferUuid, seen: &Observation, now: SystemTime) -> bool {
+        let since = *self.logged_since.get_or_insert(now);
+        if self.logged.len() == MAX_LOGGED && now.duration_since(since).is_ok_and(|age| age > LINGER) {
+            (self.logged, self.logged_since) = (HashSet::new(), Some(now));
+        }
+        self.logged.len() < MAX_LOGGED && self.logged.insert((offer, seen.clone()))
+    }
+}
+
+impl Entry {
+    fn is_connected(&self) -> bool {
+        self.connection.is_open.load(Relaxed)
+    }
+
+    /// Returns false if it has expired.
+    fn refresh(&mut self, part: DataPart, now: SystemTime) -> bool {
+        if self.is_connected() {
+            self.last_seen = now;
+        }
+        let linger = if part == DataPart::SecretBackend { SECRET_BACKEND_LINGER } else { LINGER };
+        !now.duration_since(self.last_seen).is_ok_and(|age| age > linger)
+    }
+}
+
+impl FindingObserver for Writer {
+    fn has_findings(&self, relation: RelationId) -> bool {
+        self.store.0.read().contains(relation)
+    }
+
+    fn replace(
+        &mut self,
+        relation: RelationId,
+        part: DataPart,
+        observations: Vec<Observation>,
+        now: SystemTime,
+    ) {
+        if observations.is_empty() {
+            return self.clear(relation, Some(part));
+        }
+        let (controller, offer) = (&self.connection.controller, relation.offer);
+        let lines = if self.message.0 == now { self.message.1 } else { 0 };
+        let mut contents = self.store.0.write();
+        let new = observations.iter().filter(|seen| contents.should_log(offer, seen, now));
+        let new: Vec<_> = new.take(MAX_LOGGED_PER_MESSAGE - lines).cloned().collect();
+        contents.insert(
+            relation,
+            part,
+            Entry { observations, connection: self.connection.clone(), last_seen: now },
+        );
+        drop(contents);
+        self.message = (now, lines + new.len());
+        for seen in new {
+            let (kind, key, address) = (seen.kind.name(), &seen.key, seen.address());
+            match &seen.change {
+                Some(change) => tracing::info!(%controller, %offer, key, change, "dry run of a rewrite"),
+                None => tracing::info!(%controller, %offer, kind, key, address, "new finding; see `status`"),
+            }
+        }
+    }
+
+    fn clear(&mut self, relation: RelationId, part: Option<DataPart>) {
+        // Most relations have no findings, and those need no exclusive lock.
+        if self.has_findings(relation) {
+            self.store.0.write().remove(relation, part);
+        }
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.connection.is_open.store(false, Relaxed);
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Default for Writer {
+    fn default() -> Self {
+        Store::default().writer("prod".into(), [127, 0, 0, 1].into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inspect::workload::FindingKind;
+
+    #[test]
+    fn a_message_logs_few_lines_and_an_observation_only_once() {
+        let mut writer = Writer::default();
+        let relation = RelationId::new("0ffe0ffe-0000-4000-8000-000000000001".parse().unwrap(), "r1");
+        let mut lines_logged = |units: i64, second| {
+            for unit in 0..units {
+                let seen = vec![Observation::new(FindingKind::PrivateAddress, &unit.to_string())];
+                let now = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+                writer.replace(relation, DataPart::OfferingUnit(unit), seen, now);
+            }
+            writer.message.1
+        };
+        assert_eq!([lines_logged(10_000, 1), lines_logged(16, 2), lines_logged(17, 3)], [16, 0, 1]);
+    }
+}
