@@ -5,9 +5,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
-
-use super::Cli;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,17 +26,17 @@ pub struct ManPages {
     dir: PathBuf,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, mut cli: clap::Command) -> anyhow::Result<ExitCode> {
     // The generator panics on a failed write, so it does not get standard output itself.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "cmr-gateway", &mut script);
+    clap_complete::generate(args.shell, &mut cli, "cmr-gateway", &mut script);
     std::io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn write_man_pages(ManPages { dir }: ManPages) -> anyhow::Result<ExitCode> {
+pub fn write_man_pages(ManPages { dir }: ManPages, cli: clap::Command) -> anyhow::Result<ExitCode> {
     std::fs::create_dir_all(&dir)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+        .and_then(|()| clap_mangen::generate_to(cli, &dir))
         .with_context(|| format!("cannot write to {}", dir.display()))?;
     Ok(ExitCode::SUCCESS)
 }

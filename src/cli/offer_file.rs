@@ -13,7 +13,7 @@ use crate::files;
 use crate::juju::json::Json;
 use crate::juju::macaroon::Macaroon;
 use crate::juju::offer_url::{OfferUrl, is_entity_name};
-use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
+use crate::juju::{ControllerUuid, DEFAULT_PORT, ModelUuid, OfferUuid};
 use crate::net::HostPort;
 
 const VERSION: u64 = 1;
@@ -141,7 +141,7 @@ fn field<T>(object: &Value, name: &'static str, read: impl Fn(&str) -> Option<T>
 
 fn addresses(list: &Value) -> Option<Vec<HostPort>> {
     let list = list.as_array().filter(|list| (1..=MAX_ADDRESSES).contains(&list.len()))?;
-    list.iter().map(|text| super::login::address(text.as_str()?.trim()).ok()).collect()
+    list.iter().map(|text| config::parse_address(text.as_str()?.trim(), Some(DEFAULT_PORT)).ok()).collect()
 }
 
 fn is_macaroon(value: &Value) -> bool {

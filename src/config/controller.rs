@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::federation::{EntranceReader, read_proxy_protocol_from};
+use super::links::{EntranceReader, read_proxy_protocol_from};
 use super::reader::{Field, Table};
 use super::sockets::{SharedSettings, Sockets, User};
 use super::{Admitted, Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, values};
@@ -68,7 +68,7 @@ pub fn read(
 }
 
 fn read_space(name: &Name, table: &Table) -> Option<Space> {
-    let cidrs = table.require_list("cidrs", r#"["10.10.0.0/24"]"#).and_then(|field| values::networks(&field));
+    let cidrs = table.require_list("cidrs", r#"["10.10.0.0/24"]"#).and_then(|field| field.networks());
     let uses = [("prefer", SpaceUse::Prefer), ("allow", SpaceUse::Allow), ("never", SpaceUse::Never)];
     let usage =
         table.require("use", r#""never" (or "prefer" or "allow")"#).and_then(|field| field.choice(&uses));
@@ -143,7 +143,7 @@ fn read_auth(table: &Table) -> (Auth, Option<Networks>) {
     let (field, sources) = (table.get("auth"), table.get("allow_from"));
     let auth = field.as_ref().and_then(|field| field.choice(&modes)).unwrap_or(Auth::Enforce);
     let allow_from = sources.clone().and_then(|sources| {
-        values::networks(&sources.not_empty("list the consumers' networks, or remove the key to allow all")?)
+        sources.not_empty("list the consumers' networks, or remove the key to allow all")?.networks()
     });
     if let Some(field) = field.filter(|_| auth != Auth::Enforce) {
         let message = "this lets macaroons through without a grant, from anywhere";

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Value};
 
 use super::diagnostic::syntax_error;
-use super::federation::unknown_table;
-use super::{Admitted, Config, ConfigError, Name, ValueError};
+use super::links::{Invitations, unknown_table};
+use super::{Admitted, Config, ConfigError, Name, ValueError, load};
 use crate::files;
 
 /// One more entry in one of the file's lists.
@@ -36,7 +36,7 @@ impl Edit {
     pub fn apply(&self, path: &Path) -> Result<bool, EditError> {
         let unwritable = |cause| EditError::Unwritable { path: path.to_owned(), cause };
         let _lock = lock(path).map_err(unwritable)?;
-        let Some(edited) = self.edited(&super::read(path)?, path)? else { return Ok(false) };
+        let Some(edited) = self.edited(&load::read(path)?, path)? else { return Ok(false) };
         let mode = writable_mode(path).map_err(unwritable)?;
         files::replace(path, edited.file.as_bytes(), mode).map_err(unwritable)?;
         Ok(true)
@@ -44,11 +44,11 @@ impl Edit {
 
     /// The key as it would be after the edit, in TOML, or `None` if the file does not need it.
     pub fn preview(&self, path: &Path) -> Result<Option<String>, EditError> {
-        Ok(self.edited(&super::read(path)?, path)?.map(|edited| edited.snippet))
+        Ok(self.edited(&load::read(path)?, path)?.map(|edited| edited.snippet))
     }
 
     fn edited(&self, original: &str, path: &Path) -> Result<Option<Edited>, EditError> {
-        if self.is_in(&super::parse(original, path)?)? {
+        if self.is_in(&load::parse(original, path)?)? {
             return Ok(None);
         }
         let parse =
@@ -72,7 +72,7 @@ impl Edit {
         if original.starts_with(files::BOM) {
             file.insert_str(0, files::BOM);
         }
-        super::parse(&file, path)?;
+        load::parse(&file, path)?;
         Ok(Some(Edited { file, snippet }))
     }
 
@@ -136,13 +136,13 @@ pub fn add_tables(path: &Path, tables: &str) -> anyhow::Result<()> {
     use anyhow::Context;
     let unwritable = || format!("cannot edit {}", path.display());
     let _lock = lock(path).with_context(unwritable)?;
-    let mut text = super::read(path)?;
+    let mut text = load::read(path)?;
     let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
     if !text.ends_with('\n') {
         text += line_end;
     }
     text += &tables.replace('\n', line_end);
-    super::parse_with(&text, path, super::Invitations::MayBeMissing)
+    load::parse_with(&text, path, Invitations::MayBeMissing)
         .context("nothing was written, because the result would not be valid")?;
     writable_mode(path).and_then(|mode| files::replace(path, text.as_bytes(), mode)).with_context(unwritable)
 }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use toml_edit::Document;
 
 use super::diagnostic::syntax_error;
+use super::load::{read, read_admin, read_keys_dir};
 use super::reader::Reader;
 use super::sockets::Sockets;
-use super::{ConfigError, Diagnostic, ValueError, read, read_admin, read_keys_dir};
+use super::{ConfigError, Diagnostic, ValueError};
 use crate::files;
 
 const MOST_SKIPPED_LINES: usize = 20;

@@ -3,9 +3,10 @@
 mod controller;
 mod diagnostic;
 pub mod edit;
-mod federation;
 mod invitation;
 mod limits;
+mod links;
+mod load;
 mod locate;
 mod model;
 mod pem;
@@ -14,141 +15,14 @@ mod service;
 mod sockets;
 mod values;
 
-use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use toml_edit::Document;
-
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};
+pub use load::{DEFAULT_ADMIN_LISTEN, load, load_for_setup, parse};
 pub use locate::{locate, problem_at};
 pub use model::*;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     listen as parse_listen, name as parse_name, token_id as parse_id, user as parse_user, uuid as parse_uuid,
 };
-
-use crate::files;
-use diagnostic::syntax_error;
-use reader::{Reader, Table};
-use sockets::{Sockets, User};
-
-pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 17080));
-/// The newest format of the file that this build reads.
-const VERSION: i64 = 1;
-
-/// Reads the file at `path` and every file that it names.
-pub fn load(path: &Path) -> Result<Config, ConfigError> {
-    parse(&read(path)?, path)
-}
-
-/// [`load`] for commands that may run before a hub's invitation has arrived: such a link is left out.
-pub fn load_for_setup(path: &Path) -> Result<Config, ConfigError> {
-    parse_with(&read(path)?, path, Invitations::MayBeMissing)
-}
-
-/// Reads `text` as if it were the contents of `path`.
-pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
-    parse_with(text, path, Invitations::Required)
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Invitations {
-    Required,
-    MayBeMissing,
-}
-
-fn read(path: &Path) -> Result<String, ConfigError> {
-    files::read_text_with_bom(path).map_err(|mut error| {
-        if !path.exists() {
-            error.remedy = "name another with --config, or create it with `cmr-gateway init`";
-        }
-        ConfigError {
-            problems: vec![Diagnostic::in_file(path, None, "", ValueError::new(error.message, error.remedy))],
-        }
-    })
-}
-
-fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, ConfigError> {
-    let text = files::without_bom(text);
-    let document = Document::parse(text).map_err(|error| syntax_error(path, text, &error))?;
-    let reader = Reader::new(path, text);
-    let config = reader.root(&document).table(|root| read_root(root, invitations));
-    reader.finish(config)
-}
-
-fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
-    if !is_known_version(root) {
-        // Whatever else looks wrong may be right in that version.
-        root.ignore_other_keys();
-        return None;
-    }
-    let (keys_dir, state_dir) = (read_keys_dir(root), read_directory(root, "state_dir", "state"));
-    let revoked_ids = root.get("revoked_ids").and_then(|field| field.list(values::token_id));
-
-    let mut sockets = Sockets::default();
-    let admin_listen = read_admin(root, &mut sockets);
-    let dns_servers = root.table("dns", |dns| dns.get("servers")?.list(values::dns_server));
-    let health = root.table("health", |table| Some(limits::read_health(table)));
-    let limits = root.table("limits", |table| Some(limits::read(table)));
-
-    let hub = root.table("hub", |table| federation::read_hub(table, &mut sockets));
-    let links = root.named("links", |name, table| federation::read_link(name, table, invitations));
-    let mut entrances = federation::EntranceReader::new(links.keys().cloned().collect());
-    let controllers =
-        root.named("controllers", |name, table| controller::read(name, table, &mut entrances, &mut sockets));
-    let services = root.named("services", |name, table| {
-        if controllers.contains_key(name) {
-            table.error("a controller has the same name", "rename one: a hub's ports name both");
-        }
-        service::read(name, table, &mut entrances, &mut sockets)
-    });
-    let rewrites = service::read_rewrites(root, &services);
-    entrances.warn_of_unused_links(root);
-
-    Some(Config {
-        keys_dir,
-        state_dir,
-        revoked_ids: Arc::new(BTreeSet::from_iter(revoked_ids.unwrap_or_default())),
-        admin_listen,
-        dns_servers: dns_servers.unwrap_or_default(),
-        health: health.unwrap_or_default(),
-        limits: limits.unwrap_or_default(),
-        controllers: reader::those_read(controllers),
-        hub: hub.map(Arc::new),
-        links: reader::those_read(links),
-        services: reader::those_read(services),
-        rewrites,
-        files: Vec::new(),
-        warnings: Vec::new(),
-    })
-}
-
-fn is_known_version(root: &Table) -> bool {
-    let Some(field) = root.get("version") else { return true };
-    let is_newer = field.integer(1..=i64::MAX).is_some_and(|version| version > VERSION);
-    if is_newer {
-        field.error(
-            format!("the file is in a newer format than this cmr-gateway reads, which is {VERSION}"),
-            "upgrade cmr-gateway",
-        );
-    }
-    !is_newer
-}
-
-fn read_keys_dir(root: &Table) -> PathBuf {
-    read_directory(root, "keys_dir", "keys")
-}
-
-fn read_directory(root: &Table, key: &'static str, default: &str) -> PathBuf {
-    root.get(key).and_then(|field| field.path()).unwrap_or_else(|| root.reader.resolve(default))
-}
-
-fn read_admin(root: &Table, sockets: &mut Sockets) -> SocketAddr {
-    let chosen = root.table("admin", |admin| sockets.claim(&admin.get("listen")?, User::Other));
-    chosen.unwrap_or_else(|| sockets.claim_default("admin.listen", DEFAULT_ADMIN_LISTEN))
-}
 
 #[cfg(test)]
 mod tests;

@@ -9,11 +9,13 @@ use std::ops::{Deref, Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use toml_edit::{Document, Item, TableLike, Value};
 
 use super::diagnostic::{closest, suggest};
 use super::{Config, ConfigError, Diagnostic, Name, ValueError, values};
 use crate::files;
+use crate::net::Networks;
 use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
@@ -173,6 +175,23 @@ impl<'a> Field<'a> {
 
     pub fn path(&self) -> Option<PathBuf> {
         self.parse(|text| values::path(text).map(|path| self.reader.resolve(path)))
+    }
+
+    /// Warns if the CIDR has host bits set.
+    pub fn network(&self) -> Option<IpNet> {
+        let written = self.parse(values::network)?;
+        let network = written.trunc();
+        if network != written {
+            self.warn(
+                format!("{written} means the whole of {network}"),
+                format!("write {network}, or {} for that address alone", written.addr()),
+            );
+        }
+        Some(network)
+    }
+
+    pub fn networks(&self) -> Option<Networks> {
+        self.each(Self::network).map(Networks)
     }
 
     /// The contents of the file that this names.

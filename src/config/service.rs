@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::federation::{EntranceReader, read_proxy_protocol_from, unknown_table};
+use super::links::{EntranceReader, read_proxy_protocol_from, unknown_table};
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
 use super::{Egress, HostPattern, HostRewrite, Name, Rewrite, Service, ValueError, values};
@@ -20,7 +20,7 @@ pub fn read(
     let advertise = table.require("advertise", r#""gw.example.com:5432""#);
     let advertise = advertise.and_then(|field| field.parse(|text| values::advertised(text, None)));
     let allow_from = table.require_list("allow_from", r#"["198.51.100.0/24"]"#);
-    let allow_from = allow_from.and_then(|field| values::networks(&field));
+    let allow_from = allow_from.and_then(|field| field.networks());
     let entrances =
         entrances.read(table, read_proxy_protocol_from(table), |field| sockets.claim(field, User::Other));
     Some(Service {
@@ -93,7 +93,7 @@ fn settings_key(text: &str) -> Result<String, ValueError> {
 fn read_pattern(field: &Field) -> Option<HostPattern> {
     let text = field.text()?;
     if text.contains('/') {
-        return values::network(field).map(HostPattern::Network);
+        return field.network().map(HostPattern::Network);
     }
     let host = Host::parse(text.trim_start_matches('[').trim_end_matches(']')).map_err(|_| {
         ValueError::new(
@@ -110,6 +110,6 @@ fn read_egress(field: &Field) -> Option<Egress> {
         text if !text.contains(['.', ':']) => {
             field.accept(Err(ValueError::new("unknown value", r#"write a CIDR, an IP address or "source""#)))
         }
-        _ => values::network(field).map(Egress::Network),
+        _ => field.network().map(Egress::Network),
     }
 }

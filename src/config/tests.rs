@@ -4,6 +4,7 @@ mod examples;
 mod mistakes;
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use proptest::prelude::*;

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::reader::Field;
 use super::{Name, ValueError};
 use crate::juju::canonical_user;
-use crate::net::{BadAddress, Host, HostPort, Networks, Proxy};
+use crate::net::{BadAddress, Host, HostPort, Proxy};
 use crate::secret::Secret;
 
 const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -175,30 +174,16 @@ pub fn dns_server(text: &str) -> Result<SocketAddr, ValueError> {
     }
 }
 
-pub fn networks(field: &Field) -> Option<Networks> {
-    field.each(network).map(Networks)
-}
-
-/// A CIDR, or one address.
-pub fn network(field: &Field) -> Option<IpNet> {
-    let written = field.parse(|text| {
-        let (ip, length) = text.split_once('/').map_or((text, None), |(ip, length)| (ip, Some(length)));
-        let network = ip.parse::<IpAddr>().ok().and_then(|ip| match length {
-            Some(length) => IpNet::new(ip, length.parse().ok()?).ok(),
-            None => Some(ip.into()),
-        });
-        network.map(unmapped).ok_or_else(|| {
-            ValueError::new("not a network", "write one CIDR such as 198.51.100.0/24, or one IP address")
-        })
-    })?;
-    let network = written.trunc();
-    if network != written {
-        field.warn(
-            format!("{written} means the whole of {network}"),
-            format!("write {network}, or {} for that address alone", written.addr()),
-        );
-    }
-    Some(network)
+/// A CIDR as it was written, or one address.
+pub fn network(text: &str) -> Result<IpNet, ValueError> {
+    let (ip, length) = text.split_once('/').map_or((text, None), |(ip, length)| (ip, Some(length)));
+    let network = ip.parse::<IpAddr>().ok().and_then(|ip| match length {
+        Some(length) => IpNet::new(ip, length.parse().ok()?).ok(),
+        None => Some(ip.into()),
+    });
+    network.map(unmapped).ok_or_else(|| {
+        ValueError::new("not a network", "write one CIDR such as 198.51.100.0/24, or one IP address")
+    })
 }
 
 /// Addresses are compared as IPv4 where they can be, so `::ffff:a.b.c.d/n` must be too.

@@ -1,10 +1,17 @@
 //! Who may log in through the gateway, and who has.
 
 use super::methods::Audience;
-use super::{Event, Observer, Path, Rules, addresses};
+use super::{Event, Observer, Rules, addresses};
 use crate::juju::json::{Json, Malformed, Object};
-use crate::juju::{ANONYMOUS_TAG, ControllerUuid, envelope};
+use crate::juju::{ANONYMOUS_TAG, ControllerUuid, ModelUuid, envelope};
 use crate::telemetry::{Reason, Refusal};
+
+/// The path that the connection was upgraded on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Controller,
+    Model(ModelUuid),
+}
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Login {

@@ -6,20 +6,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::calls::Calls;
-use super::login::Login;
+use super::login::{Login, Path};
 use super::methods::Reply;
 use super::{Credential, Rules, grants, workload};
 use crate::config::Auth;
-use crate::juju::{ModelUuid, OfferUuid, envelope};
+use crate::juju::{OfferUuid, envelope};
 use crate::keys::Grant;
 use crate::telemetry::{Reason, Refusal};
-
-/// The path that the connection was upgraded on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
-    Controller,
-    Model(ModelUuid),
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {

@@ -9,7 +9,7 @@ use rcgen::{
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::key_id;
+use super::tokens::key_id;
 
 const DAY: u64 = 24 * 60 * 60;
 /// Consumers pin the CA once, and nothing ever updates it.

@@ -90,72 +90,87 @@ struct Manifest {
     unknown: serde_json::Map<String, serde_json::Value>,
 }
 
-pub fn load(dir: &Path) -> Result<Keys, KeysError> {
-    let manifest = manifest(dir)?;
-    let signing = signing_keys(dir)?;
-    let active = signing.get(&manifest.active).cloned();
-    let active = active.ok_or_else(|| KeysError::Lost(dir.join(signing_file(manifest.active))))?;
-    let public = signing.values().map(|key| key.public().clone()).collect();
-    Ok(Keys::new(manifest.gateway_id, authority(dir)?, active, public))
-}
-
-pub fn init(dir: &Path) -> Result<Vec<String>, KeysError> {
-    let exists = |name: &str| dir.join(name).exists();
-    // Whatever cannot be made again is refused before anything is written.
-    if exists(CA_CERT) && !exists(CA_KEY) {
-        return Err(KeysError::Lost(dir.join(CA_KEY)));
+impl Keys {
+    /// Only reads.
+    pub fn load(dir: &Path) -> Result<Keys, KeysError> {
+        let manifest = manifest(dir)?;
+        let signing = signing_keys(dir)?;
+        let active = signing.get(&manifest.active).cloned();
+        let active = active.ok_or_else(|| KeysError::Lost(dir.join(signing_file(manifest.active))))?;
+        let public = signing.values().map(|key| key.public().clone()).collect();
+        Ok(Keys::new(manifest.gateway_id, authority(dir)?, active, public))
     }
-    if exists(MANIFEST) {
-        let active = signing_file(manifest(dir)?.active);
-        if !exists(&active) {
-            return Err(KeysError::Lost(dir.join(active)));
+
+    /// Creates whatever `dir` lacks, and returns the names of the files that it wrote.
+    pub fn init(dir: &Path) -> Result<Vec<String>, KeysError> {
+        let exists = |name: &str| dir.join(name).exists();
+        // Whatever cannot be made again is refused before anything is written.
+        if exists(CA_CERT) && !exists(CA_KEY) {
+            return Err(KeysError::Lost(dir.join(CA_KEY)));
         }
-    }
-    fs::create_dir_all(files::folder_of(dir))
-        .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
-        .map_err(failed("create", dir))?;
+        if exists(MANIFEST) {
+            let active = signing_file(manifest(dir)?.active);
+            if !exists(&active) {
+                return Err(KeysError::Lost(dir.join(active)));
+            }
+        }
+        fs::create_dir_all(files::folder_of(dir))
+            .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
+            .map_err(failed("create", dir))?;
 
-    // Each step reads what the last one left on disk, so concurrent runs agree on one set of keys.
-    let mut created = Vec::new();
-    let mut add = |name: &str, text: String, mode| {
-        create(dir, name, &text, mode).map(|written| created.extend(written.then(|| name.to_owned())))
-    };
-    if !exists(CA_KEY) {
-        add(CA_KEY, Authority::generate_key()?.serialize_pem(), PRIVATE)?;
+        // Each step reads what the last one left on disk, so concurrent runs agree on one set of keys.
+        let mut created = Vec::new();
+        let mut add = |name: &str, text: String, mode| {
+            create(dir, name, &text, mode).map(|written| created.extend(written.then(|| name.to_owned())))
+        };
+        if !exists(CA_KEY) {
+            add(CA_KEY, Authority::generate_key()?.serialize_pem(), PRIVATE)?;
+        }
+        if !exists(CA_CERT) {
+            add(CA_CERT, Authority::self_signed(&ca_key(dir)?, SystemTime::now())?, PUBLIC)?;
+        }
+        if signing_keys(dir)?.is_empty() {
+            add(&signing_file(1), SigningKey::generate_pem()?, PRIVATE)?;
+        }
+        if !exists(MANIFEST) {
+            let active = signing_keys(dir)?.into_keys().next().unwrap_or(1);
+            let gateway_id = authority(dir)?.id();
+            let manifest = Manifest { version: VERSION, gateway_id, active, unknown: Default::default() };
+            add(MANIFEST, manifest.render(), PUBLIC)?;
+        }
+        Self::load(dir).map(|_| created)
     }
-    if !exists(CA_CERT) {
-        add(CA_CERT, Authority::self_signed(&ca_key(dir)?, SystemTime::now())?, PUBLIC)?;
-    }
-    if signing_keys(dir)?.is_empty() {
-        add(&signing_file(1), SigningKey::generate_pem()?, PRIVATE)?;
-    }
-    if !exists(MANIFEST) {
-        let active = signing_keys(dir)?.into_keys().next().unwrap_or(1);
-        let gateway_id = authority(dir)?.id();
-        let manifest = Manifest { version: VERSION, gateway_id, active, unknown: Default::default() };
-        add(MANIFEST, manifest.render(), PUBLIC)?;
-    }
-    load(dir).map(|_| created)
-}
 
-pub fn publish_next(dir: &Path) -> Result<Rotation, KeysError> {
-    let (manifest, (number, _)) = (manifest(dir)?, newest(dir)?);
-    let changed = number <= manifest.active && {
-        let file = signing_file(manifest.active.saturating_add(1));
-        create(dir, &file, &SigningKey::generate_pem()?, PRIVATE)?
-    };
-    let (number, kid) = newest(dir)?;
-    Ok(Rotation { file: signing_file(number), kid, changed })
-}
-
-pub fn activate_newest(dir: &Path) -> Result<Rotation, KeysError> {
-    let (manifest, (number, kid)) = (manifest(dir)?, newest(dir)?);
-    let changed = number != manifest.active;
-    if changed {
-        let (path, text) = (dir.join(MANIFEST), Manifest { active: number, ..manifest }.render());
-        files::replace(&path, text.as_bytes(), PUBLIC).map_err(failed("write", &path))?;
+    /// Adds a key that verifies but does not sign yet, unless one is already waiting.
+    pub fn publish_next(dir: &Path) -> Result<Rotation, KeysError> {
+        let (manifest, (number, _)) = (manifest(dir)?, newest(dir)?);
+        let changed = number <= manifest.active && {
+            let file = signing_file(manifest.active.saturating_add(1));
+            create(dir, &file, &SigningKey::generate_pem()?, PRIVATE)?
+        };
+        let (number, kid) = newest(dir)?;
+        Ok(Rotation { file: signing_file(number), kid, changed })
     }
-    Ok(Rotation { file: signing_file(number), kid, changed })
+
+    /// Signs with the newest key from now on.
+    pub fn activate_newest(dir: &Path) -> Result<Rotation, KeysError> {
+        let (manifest, (number, kid)) = (manifest(dir)?, newest(dir)?);
+        let changed = number != manifest.active;
+        if changed {
+            let (path, text) = (dir.join(MANIFEST), Manifest { active: number, ..manifest }.render());
+            files::replace(&path, text.as_bytes(), PUBLIC).map_err(failed("write", &path))?;
+        }
+        Ok(Rotation { file: signing_file(number), kid, changed })
+    }
+
+    /// Keys that exist only in memory, for tests.
+    #[cfg(any(test, fuzzing))]
+    pub fn generate() -> Result<Self, KeysError> {
+        let authority = Authority::generate(SystemTime::now())?;
+        let active = SigningKey::from_pem(&SigningKey::generate_pem()?)?;
+        let public = vec![active.public().clone()];
+        Ok(Self::new(authority.id(), authority, active, public))
+    }
 }
 
 fn newest(dir: &Path) -> Result<(u32, String), KeysError> {

@@ -7,7 +7,7 @@ use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
-use super::{Claims, key_id};
+use super::Claims;
 use crate::clock::unix_seconds;
 
 /// Unknown claims are ignored, so a new claim that restricts a token needs a new version.
@@ -137,6 +137,11 @@ fn signed_payload(keys: &[PublicKey], token: &str) -> Result<Payload<serde_json:
             _ => TokenError::Malformed,
         }),
     }
+}
+
+/// A short public name for a key.
+pub(super) fn key_id(public_key: &[u8]) -> String {
+    hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, public_key).as_ref()[..6])
 }
 
 #[cfg(test)]

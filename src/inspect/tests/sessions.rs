@@ -151,7 +151,7 @@ fn a_refused_offer_watch_fails_in_each_item_with_a_challenge_that_holds_no_macar
     let request = json!({"request-id": 9, "type": "CrossModelRelations", "request": "WatchOfferStatus",
         "params": {"args": [{"offer-uuid": OFFER}, {"offer-uuid": OFFER}]}});
     let Verdict::Answer(answer) = related().request(&request.to_string()) else { panic!() };
-    let message = super::super::grants::no_grant().message();
+    let message = super::super::credential::no_grant().message();
     let result = json!({"error": {"message": message, "code": "macaroon discharge required"}});
     assert_eq!(parsed(&answer), json!({"request-id": 9, "response": {"results": [result, result]}}));
 }

@@ -4,20 +4,12 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt;
 
-use super::{Json, Malformed};
+use super::{Json, Malformed, Object};
 
 /// Far more than any Juju struct has.
 const MAX_FIELDS: usize = 128;
 /// Comparing so few keys each with each is quicker than hashing them.
 const FEW_FIELDS: usize = 12;
-
-#[derive(Clone, Default)]
-pub struct Object<'a> {
-    members: Vec<(Cow<'a, str>, Json<'a>)>,
-    /// Some key changes when Go folds it. Without one, which is usual, comparing bytes is enough.
-    has_unfolded_key: bool,
-    is_distinct: bool,
-}
 
 impl<'a> Object<'a> {
     pub(super) fn with_capacity(members: usize) -> Self {

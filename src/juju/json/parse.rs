@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::value::MAX_DEPTH;
 use super::{Json, Malformed, Object};
 
-pub const MAX_DEPTH: usize = 64;
 /// An opened value takes some 64 bytes however short its text, so their count needs a bound of its own.
 /// What stays unopened takes nothing, and is not counted.
 const MAX_OPENED: usize = 250_000;
@@ -29,7 +29,49 @@ impl Opening {
     pub const TOP: Self = Self::Members(&[]);
 }
 
-pub fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
+impl<'a> Json<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Malformed> {
+        Self::parse_opening(text, &Opening::TOP)
+    }
+
+    /// The same result as [`Json::parse`], in one pass where the caller knows what it will open.
+    pub fn parse_opening(text: &'a str, opening: &Opening) -> Result<Self, Malformed> {
+        document(text, opening)
+    }
+
+    pub fn array(&mut self) -> Result<&mut Vec<Self>, Malformed> {
+        match self.opened('[')? {
+            Self::Array(elements) => Ok(elements),
+            _ => Err(Malformed::Expected("an array")),
+        }
+    }
+
+    /// An object whose keys are data, such as relation settings.
+    pub fn map(&mut self) -> Result<&mut Object<'a>, Malformed> {
+        match self.opened('{')? {
+            Self::Object(object) => Ok(object),
+            _ => Err(Malformed::Expected("an object")),
+        }
+    }
+
+    /// An object that Go decodes into a struct, where keys match in any case and repeated ones merge.
+    pub fn fields(&mut self) -> Result<&mut Object<'a>, Malformed> {
+        let object = self.map()?;
+        object.check_distinct()?;
+        Ok(object)
+    }
+
+    fn opened(&mut self, bracket: char) -> Result<&mut Self, Malformed> {
+        if let Self::Unopened(text) = *self
+            && text.starts_with(bracket)
+        {
+            *self = one_level(text)?;
+        }
+        Ok(self)
+    }
+}
+
+fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
     check_depth(text.as_bytes())?;
     // Opening fails on too many values, or a scalar in place of a container. The caller may never read those.
     open(text, opening).or_else(|_| match serde_json::from_str::<&RawValue>(text) {
@@ -38,7 +80,7 @@ pub fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malfor
     })
 }
 
-pub fn one_level(text: &str) -> Result<Json<'_>, Malformed> {
+fn one_level(text: &str) -> Result<Json<'_>, Malformed> {
     open(text, &Opening::TOP)
 }
 

@@ -9,40 +9,40 @@ const FILES: [&str; 4] = ["ca.key", "ca.pem", "signing-1.key", "keys.json"];
 
 fn initialised() -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    assert_eq!(init(dir.path()).unwrap(), FILES);
+    assert_eq!(Keys::init(dir.path()).unwrap(), FILES);
     dir
 }
 
 fn token(dir: &Path) -> String {
-    load(dir).unwrap().sign(&SiteToken { id: "1".into(), site: "dc1".into() }).unwrap()
+    Keys::load(dir).unwrap().sign(&SiteToken { id: "1".into(), site: "dc1".into() }).unwrap()
 }
 
 fn verdict(dir: &Path, token: &str) -> Result<(), TokenError> {
-    load(dir).unwrap().verify::<SiteToken>(token).map(drop)
+    Keys::load(dir).unwrap().verify::<SiteToken>(token).map(drop)
 }
 
 #[test]
 fn init_makes_private_files_once() {
     let parent = tempfile::tempdir().unwrap();
     let dir = parent.path().join("etc/keys");
-    assert!(load(&dir).unwrap_err().to_string().contains("run `cmr-gateway init`"));
-    init(&dir).unwrap();
+    assert!(Keys::load(&dir).unwrap_err().to_string().contains("run `cmr-gateway init`"));
+    Keys::init(&dir).unwrap();
     let mode = |name| fs::metadata(dir.join(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!([".", "ca.key", "signing-1.key"].map(mode), [0o700, 0o600, 0o600]);
 
-    let before = load(&dir).unwrap();
-    assert!(init(&dir).unwrap().is_empty());
-    assert_eq!(load(&dir).unwrap(), before);
+    let before = Keys::load(&dir).unwrap();
+    assert!(Keys::init(&dir).unwrap().is_empty());
+    assert_eq!(Keys::load(&dir).unwrap(), before);
 }
 
 #[test]
 fn init_completes_a_folder_wherever_it_was_interrupted() {
     for written in 1..FILES.len() {
         let dir = initialised();
-        let id = load(dir.path()).unwrap().gateway_id;
+        let id = Keys::load(dir.path()).unwrap().gateway_id;
         FILES[written..].iter().for_each(|name| fs::remove_file(dir.path().join(name)).unwrap());
-        assert_eq!(init(dir.path()).unwrap(), FILES[written..]);
-        assert_eq!(load(dir.path()).unwrap().gateway_id, id);
+        assert_eq!(Keys::init(dir.path()).unwrap(), FILES[written..]);
+        assert_eq!(Keys::load(dir.path()).unwrap().gateway_id, id);
     }
 }
 
@@ -52,7 +52,7 @@ fn init_does_not_replace_a_lost_key() {
         let dir = initialised();
         let path = dir.path().join(name);
         fs::remove_file(&path).unwrap();
-        assert!(matches!(init(dir.path()), Err(KeysError::Lost(lost)) if lost == path));
+        assert!(matches!(Keys::init(dir.path()), Err(KeysError::Lost(lost)) if lost == path));
         assert!(!path.exists());
     }
 }
@@ -60,10 +60,10 @@ fn init_does_not_replace_a_lost_key() {
 #[test]
 fn grants_outlive_a_replaced_ca() {
     let dir = initialised();
-    let (before, token) = (load(dir.path()).unwrap(), token(dir.path()));
+    let (before, token) = (Keys::load(dir.path()).unwrap(), token(dir.path()));
     FILES[..2].iter().for_each(|name| fs::remove_file(dir.path().join(name)).unwrap());
-    init(dir.path()).unwrap();
-    let after = load(dir.path()).unwrap();
+    Keys::init(dir.path()).unwrap();
+    let after = Keys::load(dir.path()).unwrap();
     assert_ne!(after.ca_pem(), before.ca_pem());
     assert_eq!(after.caveat_key(), before.caveat_key());
     assert_eq!(verdict(dir.path(), &token), Ok(()));
@@ -73,7 +73,7 @@ fn grants_outlive_a_replaced_ca() {
 fn concurrent_inits_agree() {
     let dir = tempfile::tempdir().unwrap();
     let created: usize = std::thread::scope(|scope| {
-        let runs = [(); 4].map(|()| scope.spawn(|| init(dir.path()).unwrap().len()));
+        let runs = [(); 4].map(|()| scope.spawn(|| Keys::init(dir.path()).unwrap().len()));
         runs.into_iter().map(|run| run.join().unwrap()).sum()
     });
     assert_eq!(created, FILES.len());
@@ -81,7 +81,7 @@ fn concurrent_inits_agree() {
 
 #[test]
 fn damaged_files_are_named() {
-    let foreign_ca = load(initialised().path()).unwrap().ca_pem().to_owned();
+    let foreign_ca = Keys::load(initialised().path()).unwrap().ca_pem().to_owned();
     for (name, text, expected) in [
         ("ca.pem", foreign_ca.as_str(), "for another key"),
         ("ca.key", "", "not a private key"),
@@ -91,7 +91,7 @@ fn damaged_files_are_named() {
     ] {
         let dir = initialised();
         fs::write(dir.path().join(name), text).unwrap();
-        let error = load(dir.path()).unwrap_err().to_string();
+        let error = Keys::load(dir.path()).unwrap_err().to_string();
         assert!(error.contains(name) && error.contains(expected), "{error}");
     }
 }
@@ -103,30 +103,30 @@ fn a_kubernetes_secret_loads() {
     for name in FILES.into_iter().chain(["signing-7.key"]) {
         symlink(Path::new("..data").join(name), mount.path().join(name)).unwrap();
     }
-    assert_eq!(load(mount.path()).unwrap(), load(source.path()).unwrap());
+    assert_eq!(Keys::load(mount.path()).unwrap(), Keys::load(source.path()).unwrap());
 }
 
 #[test]
 fn a_key_is_published_then_activated_and_its_predecessor_retired() {
     let folder = initialised();
     let dir = folder.path();
-    let (first, old) = (load(dir).unwrap(), token(dir));
-    assert!(!activate_newest(dir).unwrap().changed);
+    let (first, old) = (Keys::load(dir).unwrap(), token(dir));
+    assert!(!Keys::activate_newest(dir).unwrap().changed);
 
-    let published = publish_next(dir).unwrap();
-    assert!(published.changed && !publish_next(dir).unwrap().changed);
-    let lagging_replica = load(dir).unwrap();
+    let published = Keys::publish_next(dir).unwrap();
+    assert!(published.changed && !Keys::publish_next(dir).unwrap().changed);
+    let lagging_replica = Keys::load(dir).unwrap();
     assert_ne!(lagging_replica, first);
     assert_eq!(token(dir), old);
 
-    assert_eq!(activate_newest(dir).unwrap(), published);
+    assert_eq!(Keys::activate_newest(dir).unwrap(), published);
     assert_ne!(token(dir), old);
     assert!(lagging_replica.verify::<SiteToken>(&token(dir)).is_ok());
     assert_eq!(verdict(dir, &old), Ok(()));
 
     fs::remove_file(dir.join("signing-1.key")).unwrap();
     assert_eq!(verdict(dir, &old), Err(TokenError::UnknownKey));
-    assert!(init(dir).unwrap().is_empty());
-    let last = load(dir).unwrap();
+    assert!(Keys::init(dir).unwrap().is_empty());
+    let last = Keys::load(dir).unwrap();
     assert_eq!((last.gateway_id(), last.ca_pem()), (first.gateway_id(), first.ca_pem()));
 }

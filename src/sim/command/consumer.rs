@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use super::{Metronome, Network, Writes};
+use super::flags::{Network, Writes};
+use super::timer::Metronome;
 use crate::sim::{Consumer, Counts, Data, Relation, Release, Routes, Saas, SaasStatus};
 use crate::text::printable;
 

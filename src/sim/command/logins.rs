@@ -9,7 +9,7 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
-use super::Network;
+use super::flags::Network;
 use crate::sim::{Connection, Remote};
 use crate::text::printable;
 

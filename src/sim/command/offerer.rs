@@ -11,7 +11,8 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Metronome, Writes};
+use super::flags::Writes;
+use super::timer::Metronome;
 use crate::files;
 use crate::sim::{Identity, Joined, Offerer, Release, World};
 

@@ -1,4 +1,4 @@
-//! How a consumer reaches a controller: its routes, Juju's dialling rules, and plain HTTPS.
+//! How a consumer reaches a controller: its routes, TCP, TLS and plain HTTPS.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -12,20 +12,16 @@ use hyper_util::rt::TokioIo;
 use parking_lot::RwLock;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
-use tokio_tungstenite::tungstenite;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Connection;
-use crate::sim::{ANONYMOUS, Fault, SERVER_NAME, crypto, websocket_config};
+use crate::sim::{Fault, SERVER_NAME, crypto};
 
 /// For TCP, TLS, the upgrade and Login together.
 pub const DIAL_BUDGET: Duration = Duration::from_secs(2);
-const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// Go's defaults.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const HTTP_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,7 +64,7 @@ impl Routes {
             .map_err(|_| Fault::uncoded(format!("{address} did not answer")))?
     }
 
-    fn sockets(&self, address: &str) -> Vec<SocketAddr> {
+    pub(super) fn sockets(&self, address: &str) -> Vec<SocketAddr> {
         self.0.read().get(address).cloned().unwrap_or_default()
     }
 
@@ -85,8 +81,8 @@ impl Routes {
 pub struct Remote {
     pub addresses: Vec<String>,
     ca_pem: Arc<str>,
-    routes: Routes,
-    source: Option<IpAddr>,
+    pub(super) routes: Routes,
+    pub(super) source: Option<IpAddr>,
     connector: TlsConnector,
 }
 
@@ -128,72 +124,12 @@ impl Remote {
         Self { source: Some(source), ..self.clone() }
     }
 
+    pub(super) fn only(&self, address: &str) -> Self {
+        Self { addresses: vec![address.into()], ..self.clone() }
+    }
+
     pub fn ca_pem(&self) -> &str {
         &self.ca_pem
-    }
-
-    /// Logs in to a model, or else the controller, as a consumer's workers do: within [`DIAL_BUDGET`].
-    pub async fn anonymous(&self, model_uuid: Option<&str>) -> Result<Connection, Fault> {
-        let path = model_uuid.map_or_else(|| "/api".to_owned(), |uuid| format!("/model/{uuid}/api"));
-        let last_retry = Instant::now() + DIAL_BUDGET - RETRY_DELAY;
-        let attempt = async {
-            let connection = self.race(&path, last_retry).await?;
-            let result = connection.login(ANONYMOUS, "", json!(null)).await?;
-            match model_uuid {
-                Some(uuid) if result["model-tag"] != format!("model-{uuid}") => {
-                    Err(Fault::uncoded("wrong model"))
-                }
-                _ => Ok(connection),
-            }
-        };
-        timeout(DIAL_BUDGET, attempt).await.map_err(|_| Fault::uncoded("api connection open timed out"))?
-    }
-
-    /// Logs in to the controller with a password.
-    pub async fn user(&self, name: &str, password: &str) -> Result<Connection, Fault> {
-        let connection = self.open("/api").await?;
-        connection.login(&format!("user-{name}"), password, json!(null)).await?;
-        Ok(connection)
-    }
-
-    /// Upgrades and no more, with one attempt at each address.
-    pub async fn open(&self, path: &str) -> Result<Connection, Fault> {
-        self.race(path, Instant::now()).await
-    }
-
-    /// Dials every address at once. The first finished upgrade wins, whether or not its Login would work.
-    async fn race(&self, path: &str, last_retry: Instant) -> Result<Connection, Fault> {
-        let mut candidates = Vec::new();
-        for address in &self.addresses {
-            candidates.extend(self.routes.sockets(address).into_iter().map(|socket| (address, socket)));
-        }
-        fastrand::shuffle(&mut candidates);
-        let attempts = candidates.into_iter().map(|(address, socket)| async move {
-            loop {
-                match self.upgrade(address, socket, path).await {
-                    Err(_) if Instant::now() + RETRY_DELAY < last_retry => {
-                        tokio::time::sleep(RETRY_DELAY).await
-                    }
-                    outcome => return outcome,
-                }
-            }
-        });
-        first_success(attempts.collect::<Vec<_>>(), || no_route(&self.addresses.join(", "))).await
-    }
-
-    async fn upgrade(&self, address: &str, socket: SocketAddr, path: &str) -> Result<Connection, Fault> {
-        let tls = self.secure(connect(socket, self.source).await?).await?;
-        let url = format!("wss://{address}{path}");
-        match tokio_tungstenite::client_async_with_config(url, tls, Some(websocket_config())).await {
-            Ok((socket, _)) => {
-                Ok(Connection::start(socket, Self { addresses: vec![address.into()], ..self.clone() }))
-            }
-            Err(tungstenite::Error::Http(response)) => {
-                let body = String::from_utf8_lossy(response.body().as_deref().unwrap_or_default());
-                Err(Fault::uncoded(format!("HTTP {}: {}", response.status().as_u16(), body.trim())))
-            }
-            Err(error) => Err(Fault::uncoded(error)),
-        }
     }
 
     /// Makes one request of the first address, on a connection of its own. Returns the status and the body.
@@ -226,13 +162,13 @@ impl Remote {
         self.secure(self.tcp().await?).await
     }
 
-    async fn secure(&self, tcp: TcpStream) -> Result<Tls, Fault> {
+    pub(super) async fn secure(&self, tcp: TcpStream) -> Result<Tls, Fault> {
         let name = ServerName::try_from(SERVER_NAME).map_err(Fault::uncoded)?;
         self.connector.connect(name, tcp).await.map_err(Fault::uncoded)
     }
 }
 
-async fn connect(socket: SocketAddr, source: Option<IpAddr>) -> Result<TcpStream, Fault> {
+pub(super) async fn connect(socket: SocketAddr, source: Option<IpAddr>) -> Result<TcpStream, Fault> {
     let attempt = async {
         let unconnected = if socket.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         source.map(|source| unconnected.bind((source, 0).into())).transpose()?;
@@ -245,7 +181,7 @@ async fn connect(socket: SocketAddr, source: Option<IpAddr>) -> Result<TcpStream
     attempt.await.map_err(|error: std::io::Error| Fault::uncoded(format!("{socket}: {error}")))
 }
 
-async fn first_success<T>(
+pub(super) async fn first_success<T>(
     attempts: impl IntoIterator<Item = impl Future<Output = Result<T, Fault>>>,
     if_none: impl FnOnce() -> Fault,
 ) -> Result<T, Fault> {
@@ -256,6 +192,6 @@ async fn first_success<T>(
     select_ok(attempts).await.map(|(winner, _)| winner)
 }
 
-fn no_route(address: &str) -> Fault {
+pub(super) fn no_route(address: &str) -> Fault {
     Fault::uncoded(format!("no route to {address}"))
 }

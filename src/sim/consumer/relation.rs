@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Connection, Consumed};
+use super::Connection;
+use super::state::Consumed;
 use crate::sim::{Data, Fault, Release, items, new_uuid, strings, text};
 
 #[derive(Clone)]

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::connection::NO_DISCHARGE;
-use super::{Connection, Consumed, Remote, Saas, SaasStatus, Shared};
+use super::state::{Consumed, Shared};
+use super::{Connection, Remote, Saas, SaasStatus};
 use crate::sim::{Fault, Release, items, strings, text};
 
 const PING_INTERVAL: Duration = Duration::from_secs(60);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::bakery::Bakery;
-use super::session::{Request, RpcConnection, changes, each};
+use super::rpc::{Request, RpcConnection, changes, each};
 use super::{Joined, Offer, Release, World};
 use crate::sim::{Data, Fault, strings, text};
 

@@ -1,19 +1,16 @@
-//! One RPC connection: login, dispatch and watchers.
+//! One RPC connection: login and dispatch.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{SinkExt, StreamExt};
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Mutex, watch};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_util::sync::CancellationToken;
 
 use super::bakery::Bakery;
+use super::rpc::{Request, RpcConnection, changes};
 use super::world::servers;
 use super::{Origin, State, World, relations, users};
 use crate::sim::{ANONYMOUS, Fault, items, text};
@@ -31,38 +28,6 @@ const ANONYMOUS_ON_MODEL: &[&str] = &[
 ];
 const USERS_ON_CONTROLLER: &[&str] = &["ApplicationOffers", "Controller", "ModelManager", "Pinger"];
 const USERS_ON_MODEL: &[&str] = &["Application", "Client", "Pinger", "Spaces"];
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Request {
-    #[serde(rename = "request-id")]
-    number: u64,
-    #[serde(rename = "type")]
-    pub facade: String,
-    pub version: u64,
-    id: String,
-    #[serde(rename = "request")]
-    pub method: String,
-    pub params: Value,
-}
-
-pub(super) struct RpcConnection<'a> {
-    pub state: &'a State,
-    pub origin: Origin,
-    /// `None` before login.
-    user_tag: Option<String>,
-    watchers: HashMap<String, Arc<Watcher>>,
-    watchers_made: u64,
-}
-
-/// Returns an event if there is anything that it has not reported yet.
-pub(super) type WatchedState = Box<dyn FnMut(&World) -> Option<Value> + Send>;
-
-struct Watcher {
-    facade: &'static str,
-    source: Mutex<WatchedState>,
-    stop: CancellationToken,
-}
 
 pub(super) async fn serve<S>(state: &State, origin: Origin, mut socket: WebSocketStream<S>)
 where
@@ -210,62 +175,4 @@ impl RpcConnection<'_> {
         };
         for_all.iter().chain(if self.user().is_some() { for_users } else { &[] }).copied()
     }
-
-    /// Starts a watcher, and returns its first event with its id.
-    pub fn watch(&mut self, facade: &'static str, world: &World, mut source: WatchedState) -> Value {
-        self.watchers_made += 1;
-        let id = self.watchers_made.to_string();
-        let mut first = source(world).unwrap_or_default();
-        first["watcher-id"] = id.as_str().into();
-        let watcher = Watcher { facade, source: Mutex::new(source), stop: CancellationToken::new() };
-        self.watchers.insert(id, Arc::new(watcher));
-        first
-    }
-}
-
-impl Request {
-    pub fn unknown(&self) -> Fault {
-        let Self { facade, version, method, .. } = self;
-        Fault::new(Fault::NOT_IMPLEMENTED, format!("no such request: {facade}({version}).{method}"))
-    }
-}
-
-impl Watcher {
-    async fn next(
-        self: Arc<Self>,
-        number: u64,
-        mut world: watch::Receiver<World>,
-    ) -> (u64, Result<Value, Fault>) {
-        let event = self.stop.run_until_cancelled(async {
-            let mut source = self.source.lock().await;
-            loop {
-                if let Some(event) = source(&world.borrow_and_update()) {
-                    return Some(event);
-                }
-                world.changed().await.ok()?;
-            }
-        });
-        (number, event.await.flatten().ok_or_else(|| Fault::new("stopped", "watcher has been stopped")))
-    }
-}
-
-/// Reports a view of the world as `changes`: at first, and then whenever it differs.
-pub(super) fn changes(view: impl Fn(&World) -> Value + Send + 'static) -> WatchedState {
-    let mut reported = None;
-    Box::new(move |world| {
-        let current = Some(view(world));
-        (current != reported).then(|| {
-            reported = current;
-            json!({"changes": reported})
-        })
-    })
-}
-
-/// Answers a bulk call item by item.
-pub(super) fn each(
-    array: &Value,
-    answer: impl FnMut(&Value) -> Result<Value, Fault>,
-) -> Result<Value, Fault> {
-    let results = items(array).iter().map(answer).map(|result| result.unwrap_or_else(Fault::into_item));
-    Ok(json!({"results": results.collect::<Value>()}))
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::bakery::Bakery;
-use super::session::{Request, each};
+use super::rpc::{Request, each};
 use super::{Offer, Release, State, World, consume};
 use crate::sim::{Fault, items, text};
 

@@ -6,10 +6,16 @@ use std::net::SocketAddr;
 use super::diagnostic::suggest;
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
-use super::{Entrances, Hub, Invitation, Invitations, Link, Name, ValueError, values};
+use super::{Entrances, Hub, Invitation, Link, Name, ValueError, values};
 use crate::net::Networks;
 
 const DEFAULT_HUB_PORT: u16 = 443;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Invitations {
+    Required,
+    MayBeMissing,
+}
 
 pub fn read_hub(table: &Table, sockets: &mut Sockets) -> Option<Hub> {
     let listen =
@@ -45,7 +51,7 @@ pub fn read_link(name: &Name, table: &Table, invitations: Invitations) -> Option
 
 pub fn read_proxy_protocol_from(table: &Table) -> Networks {
     let Some(field) = table.get("proxy_protocol_from") else { return Networks::default() };
-    let networks = values::networks(&field).unwrap_or_default();
+    let networks = field.networks().unwrap_or_default();
     if networks.0.iter().any(|network| network.prefix_len() == 0) {
         field.warn("any caller can claim any address", "list only your load balancers");
     }

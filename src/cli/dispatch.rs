@@ -1,0 +1,96 @@
+//! Parses the command line, runs the command, and turns its outcome into an exit code.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use super::{
+    Usage, admit, check, completions, consume, demo, doctor, grant, init, invite, offers, revoke, rotate_key,
+    run, status, token,
+};
+use crate::config;
+use crate::text::printable;
+
+/// A proxy that makes Juju cross-model relations work across clouds.
+#[derive(Parser)]
+#[command(name = "cmr-gateway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Init(init::Args),
+    Offers(offers::Args),
+    Grant(grant::Args),
+    Consume(consume::Args),
+    Run(run::Args),
+    Invite(invite::Args),
+    Check(check::Args),
+    Status(status::Args),
+    Admit(admit::Args),
+    Doctor(doctor::Args),
+    Revoke(revoke::Args),
+    Token(token::Args),
+    RotateKey(rotate_key::Args),
+    Completions(completions::Args),
+    #[command(hide = true)]
+    ManPages(completions::ManPages),
+    #[command(hide = true)]
+    Sim(sim::Args),
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Demo(args) => demo::run(args).await,
+            Self::Init(args) => init::run(args).await,
+            Self::Offers(args) => offers::run(args).await,
+            Self::Grant(args) => grant::run(args).await,
+            Self::Consume(args) => consume::run(args).await,
+            Self::Run(args) => run::run(args).await,
+            Self::Invite(args) => invite::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Status(args) => status::run(args).await,
+            Self::Admit(args) => admit::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Revoke(args) => revoke::run(args),
+            Self::Token(args) => token::run(args),
+            Self::RotateKey(args) => rotate_key::run(args),
+            Self::Completions(args) => completions::run(args, Cli::command()),
+            Self::ManPages(args) => completions::write_man_pages(args, Cli::command()),
+            Self::Sim(args) => sim::run(args).await,
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name, and returns its exit code.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = runtime().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(cli.command.run());
+        // Dropping the runtime would wait for ever for a file system that hangs.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    });
+    match outcome {
+        Ok(code) => code,
+        Err(error) => {
+            let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
+            eprintln!("error: {}", lines.join("\n"));
+            ExitCode::from(if error.is::<Usage>() || error.is::<config::ConfigError>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    // With one core, handing tasks between threads is pure cost.
+    let mut builder = match std::thread::available_parallelism().map(usize::from) {
+        Ok(1) => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    builder.enable_all().build()
+}

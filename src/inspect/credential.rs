@@ -1,0 +1,91 @@
+//! What authorises one item of a call.
+
+use super::Rules;
+use crate::config::{Admitted, Auth};
+use crate::juju::{ModelUuid, OfferUuid};
+use crate::keys::Grant;
+use crate::secret::Secret;
+use crate::telemetry::{Reason, Refusal};
+
+/// What an item was let through on.
+#[derive(PartialEq)]
+pub enum Credential {
+    Granted {
+        grant: Grant,
+        token: Secret,
+    },
+    /// Outside `enforce`: only what the macaroons claim, which nothing vouches for.
+    Ungranted {
+        offer: Option<OfferUuid>,
+        user: Option<String>,
+        fingerprint: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredMacaroon {
+    pub fingerprint: String,
+    pub model: ModelUuid,
+    pub offer: OfferUuid,
+    pub user: String,
+}
+
+impl Credential {
+    pub fn grant(&self) -> Option<&Grant> {
+        match self {
+            Self::Granted { grant, .. } => Some(grant),
+            Self::Ungranted { .. } => None,
+        }
+    }
+
+    pub fn token(&self) -> Option<&str> {
+        match self {
+            Self::Granted { token, .. } => Some(token.expose()),
+            Self::Ungranted { .. } => None,
+        }
+    }
+
+    pub fn offer(&self) -> Option<OfferUuid> {
+        match self {
+            Self::Granted { grant, .. } => Some(grant.offer),
+            Self::Ungranted { offer, .. } => *offer,
+        }
+    }
+
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::Granted { grant, .. } => Some(&grant.user),
+            Self::Ungranted { user, .. } => user.as_deref(),
+        }
+    }
+
+    /// All that a reload can change, but for the keys.
+    pub(super) fn check_policy(&self, rules: &Rules) -> Result<(), Refusal> {
+        let controller = &rules.controller;
+        match self {
+            Self::Granted { .. } if controller.auth == Auth::Off => {}
+            Self::Granted { grant, .. } => {
+                // An admitted grant lasts only while its entry says what it said then.
+                let is_entry = |entry: &Admitted| {
+                    (entry.model, entry.offer, &entry.user) == (grant.model, grant.offer, &grant.user)
+                };
+                let is_withdrawn =
+                    grant.admitted && !controller.admitted.get(&grant.id).is_some_and(is_entry);
+                if is_withdrawn || rules.shared.revoked_ids.contains(&grant.id) {
+                    return Err(Refusal::new(Reason::RevokedGrant, format!("grant {} is revoked", grant.id)));
+                }
+            }
+            Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
+            Self::Ungranted { .. } => {}
+        }
+        self.user().map_or(Ok(()), |user| rules.controller.check_user(user))?;
+        self.offer().map_or(Ok(()), |offer| rules.controller.check_offer(offer))
+    }
+}
+
+pub(super) fn no_grant() -> Refusal {
+    Refusal::new(
+        Reason::NoGrant,
+        "the macaroon holds no grant of this gateway; ask its operator to grant or admit it",
+    )
+}

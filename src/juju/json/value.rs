@@ -1,0 +1,102 @@
+//! The tree's types.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(super) const MAX_DEPTH: usize = 64;
+
+/// Why a message cannot be read. It never quotes the message, which may hold secrets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("not valid JSON")]
+    Syntax,
+    #[error("JSON nested more than {} deep", MAX_DEPTH)]
+    TooDeep,
+    #[error("JSON with too many values")]
+    TooMany,
+    #[error("JSON that a rewrite would make several times as long")]
+    Overgrown,
+    #[error("expected {0}")]
+    Expected(&'static str),
+    #[error("a JSON key is repeated, perhaps in another case")]
+    RepeatedKey,
+    #[error("a JSON key differs from \"{0}\" only in case")]
+    Misspelt(&'static str),
+}
+
+#[derive(Clone)]
+pub enum Json<'a> {
+    /// A valid value, as the peer wrote it.
+    Unopened(&'a str),
+    /// A valid value that we wrote. It cannot be opened.
+    Written(String),
+    Object(Object<'a>),
+    Array(Vec<Json<'a>>),
+}
+
+#[derive(Clone, Default)]
+pub struct Object<'a> {
+    pub(super) members: Vec<(Cow<'a, str>, Json<'a>)>,
+    /// Some key changes when Go folds it. Without one, which is usual, comparing bytes is enough.
+    pub(super) has_unfolded_key: bool,
+    pub(super) is_distinct: bool,
+}
+
+impl<'a> Json<'a> {
+    pub fn of(value: &(impl Serialize + ?Sized)) -> Self {
+        // Only maps whose keys are not strings can fail, and we have none.
+        Self::Written(serde_json::to_string(value).unwrap_or_else(|_| "null".to_owned()))
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self, Self::Unopened("null"))
+    }
+
+    pub fn as_str(&self) -> Result<Cow<'a, str>, Malformed> {
+        if let Self::Unopened(text) = self
+            && let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'))
+            && memchr::memchr(b'\\', inner.as_bytes()).is_none()
+        {
+            return Ok(Cow::Borrowed(inner));
+        }
+        self.decode("a string").map(Cow::Owned)
+    }
+
+    /// The text of a value that has not been opened: a way to learn its size without decoding it.
+    pub fn unopened(&self) -> Option<&str> {
+        match self {
+            Self::Unopened(text) => Some(text),
+            Self::Written(text) => Some(text),
+            Self::Object(_) | Self::Array(_) => None,
+        }
+    }
+
+    /// For scalars and lists of them. Structs go through [`Json::fields`], which knows how Go reads keys.
+    pub fn decode<T: DeserializeOwned>(&self, expected: &'static str) -> Result<T, Malformed> {
+        match self.unopened() {
+            Some(text) => serde_json::from_str(text),
+            None => serde_json::from_str(&self.to_string()),
+        }
+        .map_err(|_| Malformed::Expected(expected))
+    }
+}
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unopened(text) => f.write_str(text),
+            Self::Written(text) => f.write_str(text),
+            Self::Object(object) => object.fmt(f),
+            Self::Array(elements) => {
+                f.write_str("[")?;
+                for (index, element) in elements.iter().enumerate() {
+                    write!(f, "{}{element}", if index == 0 { "" } else { "," })?;
+                }
+                f.write_str("]")
+            }
+        }
+    }
+}
