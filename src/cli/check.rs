@@ -60,7 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// What only `trust` can judge: whether keys and certificates are fit for use.
+/// What only `keys` can judge: whether keys and certificates are fit for use.
 fn examine(config: &Config, path: &Path) -> CheckOutput {
     let mut verdict = CheckOutput { problems: Vec::new(), warnings: config.warnings.clone() };
     let mut report = |key: &[&str], error| verdict.problems.push(config::problem_at(path, key, error));
@@ -71,10 +71,7 @@ fn examine(config: &Config, path: &Path) -> CheckOutput {
             None
         }
         Err(error) => {
-            let error = error.to_string();
-            let (message, remedy) =
-                error.rsplit_once("; ").unwrap_or((&error, "restore the keys from a backup"));
-            report(&["keys_dir"], ValueError::new(message, remedy));
+            report(&["keys_dir"], error.explain());
             None
         }
     };

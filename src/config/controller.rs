@@ -44,7 +44,7 @@ pub fn read(
     let renew = table.get("renew").and_then(|field| field.boolean()).unwrap_or(true);
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
-    let revoked_users = table.get("revoked_users").and_then(|field| field.list(values::user));
+    let revoked_users = table.get("revoked_users").and_then(|field| field.set(values::user));
     let admitted = table.get("admitted").map(|field| read_admitted(&field));
     Some(Controller {
         name: name.clone(),
@@ -61,7 +61,7 @@ pub fn read(
         allow_from,
         proxy,
         tls,
-        revoked_users: BTreeSet::from_iter(revoked_users.unwrap_or_default()),
+        revoked_users: revoked_users.unwrap_or_default(),
         admitted: admitted.unwrap_or_default(),
         spaces,
     })
@@ -158,14 +158,14 @@ fn read_auth(table: &Table) -> (Auth, Option<Networks>) {
 }
 
 fn read_allow_offers(field: &Field) -> Option<BTreeSet<OfferUuid>> {
-    let offers = field.list(values::uuid)?;
+    let offers = field.set(values::uuid)?;
     if offers.is_empty() {
         field.warn(
             "the list is empty, so every offer is refused",
             "list offers' UUIDs, or remove the key to allow all",
         );
     }
-    Some(BTreeSet::from_iter(offers))
+    Some(offers)
 }
 
 fn read_admitted(field: &Field) -> BTreeMap<String, Admitted> {

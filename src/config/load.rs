@@ -1,6 +1,5 @@
 //! Reads the file and its top-level keys.
 
-use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -59,7 +58,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         return None;
     }
     let (keys_dir, state_dir) = (read_keys_dir(root), read_directory(root, "state_dir", "state"));
-    let revoked_ids = root.get("revoked_ids").and_then(|field| field.list(values::token_id));
+    let revoked_ids = root.get("revoked_ids").and_then(|field| field.set(values::token_id));
 
     let mut sockets = Sockets::default();
     let admin_listen = read_admin(root, &mut sockets);
@@ -84,7 +83,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
     Some(Config {
         keys_dir,
         state_dir,
-        revoked_ids: Arc::new(BTreeSet::from_iter(revoked_ids.unwrap_or_default())),
+        revoked_ids: Arc::new(revoked_ids.unwrap_or_default()),
         admin_listen,
         dns_servers: dns_servers.unwrap_or_default(),
         health: health.unwrap_or_default(),

@@ -3,7 +3,7 @@
 //! A method that returns `None` for something that is present has already reported why.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::ops::{Deref, Range, RangeInclusive};
 use std::path::{Path, PathBuf};
@@ -241,6 +241,12 @@ impl<'a> Field<'a> {
 
     pub fn list<T: PartialEq>(&self, parse: impl Fn(&str) -> Result<T, ValueError>) -> Option<Vec<T>> {
         self.each(|item| item.parse(&parse))
+    }
+
+    /// [`Self::list`] for one that may be long, and whose order does not matter.
+    pub fn set<T: Ord>(&self, parse: impl Fn(&str) -> Result<T, ValueError>) -> Option<BTreeSet<T>> {
+        let items: Vec<Option<T>> = self.items().iter().map(|item| item.parse(&parse)).collect();
+        items.into_iter().collect()
     }
 
     /// This field, unless it is an empty list.

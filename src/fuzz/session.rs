@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
+use serde::de::{Deserializer, Error, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
 
 use super::relation_data::RULES;
 use crate::config;
@@ -139,11 +141,11 @@ pub fn envelope(input: &[u8]) {
             }
         };
         // serde_json's tree refuses a few things that Go takes, such as lone surrogates.
-        let tree = serde_json::from_str::<Value>(&passed);
+        let tree = read_tree(&passed);
         if is_request {
             let Ok(request) = tree else { return };
             // Renewed macaroons take the place of those that held the grant.
-            let Ok(sent) = serde_json::from_slice::<Value>(&message) else { return };
+            let Ok(sent) = read_tree(&String::from_utf8_lossy(&message)) else { return };
             check_request(&request, false);
             let method = check_request(&sent, enforces);
             assert!(in_flight.insert(field(&request, "request-id").as_u64().unwrap(), method).is_none());
@@ -156,9 +158,45 @@ pub fn envelope(input: &[u8]) {
     }
 }
 
+/// Ends a key that its object already has, because a [`Map`] would merge the two.
+const REPEATED: char = '\u{10ffff}';
+
+fn read_tree(text: &str) -> serde_json::Result<Value> {
+    match serde_json::from_str(text)? {
+        Value::Object(_) => serde_json::Deserializer::from_str(text).deserialize_map(EveryMember),
+        Value::Array(_) => {
+            serde_json::from_str::<Vec<&RawValue>>(text)?.iter().map(|raw| read_tree(raw.get())).collect()
+        }
+        scalar => Ok(scalar),
+    }
+}
+
+struct EveryMember;
+
+impl<'a> Visitor<'a> for EveryMember {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut access: A) -> Result<Value, A::Error> {
+        let mut members = Map::new();
+        while let Some((mut key, raw)) = access.next_entry::<String, &RawValue>()? {
+            if members.contains_key(&key) {
+                key.push(REPEATED);
+            }
+            members.insert(key, read_tree(raw.get()).map_err(A::Error::custom)?);
+        }
+        Ok(members.into())
+    }
+}
+
 /// The member that Go would read as `name`. Two of them would be an ambiguity that was let through.
 fn field<'a>(object: &'a Value, name: &str) -> &'a Value {
-    let fold = |key: &str| key.replace('\u{17f}', "s").replace('\u{212a}', "k").to_ascii_lowercase();
+    let fold = |key: &str| {
+        key.trim_end_matches(REPEATED).replace('\u{17f}', "s").replace('\u{212a}', "k").to_ascii_lowercase()
+    };
     let mut members = object.as_object().into_iter().flatten().filter(|(key, _)| fold(key) == name);
     let first = members.next();
     assert!(members.next().is_none(), "two spellings of {name}");
@@ -218,4 +256,12 @@ fn check_reply(reply: &Value, method: &str) {
             .for_each(|result| assert_ours(field(result, "external-controller"), "addrs", "ca-cert")),
         _ => {}
     }
+}
+
+#[test]
+#[should_panic(expected = "two spellings of auth-tag")]
+fn a_repeated_key_is_noticed() {
+    let login =
+        r#"{"type": "Admin", "request": "Login", "params": {"auth-tag": "machine-0", "auth-tag": ""}}"#;
+    check_request(&read_tree(login).unwrap(), false);
 }
