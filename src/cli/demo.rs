@@ -11,10 +11,10 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::sim::Shutdown;
 use crate::files;
 use crate::keys::Keys;
 use crate::runtime::Gateway;
+use crate::sim::command::Shutdown;
 use crate::sim::{
     Consumer, Data, Joined, Offer, Offerer, Port, Relation, Remote, Routes, Saas, SaasStatus, Server,
     eventually,

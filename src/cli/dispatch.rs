@@ -10,6 +10,7 @@ use super::{
     run, status, token,
 };
 use crate::config;
+use crate::sim::command as sim;
 use crate::text::printable;
 
 /// A proxy that makes Juju cross-model relations work across clouds.

@@ -19,7 +19,7 @@ use crate::files;
 use crate::inspect::Advertised;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::juju::canonical_user;
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::offer_url::OfferUrl;
 use crate::keys::{Grant, Keys};
 use crate::net::HostPort;
@@ -80,7 +80,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let name = name.ok_or_else(|| Usage(format!("name the controller too: CONTROLLER:{}", args.offer)))?;
     let controller = login::controller_named(&config, name)?;
     check_flags(&args, controller)?;
-    // The way back needs no keys: losing them is one reason to take it.
+    // --direct must work without keys, because losing them is one reason to use it.
     let keys = (!args.direct).then(|| Keys::load(&config.keys_dir)).transpose()?;
 
     let account = Account::configured(&config, controller, &args.login)?;
@@ -189,8 +189,8 @@ async fn direct_addresses(
     Ok(addresses)
 }
 
-fn own_ca(result: &mut Object<'_>) -> Result<String, Malformed> {
-    let controller = result.fields("external-controller")?.ok_or(Malformed::Expected("a controller"))?;
+fn own_ca(result: &mut Object<'_>) -> Result<String, JsonError> {
+    let controller = result.fields("external-controller")?.ok_or(JsonError::Expected("a controller"))?;
     Ok(controller.text("ca-cert")?.into_owned())
 }
 

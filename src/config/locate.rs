@@ -45,7 +45,7 @@ pub fn locate(path: &Path) -> Result<Location, ConfigError> {
     Err(ConfigError { problems })
 }
 
-/// Gives a line to a mistake that was found after loading.
+/// Finds the line of `key`, for an error that was found after loading.
 pub fn problem_at(path: &Path, key: &[&str], error: ValueError) -> Diagnostic {
     let line = read(path).ok().and_then(|text| {
         let document = Document::parse(files::without_bom(&text)).ok()?;

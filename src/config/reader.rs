@@ -65,7 +65,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A table is one thing here, however it was spelt.
+/// Inline tables and `[tables]` are both `Table`.
 #[derive(Clone, Copy)]
 enum Node<'a> {
     Table(&'a dyn TableLike),
@@ -387,7 +387,7 @@ impl<'a> Table<'a> {
                 field.error("this key belongs to no table", "move it above the file's first [table]");
                 continue;
             }
-            // One slip is one mistake, not also a missing key.
+            // A misspelt required key is reported once, not also as missing.
             let meant = closest(key, asked.iter().copied());
             missing.retain(|&(required, _)| Some(required) != meant);
             field.error("unknown key", suggest(key, &asked));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::config::{self, Rewrite};
 use crate::controller::findings::Store;
 use crate::inspect::workload::{self, EventContext, FindingObserver};
-use crate::juju::json::{Json, Malformed};
+use crate::juju::json::{Json, JsonError};
 
 const SERVICE: &str = "gateway.example.com";
 
@@ -30,7 +30,7 @@ egress = ["10.1.0.7/32", "source"]
 static IN_FORCE: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(RULES));
 static DRY: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(&format!("{RULES}dry_run = true")));
 
-type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, Malformed>;
+type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, JsonError>;
 
 pub fn rewrite(input: &[u8]) {
     let Ok(text) = str::from_utf8(input) else { return };
@@ -73,7 +73,7 @@ fn inspect(
     json: &mut Json<'_>,
     rules: &[Rewrite],
     findings: &Store,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     let (offer, source) = (IN_FORCE[0].offer, [198, 51, 100, 7].into());
     let context = EventContext { offer, source, rules, now: SystemTime::UNIX_EPOCH };
     direction(json, &context, &mut findings.writer("prod".into(), source))

@@ -2,12 +2,12 @@
 
 use super::{Advertised, Rules};
 use crate::juju::address::Server;
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::{ControllerUuid, envelope};
 use crate::net::Host;
 use crate::telemetry::{Reason, Refusal};
 
-pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) -> Result<(), Malformed> {
+pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) -> Result<(), JsonError> {
     if result.field("servers")?.is_some() || !result.text("controller-tag")?.is_empty() {
         result.set_field("servers", servers(advertised))?;
     }
@@ -24,7 +24,7 @@ pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) ->
 pub(super) fn rewrite_controller_info(
     result: &mut Object<'_>,
     advertised: &Advertised,
-) -> Result<(), Malformed> {
+) -> Result<(), JsonError> {
     result.set_field("addresses", Json::of(&advertised.addresses))?;
     result.set_field("cacert", Json::of(&advertised.ca_pem))
 }

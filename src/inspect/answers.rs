@@ -2,7 +2,7 @@
 
 use super::methods::{Method, Reply};
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED};
-use crate::juju::json::{Json, Malformed};
+use crate::juju::json::{Json, JsonError};
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
@@ -43,8 +43,8 @@ impl Refusal {
     }
 }
 
-impl From<Malformed> for Refusal {
-    fn from(malformed: Malformed) -> Self {
+impl From<JsonError> for Refusal {
+    fn from(malformed: JsonError) -> Self {
         Self::new(Reason::Malformed, format!("unreadable message: {malformed}"))
     }
 }

@@ -7,7 +7,7 @@ use crate::keys::Grant;
 use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal};
 
-/// What an item was let through on.
+/// A verified grant, or what stands in for one.
 #[derive(PartialEq)]
 pub enum Credential {
     Granted {
@@ -59,13 +59,13 @@ impl Credential {
         }
     }
 
-    /// All that a reload can change, but for the keys.
+    /// Checks `auth`, revocations and `allow_offers`, but not the signature.
     pub(super) fn check_policy(&self, rules: &Rules) -> Result<(), Refusal> {
         let controller = &rules.controller;
         match self {
             Self::Granted { .. } if controller.auth == Auth::Off => {}
             Self::Granted { grant, .. } => {
-                // An admitted grant lasts only while its entry says what it said then.
+                // An admitted grant is valid only while `admitted` lists the same model, offer and user.
                 let is_entry = |entry: &Admitted| {
                     (entry.model, entry.offer, &entry.user) == (grant.model, grant.offer, &grant.user)
                 };

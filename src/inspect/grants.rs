@@ -1,10 +1,10 @@
-//! Decides on what credential one item of a call may pass.
+//! Finds and verifies the credential in the macaroons of one item of a call.
 
 use std::sync::Arc;
 
 use super::{Credential, Event, Observer, Rules, StoredMacaroon};
 use crate::config::Auth;
-use crate::juju::json::{Json, Malformed, Object, Opening};
+use crate::juju::json::{Json, JsonError, Object, ParsePlan};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ModelUuid, OfferUuid, canonical_user};
 use crate::keys::{Grant, TokenError};
@@ -18,24 +18,24 @@ const MAX_REMEMBERED: usize = 4096;
 
 /// The credential that last passed on a connection. A consumer repeats it until it expires, and the same
 /// text under the same rules has the same outcome.
-pub(super) struct Latest {
+pub(super) struct LastVerified {
     offer_argument: String,
     macaroons: String,
     credential: Arc<Credential>,
 }
 
-/// `known` and `latest` hold what is valid under `rules`; finding a pass there saves verifying it again.
+/// `known` and `latest` hold what is valid under `rules`; finding a credential there saves verifying it again.
 pub(super) fn check(
     item: &mut Object<'_>,
     model: ModelUuid,
     rules: &Rules,
     known: &[Arc<Credential>],
-    latest: &mut Option<Latest>,
+    latest: &mut Option<LastVerified>,
     observer: &mut dyn Observer,
 ) -> Result<Arc<Credential>, Refusal> {
     let offer_argument = item.text("offer-uuid")?;
     let macaroons = item.field("macaroons")?.map_or(Some("[]"), |list| list.unopened());
-    let macaroons = macaroons.ok_or(Malformed::Expected("an array"))?;
+    let macaroons = macaroons.ok_or(JsonError::Expected("an array"))?;
     if let Some(latest) = latest
         && latest.macaroons == macaroons
         && latest.offer_argument == offer_argument
@@ -45,7 +45,7 @@ pub(super) fn check(
     let credential = examine(macaroons, &offer_argument, model, rules, known, observer)?;
     if credential.grant().is_some() && macaroons.len() + offer_argument.len() <= MAX_REMEMBERED {
         let (offer_argument, macaroons) = (offer_argument.into_owned(), macaroons.to_owned());
-        *latest = Some(Latest { offer_argument, macaroons, credential: credential.clone() });
+        *latest = Some(LastVerified { offer_argument, macaroons, credential: credential.clone() });
     }
     Ok(credential)
 }
@@ -59,14 +59,14 @@ pub(super) fn check_renewed(
     credential: &Arc<Credential>,
     rules: &Rules,
 ) -> Result<Arc<Credential>, Refusal> {
-    let claims = Claims::gather(macaroons, offer_argument, rules)?;
-    let (Some(offer), Some(user)) = (claims.offer, claims.user) else {
+    let declared_values = Declared::gather(macaroons, offer_argument, rules)?;
+    let (Some(offer), Some(user)) = (declared_values.offer, declared_values.user) else {
         return Err(Refusal::new(
             Reason::GrantMismatch,
             "the controller's discharge names no offer and user",
         ));
     };
-    claims.check_against(credential, model)?;
+    declared_values.check_against(credential, model)?;
     let credential = match &**credential {
         Credential::Granted { .. } => credential.clone(),
         Credential::Ungranted { fingerprint, .. } => {
@@ -86,36 +86,38 @@ fn examine(
     known: &[Arc<Credential>],
     observer: &mut dyn Observer,
 ) -> Result<Arc<Credential>, Refusal> {
-    let mut macaroons = Json::parse_opening(macaroons, &Opening::Each(&macaroon::OPENING))?;
+    let mut macaroons = Json::parse_with(macaroons, &ParsePlan::Each(&macaroon::PARSE_PLAN))?;
     let macaroons = macaroons.array()?;
     if macaroons.len() > MAX_MACAROONS {
-        return Err(Malformed::Expected("at most 16 macaroons in an item").into());
+        return Err(JsonError::Expected("at most 16 macaroons in an item").into());
     }
     let macaroons = macaroons.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
-    let claims = Claims::gather(&macaroons, offer_argument, rules)?;
+    let declared_values = Declared::gather(&macaroons, offer_argument, rules)?;
 
-    let credential =
-        match known.iter().find(|credential| claims.token.is_some() && credential.token() == claims.token) {
-            Some(credential) => credential.clone(),
-            None => {
-                let credential = identify(&macaroons, &claims, model, rules, observer)?;
-                credential.check_policy(rules)?;
-                known.iter().find(|old| ***old == credential).cloned().unwrap_or_else(|| Arc::new(credential))
-            }
-        };
-    claims.check_against(&credential, model)?;
+    let credential = match known
+        .iter()
+        .find(|credential| declared_values.token.is_some() && credential.token() == declared_values.token)
+    {
+        Some(credential) => credential.clone(),
+        None => {
+            let credential = identify(&macaroons, &declared_values, model, rules, observer)?;
+            credential.check_policy(rules)?;
+            known.iter().find(|old| ***old == credential).cloned().unwrap_or_else(|| Arc::new(credential))
+        }
+    };
+    declared_values.check_against(&credential, model)?;
     Ok(credential)
 }
 
 fn identify(
     macaroons: &[Macaroon<'_>],
-    claims: &Claims<'_>,
+    declared_values: &Declared<'_>,
     model: ModelUuid,
     rules: &Rules,
     observer: &mut dyn Observer,
 ) -> Result<Credential, Refusal> {
     let (keys, auth) = (&rules.shared.keys, rules.controller.auth);
-    if let Some(token) = claims.token {
+    if let Some(token) = declared_values.token {
         match keys.verify::<Grant>(token) {
             Ok(grant) => return Ok(Credential::Granted { grant, token: Secret::new(token) }),
             // Its key may have been retired, and then `admit` can stand in for it.
@@ -137,49 +139,51 @@ fn identify(
     // The others are renewals and relation macaroons, which come and go.
     let fingerprint =
         fingerprint.filter(|_| matches!(macaroons, [only] if only.declared("relation-key").is_none()));
-    let user = claims.user.map(|user| excerpt(user, 256));
+    let user = declared_values.user.map(|user| excerpt(user, 256));
     if let (Auth::Observe, Some(fingerprint), Some(offer), Some(user)) =
-        (auth, fingerprint.clone(), claims.offer, user.clone())
+        (auth, fingerprint.clone(), declared_values.offer, user.clone())
     {
         observer.observe(Event::Unadmitted(StoredMacaroon { fingerprint, model, offer, user }));
     }
-    match claims.token {
+    match declared_values.token {
         Some(_) => Err(invalid_grant(TokenError::UnknownKey)),
-        None => Ok(Credential::Ungranted { offer: claims.offer, user, fingerprint }),
+        None => Ok(Credential::Ungranted { offer: declared_values.offer, user, fingerprint }),
     }
 }
 
 /// The one value that the whole item gives for each thing that a grant names.
 #[derive(Default)]
-struct Claims<'m> {
+struct Declared<'m> {
     token: Option<&'m str>,
     user: Option<&'m str>,
     offer: Option<OfferUuid>,
     model: Option<ModelUuid>,
 }
 
-impl<'m> Claims<'m> {
+impl<'m> Declared<'m> {
     /// Juju silently drops a key that is declared with two values. Here that would hide one, so it is refused.
     fn gather(macaroons: &'m [Macaroon<'_>], offer_argument: &str, rules: &Rules) -> Result<Self, Refusal> {
         let grant_key =
             Some(rules.shared.keys.caveat_key().as_bytes()).filter(|_| rules.controller.auth != Auth::Off);
-        let mut claims = Self::default();
+        let mut declared_values = Self::default();
         if !offer_argument.is_empty() {
-            agree(&mut claims.offer, offer_argument.parse().ok(), "offer-uuid")?;
+            agree(&mut declared_values.offer, offer_argument.parse().ok(), "offer-uuid")?;
         }
         for (key, value) in macaroons.iter().flat_map(Macaroon::declarations) {
             let text = || str::from_utf8(value).ok();
             match key {
-                b"username" => agree(&mut claims.user, text(), "username")?,
-                b"offer-uuid" => agree(&mut claims.offer, text().and_then(|t| t.parse().ok()), "offer-uuid")?,
-                b"source-model-uuid" => {
-                    agree(&mut claims.model, text().and_then(|t| t.parse().ok()), "model")?
+                b"username" => agree(&mut declared_values.user, text(), "username")?,
+                b"offer-uuid" => {
+                    agree(&mut declared_values.offer, text().and_then(|t| t.parse().ok()), "offer-uuid")?
                 }
-                _ if Some(key) == grant_key => agree(&mut claims.token, text(), "grant")?,
+                b"source-model-uuid" => {
+                    agree(&mut declared_values.model, text().and_then(|t| t.parse().ok()), "model")?
+                }
+                _ if Some(key) == grant_key => agree(&mut declared_values.token, text(), "grant")?,
                 _ => {}
             }
         }
-        Ok(claims)
+        Ok(declared_values)
     }
 
     fn check_against(&self, credential: &Credential, path: ModelUuid) -> Result<(), Refusal> {

@@ -2,7 +2,7 @@
 
 use super::methods::Audience;
 use super::{Event, Observer, Rules, addresses};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::{ANONYMOUS_TAG, ControllerUuid, ModelUuid, envelope};
 use crate::telemetry::{Reason, Refusal};
 
@@ -98,7 +98,7 @@ impl Login {
         if as_user {
             observer.observe(Event::LoginAccepted);
         }
-        let result = reply.fields("response")?.ok_or(Malformed::Expected("a login result"))?;
+        let result = reply.fields("response")?.ok_or(JsonError::Expected("a login result"))?;
         addresses::rewrite_login(result, &rules.advertised)?;
         if result.field("discharge-required")?.is_some()
             || result.field("bakery-discharge-required")?.is_some()

@@ -9,7 +9,7 @@ use crate::telemetry::Refusal;
 /// What a session tells the connection that owns it, which logs and counts.
 pub enum Event<'a> {
     Refused(&'a Refusal),
-    /// The first call on this connection that was let through on this pass.
+    /// The first call on this connection that this credential authorised.
     FirstUse(&'a Credential),
     Issued(&'a Grant),
     /// A stored offer macaroon that `admit` could turn into a grant.

@@ -2,7 +2,7 @@
 
 use super::{Advertised, Rules};
 use crate::config::{Auth, Controller};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::keys::{Grant, Keys, new_id};
@@ -23,17 +23,17 @@ pub fn grant_consume_details(
     terms: Terms,
 ) -> Result<Option<Grant>, Refusal> {
     point_consume_details(result, controller.uuid, &Advertised::of(controller, keys))?;
-    let details = result.fields("offer")?.ok_or(Malformed::Expected("an offer"))?;
+    let details = result.fields("offer")?.ok_or(JsonError::Expected("an offer"))?;
     let offer = uuid_of(details)?;
     let model =
-        ModelUuid::from_tag(&details.text("source-model-tag")?).ok_or(Malformed::Expected("a model tag"))?;
+        ModelUuid::from_tag(&details.text("source-model-tag")?).ok_or(JsonError::Expected("a model tag"))?;
     controller.check_offer(offer)?;
 
-    let macaroon = result.field("macaroon")?.ok_or(Malformed::Expected("a macaroon"))?;
+    let macaroon = result.field("macaroon")?.ok_or(JsonError::Expected("a macaroon"))?;
     // A superuser may ask on another's behalf, so the macaroon names the grantee and the login does not.
     let user =
         Macaroon::read(macaroon)?.declared("username").and_then(|user| String::from_utf8(user.to_vec()).ok());
-    let user = user.ok_or(Malformed::Expected("a macaroon that declares a username"))?;
+    let user = user.ok_or(JsonError::Expected("a macaroon that declares a username"))?;
     controller.check_user(&user)?;
     if controller.auth == Auth::Off {
         return Ok(None);
@@ -52,7 +52,7 @@ pub fn point_consume_details(
 ) -> Result<(), Refusal> {
     result.fields("offer")?.map(drop_subnets).transpose()?;
     let external =
-        result.fields("external-controller")?.ok_or(Malformed::Expected("an external-controller"))?;
+        result.fields("external-controller")?.ok_or(JsonError::Expected("an external-controller"))?;
     if ControllerUuid::from_tag(&external.text("controller-tag")?) != Some(controller) {
         let detail = "the offer is hosted by another controller than the one whose uuid is configured";
         return Err(Refusal::new(Reason::WrongController, detail));
@@ -67,11 +67,11 @@ pub(super) fn show(details: &mut Object<'_>, rules: &Rules) -> Result<(), Refusa
     Ok(drop_subnets(details)?)
 }
 
-fn uuid_of(details: &mut Object<'_>) -> Result<OfferUuid, Malformed> {
-    details.text("offer-uuid")?.parse().map_err(|_| Malformed::Expected("an offer-uuid"))
+fn uuid_of(details: &mut Object<'_>) -> Result<OfferUuid, JsonError> {
+    details.text("offer-uuid")?.parse().map_err(|_| JsonError::Expected("an offer-uuid"))
 }
 
-fn drop_subnets(details: &mut Object<'_>) -> Result<(), Malformed> {
+fn drop_subnets(details: &mut Object<'_>) -> Result<(), JsonError> {
     details.remove_field("spaces");
     details.remove_field("bindings");
     for connection in details.list("connections")? {

@@ -7,20 +7,20 @@ use super::calls::Call;
 use super::methods::Reply;
 use super::offers::{self, Terms};
 use super::{Credential, Event, Observer, Session, Verdict, addresses, workload};
-use crate::juju::json::Opening::{self, Each, Members};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::ParsePlan::{self, Each, Members};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
 use crate::juju::{envelope, macaroon};
 use crate::telemetry::{Reason, Refusal};
 
 /// Relation events are the only replies that are both frequent and large.
-const OPENING: Opening =
-    Members(&[("response", Members(&[("changes", Opening::TOP), ("results", Each(&RESULT))]))]);
-const RESULT: Opening = Members(&[("changes", Opening::TOP)]);
+const PARSE_PLAN: ParsePlan =
+    Members(&[("response", Members(&[("changes", ParsePlan::TOP), ("results", Each(&RESULT))]))]);
+const RESULT: ParsePlan = Members(&[("changes", ParsePlan::TOP)]);
 
 impl Session {
     pub fn reply(&mut self, message: &[u8], now: SystemTime, observer: &mut dyn Observer) -> Verdict {
-        let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax);
+        let text = simdutf8::basic::from_utf8(message).map_err(|_| JsonError::Syntax);
         let (id, text) = match text.and_then(|text| Ok((envelope::reply_id(text)?, text))) {
             Ok(identified) => identified,
             Err(malformed) => return Verdict::Close(unreadable(malformed.into())),
@@ -90,7 +90,7 @@ impl Session {
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Result<Verdict, Refusal> {
-        let mut json = Json::parse_opening(text, &OPENING)?;
+        let mut json = Json::parse_with(text, &PARSE_PLAN)?;
         let reply = json.fields()?;
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {
@@ -98,7 +98,7 @@ impl Session {
             // Clients ignore a failed call's response, but an address in it would still have reached them.
             _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
             _ => {
-                let response = reply.fields("response")?.ok_or(Malformed::Expected("a response"))?;
+                let response = reply.fields("response")?.ok_or(JsonError::Expected("a response"))?;
                 self.edit_response(response, call, now, observer)?
             }
         };
@@ -167,7 +167,7 @@ impl Session {
                 result.remove_field(name);
             }
         } else if kind == Reply::OfferResults {
-            offers::show(result.fields("result")?.ok_or(Malformed::Expected("an offer"))?, &self.rules)?;
+            offers::show(result.fields("result")?.ok_or(JsonError::Expected("an offer"))?, &self.rules)?;
         } else if let Some(grant) = offers::grant_consume_details(
             result,
             &self.rules.controller,
@@ -186,7 +186,7 @@ impl Session {
         credential: &Arc<Credential>,
         now: SystemTime,
         observer: &mut dyn Observer,
-    ) -> Result<bool, Malformed> {
+    ) -> Result<bool, JsonError> {
         let result = json.fields()?;
         if let Some(error) = result.fields("error")? {
             if let Some(Ok(Challenge { caveat, .. })) = error.fields("info")?.map(Challenge::read) {
@@ -216,7 +216,7 @@ impl Session {
         holder: Option<&mut Object<'_>>,
         fields: &[&'static str],
         credential: &Credential,
-    ) -> Result<bool, Malformed> {
+    ) -> Result<bool, JsonError> {
         let (Some(holder), Some(token)) = (holder, credential.token()) else { return Ok(false) };
         let mut is_changed = false;
         for name in fields {
@@ -229,8 +229,8 @@ impl Session {
 }
 
 /// A reply of another shape may hold addresses where we do not look.
-fn results<'j, 'a>(response: &'j mut Object<'a>) -> Result<&'j mut Vec<Json<'a>>, Malformed> {
-    response.field("results")?.ok_or(Malformed::Expected("results"))?.array()
+fn results<'j, 'a>(response: &'j mut Object<'a>) -> Result<&'j mut Vec<Json<'a>>, JsonError> {
+    response.field("results")?.ok_or(JsonError::Expected("results"))?.array()
 }
 
 /// A malformed request is the caller's fault and is denied. A malformed reply is not.

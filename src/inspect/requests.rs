@@ -10,8 +10,8 @@ use super::renewal::Repeatable;
 use super::{Credential, Event, Observer, Path, Session, Verdict, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, Header};
-use crate::juju::json::Opening::{self, Each, Members};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::ParsePlan::{self, Each, Members};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::telemetry::{Reason, Refusal};
 
 const STRANGER_CALLS_IN_FLIGHT: usize = 16;
@@ -21,11 +21,11 @@ const MAX_ITEMS: usize = 256;
 const MAX_CREDENTIALS: usize = 4096;
 
 /// What the checks below always read. Macaroons stay text, to be compared with those that last passed.
-const OPENING: Opening =
+const PARSE_PLAN: ParsePlan =
     Members(&[("params", Members(&[("args", ITEMS), ("relations", ITEMS), ("changes", ITEMS)]))]);
-const ITEMS: Opening = Each(&Opening::TOP);
+const ITEMS: ParsePlan = Each(&ParsePlan::TOP);
 
-/// Fields that we do not read. A caller who spells them oddly is up to no good all the same.
+/// Fields that we do not read. Juju does, in any letter case, so other spellings are refused.
 const ITEM_FIELDS: &[&str] =
     &["relation-token", "application-token", "source-model-tag", "remote-endpoint", "bakery-version"];
 
@@ -99,7 +99,7 @@ impl Session {
                         Repeatable::new(text, only_item(json, key)?, kind, model, credential, self.id)
                     };
                     let repeatable = match &rewritten {
-                        Some(text) => keep(text, &mut Json::parse_opening(text, &OPENING)?)?,
+                        Some(text) => keep(text, &mut Json::parse_with(text, &PARSE_PLAN)?)?,
                         None => keep(text, json)?,
                     };
                     call.repeatable = repeatable.map(Box::new);
@@ -156,7 +156,7 @@ impl Session {
         credentials: &[Arc<Credential>],
         now: SystemTime,
         observer: &mut dyn Observer,
-    ) -> Result<bool, Malformed> {
+    ) -> Result<bool, JsonError> {
         let mut is_changed = false;
         for (item, credential) in items.iter_mut().zip(credentials) {
             is_changed |= match (kind, credential.offer()) {
@@ -194,25 +194,25 @@ impl Session {
     }
 }
 
-fn parse(message: &[u8]) -> Result<(u64, &str, Json<'_>), Malformed> {
-    let text = simdutf8::basic::from_utf8(message).map_err(|_| Malformed::Syntax)?;
-    let mut json = Json::parse_opening(text, &OPENING)?;
+fn parse(message: &[u8]) -> Result<(u64, &str, Json<'_>), JsonError> {
+    let text = simdutf8::basic::from_utf8(message).map_err(|_| JsonError::Syntax)?;
+    let mut json = Json::parse_with(text, &PARSE_PLAN)?;
     Ok((envelope::request_id(&mut json)?, text, json))
 }
 
-fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], Malformed> {
+fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], JsonError> {
     let items = params.list(key)?;
     if (1..=MAX_ITEMS).contains(&items.len()) {
         Ok(items)
     } else {
-        Err(Malformed::Expected("1 to 256 items"))
+        Err(JsonError::Expected("1 to 256 items"))
     }
 }
 
-fn only_item<'j, 'a>(request: &'j mut Json<'a>, key: &'static str) -> Result<&'j mut Object<'a>, Malformed> {
+fn only_item<'j, 'a>(request: &'j mut Json<'a>, key: &'static str) -> Result<&'j mut Object<'a>, JsonError> {
     match request.fields()?.fields("params")?.map(|params| params.list(key)).transpose()? {
         Some([item]) => item.fields(),
-        _ => Err(Malformed::Expected("one item")),
+        _ => Err(JsonError::Expected("one item")),
     }
 }
 

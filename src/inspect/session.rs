@@ -36,13 +36,13 @@ pub struct Session {
     pub(super) rules: Arc<Rules>,
     pub(super) path: Path,
     pub(super) source: IpAddr,
-    /// Tells this connection from all others.
+    /// Random. It keeps this connection's cached renewals from other connections.
     pub(super) id: u64,
     pub(super) login: Login,
     pub(super) in_flight: Calls,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) credentials: Vec<Arc<Credential>>,
-    pub(super) latest: Option<grants::Latest>,
+    pub(super) latest: Option<grants::LastVerified>,
     /// A relation watcher's events do not name their offer.
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
     /// `advertise` changed while the consumer was not waiting to hear of it.
@@ -81,7 +81,7 @@ impl Session {
         matches!(self.login, Login::Sent { .. })
     }
 
-    /// Anyone at all can get this far, so such a connection is held to the smaller limits.
+    /// It has shown no credential and no user's login, so the `stranger_` limits apply.
     pub fn is_stranger(&self) -> bool {
         self.credentials.is_empty() && !matches!(self.login, Login::User(_))
     }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::json::{Json, Malformed, Object};
+use super::json::{Json, JsonError, Object};
 
 pub const DISCHARGE_REQUIRED: &str = "macaroon discharge required";
 pub const REDIRECT: &str = "redirection required";
@@ -16,7 +16,7 @@ pub struct Header<'a> {
 
 impl<'a> Header<'a> {
     /// Also checks the types of the fields that we only pass on: Juju ends the connection over a wrong one.
-    pub fn read(message: &mut Json<'a>) -> Result<Self, Malformed> {
+    pub fn read(message: &mut Json<'a>) -> Result<Self, JsonError> {
         let envelope = message.fields()?;
         envelope.check_spelling(&["request-id", "params"])?;
         for name in ["version", "trace-flags"] {
@@ -27,7 +27,7 @@ impl<'a> Header<'a> {
         }
         for name in ["response", "error", "error-code", "error-info"] {
             if envelope.field(name)?.is_some() {
-                return Err(Malformed::Expected("a request, not a reply"));
+                return Err(JsonError::Expected("a request, not a reply"));
             }
         }
         Ok(Self {
@@ -41,24 +41,24 @@ impl<'a> Header<'a> {
 /// The id to answer under, even if the rest of the message is unreadable.
 ///
 /// Zero is refused: it makes older controllers read the message again under other key names.
-pub fn request_id(message: &mut Json<'_>) -> Result<u64, Malformed> {
+pub fn request_id(message: &mut Json<'_>) -> Result<u64, JsonError> {
     const EXPECTED: &str = "a request-id above zero";
-    let id = message.map()?.entry("request-id").ok_or(Malformed::Expected(EXPECTED))?;
+    let id = message.map()?.entry("request-id").ok_or(JsonError::Expected(EXPECTED))?;
     id.unopened()
         .and_then(|digits| digits.parse().ok())
         .filter(|&id| id != 0)
-        .ok_or(Malformed::Expected(EXPECTED))
+        .ok_or(JsonError::Expected(EXPECTED))
 }
 
 /// Go writes the id first, so most replies can be matched to their call without being parsed.
-pub fn reply_id(text: &str) -> Result<u64, Malformed> {
+pub fn reply_id(text: &str) -> Result<u64, JsonError> {
     let leading =
         text.strip_prefix(r#"{"request-id":"#).and_then(|rest| rest.split_once(',')?.0.parse().ok());
     leading.map_or_else(|| request_id(&mut Json::parse(text)?), Ok)
 }
 
 /// A reply is a failure only if it has an error message, whatever its code.
-pub fn is_failure(reply: &mut Object<'_>) -> Result<bool, Malformed> {
+pub fn is_failure(reply: &mut Object<'_>) -> Result<bool, JsonError> {
     Ok(!reply.text("error")?.is_empty())
 }
 

@@ -10,13 +10,15 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 pub use self::challenge::{Challenge, ThirdPartyCaveat};
-use super::json::{Json, Malformed, Object, Opening};
+use super::json::{Json, JsonError, Object, ParsePlan};
 
 const MAX_CAVEATS: usize = 64;
 
 /// What [`Macaroon::read`] opens.
-pub const OPENING: Opening =
-    Opening::Members(&[("c", Opening::Each(&Opening::TOP)), ("caveats", Opening::Each(&Opening::TOP))]);
+pub const PARSE_PLAN: ParsePlan = ParsePlan::Members(&[
+    ("c", ParsePlan::Each(&ParsePlan::TOP)),
+    ("caveats", ParsePlan::Each(&ParsePlan::TOP)),
+]);
 
 /// The keys of one JSON form.
 struct Form {
@@ -47,29 +49,29 @@ pub struct Macaroon<'a> {
 
 impl<'a> Macaroon<'a> {
     /// Refuses what Juju's clients never send and Go would still read: the binary form and `null`.
-    pub fn read(json: &mut Json<'a>) -> Result<Self, Malformed> {
+    pub fn read(json: &mut Json<'a>) -> Result<Self, JsonError> {
         let object = json.fields()?;
         let is_v1 = has_any(object, V1.keys)?;
         let (form, other) = if is_v1 { (&V1, &V2) } else { (&V2, &V1) };
         if is_v1 && has_any(object, V2.keys)? {
-            return Err(Malformed::Expected("a macaroon in one form, V1 or V2"));
+            return Err(JsonError::Expected("a macaroon in one form, V1 or V2"));
         }
         let signature = if is_v1 {
             hex::decode(&*object.text("signature")?).ok().and_then(|bytes| bytes.try_into().ok())
         } else {
             text_or_base64(object, "s", "s64")?.as_ref().try_into().ok()
         };
-        let signature = signature.ok_or(Malformed::Expected("a macaroon signature of 32 bytes"))?;
+        let signature = signature.ok_or(JsonError::Expected("a macaroon signature of 32 bytes"))?;
 
         let caveats = object.list(form.caveats)?;
         if caveats.len() > MAX_CAVEATS {
-            return Err(Malformed::Expected("at most 64 caveats in a macaroon"));
+            return Err(JsonError::Expected("at most 64 caveats in a macaroon"));
         }
         let mut conditions = Vec::with_capacity(caveats.len());
         for caveat in caveats {
             let caveat = caveat.fields()?;
             if has_any(caveat, other.caveat_keys)? {
-                return Err(Malformed::Expected("a macaroon in one form, V1 or V2"));
+                return Err(JsonError::Expected("a macaroon in one form, V1 or V2"));
             }
             conditions.extend(first_party_condition(caveat, is_v1)?);
         }
@@ -106,7 +108,7 @@ impl<'a> Macaroon<'a> {
 /// Appends `declared <key> <value>` to a bare or bakery-wrapped macaroon, and says whether it did.
 ///
 /// A key that is there already is left alone, because a second value would fail every verification.
-pub fn declare(json: &mut Json<'_>, key: &str, value: &str) -> Result<bool, Malformed> {
+pub fn declare(json: &mut Json<'_>, key: &str, value: &str) -> Result<bool, JsonError> {
     if let Some(wrapped) = json.fields()?.field("m")? {
         return declare(wrapped, key, value);
     }
@@ -117,7 +119,7 @@ pub fn declare(json: &mut Json<'_>, key: &str, value: &str) -> Result<bool, Malf
     Ok(true)
 }
 
-fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), Malformed> {
+fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), JsonError> {
     let macaroon = Macaroon::read(json)?;
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &macaroon.signature), condition.as_bytes());
     let object = json.fields()?;
@@ -130,7 +132,7 @@ fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), Malformed> 
     object.set_field(form.caveats, Json::Array(caveats))
 }
 
-fn set_signature(macaroon: &mut Object<'_>, is_v1: bool, signature: &[u8]) -> Result<(), Malformed> {
+fn set_signature(macaroon: &mut Object<'_>, is_v1: bool, signature: &[u8]) -> Result<(), JsonError> {
     if is_v1 {
         return macaroon.set_field("signature", Json::of(&hex::encode(signature)));
     }
@@ -138,7 +140,7 @@ fn set_signature(macaroon: &mut Object<'_>, is_v1: bool, signature: &[u8]) -> Re
     macaroon.set_field("s64", Json::of(&URL_SAFE_NO_PAD.encode(signature)))
 }
 
-fn first_party_condition<'a>(caveat: &mut Object<'a>, is_v1: bool) -> Result<Option<Bytes<'a>>, Malformed> {
+fn first_party_condition<'a>(caveat: &mut Object<'a>, is_v1: bool) -> Result<Option<Bytes<'a>>, JsonError> {
     let (id, has_verification_id, location) = if is_v1 {
         (into_bytes(caveat.text("cid")?), !base64(&caveat.text("vid")?)?.is_empty(), caveat.text("cl")?)
     } else {
@@ -147,12 +149,12 @@ fn first_party_condition<'a>(caveat: &mut Object<'a>, is_v1: bool) -> Result<Opt
     };
     // Juju's signature check goes by the one and its reading of `declared` by the other, which is unsigned.
     if has_verification_id == location.is_empty() {
-        return Err(Malformed::Expected("a caveat with both a location and a verification id, or neither"));
+        return Err(JsonError::Expected("a caveat with both a location and a verification id, or neither"));
     }
     Ok(location.is_empty().then_some(id))
 }
 
-fn has_any(object: &mut Object<'_>, names: &[&'static str]) -> Result<bool, Malformed> {
+fn has_any(object: &mut Object<'_>, names: &[&'static str]) -> Result<bool, JsonError> {
     object.check_spelling(names)?;
     Ok(object.entries().any(|(key, _)| names.contains(&key)))
 }
@@ -161,21 +163,21 @@ fn text_or_base64<'a>(
     object: &mut Object<'a>,
     plain: &'static str,
     encoded: &'static str,
-) -> Result<Bytes<'a>, Malformed> {
+) -> Result<Bytes<'a>, JsonError> {
     match (object.text(plain)?, object.text(encoded)?) {
         (text, encoded) if encoded.is_empty() => Ok(into_bytes(text)),
         (text, encoded) if text.is_empty() => base64(&encoded).map(Cow::Owned),
-        _ => Err(Malformed::Expected("a macaroon field as text or as base64, not both")),
+        _ => Err(JsonError::Expected("a macaroon field as text or as base64, not both")),
     }
 }
 
 /// Either alphabet, padded or not.
-fn base64(text: &str) -> Result<Vec<u8>, Malformed> {
+fn base64(text: &str) -> Result<Vec<u8>, JsonError> {
     let unpadded = text.trim_end_matches('=');
     URL_SAFE_NO_PAD
         .decode(unpadded)
         .or_else(|_| base64::engine::general_purpose::STANDARD_NO_PAD.decode(unpadded))
-        .map_err(|_| Malformed::Expected("base64 in a macaroon"))
+        .map_err(|_| JsonError::Expected("base64 in a macaroon"))
 }
 
 fn into_bytes(text: Cow<'_, str>) -> Bytes<'_> {
@@ -193,7 +195,7 @@ mod tests {
 
     const SIGNATURE: &str = r#""s64":"HCUiFwWPyAHBSu7szJWgJKwRqVfgxuXDOLZXSMNhBkY""#;
 
-    fn read(text: &str) -> Result<Macaroon<'_>, Malformed> {
+    fn read(text: &str) -> Result<Macaroon<'_>, JsonError> {
         Macaroon::read(&mut Json::parse(text)?)
     }
 

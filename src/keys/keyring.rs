@@ -10,12 +10,12 @@ use super::tokens::{self, SignError, SigningKey, TokenError};
 /// The contents of `keys_dir`.
 #[derive(PartialEq)]
 pub struct Keys {
-    gateway_id: String,
+    pub(super) gateway_id: String,
     caveat_key: String,
     pub(super) authority: Authority,
-    active: SigningKey,
+    pub(super) active: SigningKey,
     /// Of every signing key, the active one included.
-    public: Vec<tokens::PublicKey>,
+    pub(super) public: Vec<tokens::PublicKey>,
 }
 
 impl Keys {

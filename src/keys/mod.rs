@@ -10,4 +10,4 @@ mod tokens;
 pub use claims::{AdminToken, Claims, Grant, SiteToken, new_id};
 pub use folder::{KeysError, Rotation};
 pub use keyring::Keys;
-pub use tokens::{SignError, TokenError};
+pub use tokens::TokenError;

@@ -26,12 +26,12 @@ pub use tcp::{Port, Server};
 
 /// The name that Juju's clients send and verify, whatever address they dial.
 const SERVER_NAME: &str = "juju-apiserver";
-const PATIENCE: Duration = Duration::from_secs(30);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 const ANONYMOUS: &str = "user-jujuanonymous";
 
 /// Polls until `probe` finds what it looks for. Gives up after a time that only a failure takes.
 pub async fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return Ok(found);

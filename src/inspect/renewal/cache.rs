@@ -74,14 +74,14 @@ impl RenewalCache {
     }
 
     /// Returns how many there have now been in a row.
-    pub(super) fn count_failure(&mut self, subject: Key, method: &'static str, now: SystemTime) -> u32 {
-        let count = self.failures.get(&(subject, method), now).unwrap_or(0).saturating_add(1);
-        self.failures.insert((subject, method), count, now + FAILURES_REMEMBERED, now);
+    pub(super) fn count_failure(&mut self, relation_key: Key, method: &'static str, now: SystemTime) -> u32 {
+        let count = self.failures.get(&(relation_key, method), now).unwrap_or(0).saturating_add(1);
+        self.failures.insert((relation_key, method), count, now + FAILURES_REMEMBERED, now);
         count
     }
 
-    pub(super) fn clear_failures(&mut self, subject: Key, method: &'static str) {
-        self.failures.0.pop(&(subject, method));
+    pub(super) fn clear_failures(&mut self, relation_key: Key, method: &'static str) {
+        self.failures.0.pop(&(relation_key, method));
     }
 
     pub(in crate::inspect) fn note_passed_on(

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::cache::{Key, Renewed};
+use super::cache::Key;
 use crate::inspect::Credential;
 use crate::inspect::methods::Item;
 use crate::juju::ModelUuid;
-use crate::juju::json::{Malformed, Object};
+use crate::juju::json::{JsonError, Object};
 use crate::juju::macaroon::Challenge;
 
 /// How a discharge request ended.
@@ -32,14 +32,14 @@ pub struct Repeatable {
     /// Where in `request` the consumer's macaroons are.
     pub(super) macaroons: Range<usize>,
     pub(super) offer_argument: String,
-    /// The holder, and the offer or relation.
-    pub(super) subject: Key,
-    /// Of its renewed macaroons.
+    /// Identifies the credential with its offer or relation.
+    pub(super) relation_key: Key,
+    /// Under which its renewed macaroons are cached.
     pub(super) key: Key,
-    pub(super) state: State,
+    pub(super) state: RenewalState,
 }
 
-pub(super) enum State {
+pub(super) enum RenewalState {
     SentAsItCame,
     SentWithCached,
     /// With the reply that held the challenge.
@@ -56,7 +56,7 @@ impl Repeatable {
         model: ModelUuid,
         credential: &Credential,
         connection: u64,
-    ) -> Result<Option<Self>, Malformed> {
+    ) -> Result<Option<Self>, JsonError> {
         let offer_argument = item.text("offer-uuid")?.into_owned();
         let relation = match kind {
             Item::Offer | Item::Endpoint => "".into(),
@@ -66,7 +66,7 @@ impl Repeatable {
         let Some(text) = item.field("macaroons")?.and_then(|list| list.unopened()) else { return Ok(None) };
         let Some(macaroons) = range_in(request, text) else { return Ok(None) };
 
-        let subject = Key::of(&[
+        let relation_key = Key::of(&[
             credential.grant().map_or("", |grant| &grant.id).as_bytes(),
             credential.user().unwrap_or_default().as_bytes(),
             model.as_bytes(),
@@ -75,13 +75,13 @@ impl Repeatable {
             relation.as_bytes(),
         ]);
         let key = match (credential.grant(), kind) {
-            (None, _) => Key::of(&[subject.as_bytes(), text.as_bytes(), &connection.to_le_bytes()]),
+            (None, _) => Key::of(&[relation_key.as_bytes(), text.as_bytes(), &connection.to_le_bytes()]),
             // A secret can move to another relation, which only the macaroons would show.
-            (Some(_), Item::SecretUri) => Key::of(&[subject.as_bytes(), text.as_bytes()]),
-            (Some(_), _) => subject,
+            (Some(_), Item::SecretUri) => Key::of(&[relation_key.as_bytes(), text.as_bytes()]),
+            (Some(_), _) => relation_key,
         };
-        let (request, state) = (request.to_owned(), State::SentAsItCame);
-        Ok(Some(Self { request, macaroons, offer_argument, subject, key, state }))
+        let (request, state) = (request.to_owned(), RenewalState::SentAsItCame);
+        Ok(Some(Self { request, macaroons, offer_argument, relation_key, key, state }))
     }
 
     pub fn size(&self) -> usize {
@@ -89,7 +89,7 @@ impl Repeatable {
     }
 
     pub fn is_renewing(&self) -> bool {
-        matches!(self.state, State::Renewing(..))
+        matches!(self.state, RenewalState::Renewing(..))
     }
 
     pub(super) fn with(&self, macaroons: &str) -> String {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::cache::Renewed;
-use super::state::{Discharge, RenewalOutcome, State};
+use super::cache::{self, Renewed};
+use super::state::{Discharge, RenewalOutcome, RenewalState};
 use crate::inspect::calls::Call;
 use crate::inspect::{Event, Observer, Path, Session, Verdict, grants};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED};
-use crate::juju::json::{Json, Malformed};
+use crate::juju::json::{Json, JsonError};
 use crate::juju::macaroon::{Challenge, Macaroon};
 use crate::telemetry::{Reason, Refusal, UNAUTHORIZED};
 
@@ -37,7 +37,7 @@ impl Session {
             renewed.credential.check_policy(&self.rules)?;
             call.credentials = vec![renewed.credential.clone()];
         }
-        repeatable.state = State::SentWithCached;
+        repeatable.state = RenewalState::SentWithCached;
         Ok(Some(repeatable.with(&renewed.macaroons)))
     }
 
@@ -51,24 +51,24 @@ impl Session {
         observer: &mut dyn Observer,
     ) -> Option<Verdict> {
         let (method, repeatable) = (call.method.name, call.repeatable.as_mut()?);
-        let (subject, key) = (repeatable.subject, repeatable.key);
+        let (relation_key, key) = (repeatable.relation_key, repeatable.key);
         let is_error = |code| reply.len() <= MAX_CHALLENGE_REPLY && reply.contains(code);
         let challenge = is_error(DISCHARGE_REQUIRED).then(|| challenge_in(reply).ok().flatten()).flatten();
         let Some(challenge) = challenge else {
             // The same macaroons would be denied again, where the consumer's own would earn a challenge.
-            let is_denied = !matches!(repeatable.state, State::SentAsItCame) && is_error(UNAUTHORIZED);
+            let is_denied = !matches!(repeatable.state, RenewalState::SentAsItCame) && is_error(UNAUTHORIZED);
             observer.with_renewals(&mut |cache| {
-                cache.clear_failures(subject, method);
+                cache.clear_failures(relation_key, method);
                 if is_denied {
                     cache.remove(key);
                 }
             });
             return None;
         };
-        if !matches!(repeatable.state, State::SentAsItCame) {
+        if !matches!(repeatable.state, RenewalState::SentAsItCame) {
             observer.with_renewals(&mut |cache| cache.remove(key));
         }
-        if matches!(repeatable.state, State::Repeated) {
+        if matches!(repeatable.state, RenewalState::Repeated) {
             let detail = "the controller did not accept the macaroons that it had just renewed";
             return self.fail_renewal(id, call, detail, now, observer);
         }
@@ -76,7 +76,7 @@ impl Session {
             return None;
         }
         let target = challenge.caveat.discharge_target();
-        repeatable.state = State::Renewing(challenge, reply.to_owned());
+        repeatable.state = RenewalState::Renewing(challenge, reply.to_owned());
         Some(Verdict::Renew { id, target })
     }
 
@@ -89,8 +89,9 @@ impl Session {
         observer: &mut dyn Observer,
     ) -> Verdict {
         let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
-        let state = call.repeatable.as_mut().map(|it| std::mem::replace(&mut it.state, State::Repeated));
-        let (Some(State::Renewing(challenge, reply)), Path::Model(model)) = (state, self.path) else {
+        let state =
+            call.repeatable.as_mut().map(|it| std::mem::replace(&mut it.state, RenewalState::Repeated));
+        let (Some(RenewalState::Renewing(challenge, reply)), Path::Model(model)) = (state, self.path) else {
             self.in_flight.insert(id, call);
             return Verdict::Discard;
         };
@@ -144,7 +145,7 @@ impl Session {
         observer: &mut dyn Observer,
     ) -> Result<String, Refusal> {
         let (Some(repeatable), [credential]) = (&call.repeatable, &call.credentials[..]) else {
-            return Err(Malformed::Expected("one item").into());
+            return Err(JsonError::Expected("one item").into());
         };
         let mut json = Json::parse(&macaroons)?;
         let pair = json.array()?.iter_mut().map(Macaroon::read).collect::<Result<Vec<_>, _>>()?;
@@ -170,8 +171,9 @@ impl Session {
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Option<Verdict> {
-        let (subject, mut failures) = (call.repeatable.as_ref()?.subject, 0);
-        observer.with_renewals(&mut |cache| failures = cache.count_failure(subject, call.method.name, now));
+        let (relation_key, mut failures) = (call.repeatable.as_ref()?.relation_key, 0);
+        observer
+            .with_renewals(&mut |cache| failures = cache.count_failure(relation_key, call.method.name, now));
         call.credentials
             .iter()
             .for_each(|credential| observer.observe(Event::Renewal(RenewalOutcome::Failed, credential)));
@@ -188,7 +190,7 @@ fn renewal_failed(detail: &str) -> Refusal {
 }
 
 /// The challenge in a reply's one result. Only that shows that the call had no effect.
-fn challenge_in(reply: &str) -> Result<Option<Challenge>, Malformed> {
+fn challenge_in(reply: &str) -> Result<Option<Challenge>, JsonError> {
     let mut json = Json::parse(reply)?;
     let reply = json.fields()?;
     if envelope::is_failure(reply)? {

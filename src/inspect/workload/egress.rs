@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 
 use super::finding::{FindingKind, Observation};
 use crate::config::{Egress, Rewrite};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 
 const KEY: &str = "egress-subnets";
 
@@ -29,7 +29,7 @@ pub fn add_to_unit(
     rules: &[Rewrite],
     source: IpAddr,
     observations: &mut Vec<Observation>,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     let mut settings = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
     let old = settings.find_entry(KEY)?.filter(|value| !value.is_null());
     // A value that is no string is left for the offering controller to refuse.
@@ -58,7 +58,7 @@ pub fn add_to_networks(
     rules: &[Rewrite],
     source: IpAddr,
     observations: &mut Vec<Observation>,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     if rules.is_empty() {
         return Ok(false);
     }

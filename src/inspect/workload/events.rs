@@ -11,7 +11,7 @@ use super::observer::{FindingObserver, RelationId};
 use super::{egress, reachability, settings};
 use crate::config::Rewrite;
 use crate::juju::OfferUuid;
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 
 pub struct EventContext<'a> {
     pub offer: OfferUuid,
@@ -27,7 +27,7 @@ pub fn towards_consumer(
     event: &mut Json<'_>,
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     context.under_rules(
         |rule| rule.hosts.is_some(),
         |has_rules| {
@@ -69,7 +69,7 @@ pub fn towards_offerer(
     change: &mut Json<'_>,
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     context.under_rules(
         |rule| !rule.egress.is_empty(),
         |has_rules| {
@@ -103,7 +103,7 @@ pub fn ingress_networks(
     item: &mut Json<'_>,
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     context.under_rules(
         |rule| !rule.egress.is_empty(),
         |_| {
@@ -125,7 +125,7 @@ pub fn secret_backend(
     result: &mut Json<'_>,
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     context.under_rules(
         |_| false,
         |_| {
@@ -149,8 +149,8 @@ impl EventContext<'_> {
     fn under_rules(
         &self,
         applies: impl Fn(&Rewrite) -> bool,
-        work: impl FnOnce(bool) -> Result<bool, Malformed>,
-    ) -> Result<bool, Malformed> {
+        work: impl FnOnce(bool) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
         match work(self.rules.iter().any(&applies)) {
             Err(_) if !self.rules.iter().any(|rule| applies(rule) && !rule.dry_run) => Ok(false),
             outcome => outcome,
@@ -159,15 +159,15 @@ impl EventContext<'_> {
 }
 
 /// A field's text, to judge it by without opening it. `None` if it is open already.
-fn unparsed_text<'o>(object: &'o mut Object<'_>, name: &'static str) -> Result<Option<&'o str>, Malformed> {
+fn unparsed_text<'o>(object: &'o mut Object<'_>, name: &'static str) -> Result<Option<&'o str>, JsonError> {
     Ok(object.field(name)?.map_or(Some(""), |value| value.unopened()))
 }
 
 /// Only one unit is open at a time. `edit` gets its number, and returns whether it changed the unit.
 fn edit_units(
     event: &mut Object<'_>,
-    mut edit: impl FnMut(i64, &mut Object<'_>) -> Result<bool, Malformed>,
-) -> Result<bool, Malformed> {
+    mut edit: impl FnMut(i64, &mut Object<'_>) -> Result<bool, JsonError>,
+) -> Result<bool, JsonError> {
     let Some(units) = event.field("changed-units")? else { return Ok(false) };
     units.edit_elements(|unit| {
         let unit = unit.fields()?;
@@ -176,7 +176,7 @@ fn edit_units(
 }
 
 /// In ascending order.
-fn departed_units(event: &mut Object<'_>) -> Result<Vec<i64>, Malformed> {
+fn departed_units(event: &mut Object<'_>) -> Result<Vec<i64>, JsonError> {
     let units = event.field("departed-units")?;
     let mut units: Vec<i64> = units.map_or(Ok(Vec::new()), |units| units.decode("a list of unit numbers"))?;
     units.sort_unstable();
@@ -188,7 +188,7 @@ fn clear_departed(
     relation: RelationId,
     unit: fn(i64) -> DataPart,
     findings: &mut dyn FindingObserver,
-) -> Result<(), Malformed> {
+) -> Result<(), JsonError> {
     if matches!(&*event.text("life")?, "dying" | "dead") {
         findings.clear(relation, None);
     }

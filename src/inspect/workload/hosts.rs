@@ -223,11 +223,11 @@ impl<'a> Scanner<'a, '_> {
             return false;
         }
         let value = self.end_of(sign + 1, |byte| byte == b' ');
-        let opening = &self.plain[value..self.plain.len().min(self.end_of(value, |byte| byte == b'\\') + 1)];
-        self.at = if matches!(opening.last(), Some(b'"' | b'\'')) {
+        let plan = &self.plain[value..self.plain.len().min(self.end_of(value, |byte| byte == b'\\') + 1)];
+        self.at = if matches!(plan.last(), Some(b'"' | b'\'')) {
             // A quote inside the value has more backslashes than those around it.
-            let inside = value + opening.len();
-            let closing = memchr::memmem::find_iter(&self.plain[inside..], opening)
+            let inside = value + plan.len();
+            let closing = memchr::memmem::find_iter(&self.plain[inside..], plan)
                 .map(|offset| inside + offset)
                 .find(|&at| self.byte(at - 1) != b'\\');
             closing.unwrap_or(self.plain.len())

@@ -4,14 +4,14 @@ use super::finding::{FindingKind, Observation};
 use super::hosts::{self, Mention};
 use super::reachability;
 use crate::config::{HostRewrite, Rewrite};
-use crate::juju::json::{Json, Malformed};
+use crate::juju::json::{Json, JsonError};
 
 /// Returns whether a value changed.
 pub fn rewrite(
     settings: &mut Json<'_>,
     rules: &[Rewrite],
     observations: &mut Vec<Observation>,
-) -> Result<bool, Malformed> {
+) -> Result<bool, JsonError> {
     settings.edit_entries(|key, value| {
         let text = value.unopened().and_then(|raw| raw.strip_prefix('"')?.strip_suffix('"'));
         let Some(new) = text.and_then(|text| rewrite_value(key, text, rules, observations)) else {

@@ -11,12 +11,12 @@ use super::*;
 use crate::config::{Egress, HostPattern, HostRewrite, Rewrite};
 use crate::controller::findings::{Store, Writer};
 use crate::juju::OfferUuid;
-use crate::juju::json::{Json, Malformed};
+use crate::juju::json::{Json, JsonError};
 use crate::net::HostPort;
 
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
 
-type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, Malformed>;
+type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, JsonError>;
 
 /// One offer, whose events each arrive on a new connection.
 struct Fixture {
@@ -38,7 +38,7 @@ impl Fixture {
         }
     }
 
-    fn send_text(&self, direction: Direction, text: &str) -> Result<String, Malformed> {
+    fn send_text(&self, direction: Direction, text: &str) -> Result<String, JsonError> {
         let Self { offer, source, ref rules, ref findings, now } = *self;
         let mut json = Json::parse(text).unwrap();
         let context = EventContext { offer, source, rules, now };
@@ -184,7 +184,7 @@ fn unreadable_data_fails_only_under_a_rule_in_force() {
     ] {
         assert_eq!(Fixture::new([]).send_text(direction, event).unwrap(), event);
         assert_eq!(Fixture::new([dry(rule.clone())]).send_text(direction, event).unwrap(), event);
-        assert_eq!(Fixture::new([rule]).send_text(direction, event), Err(Malformed::Misspelt("settings")));
+        assert_eq!(Fixture::new([rule]).send_text(direction, event), Err(JsonError::Misspelt("settings")));
     }
 }
 
@@ -197,7 +197,7 @@ fn clean_settings_are_not_even_opened() {
     for direction in [towards_consumer as Direction, towards_offerer] {
         let mut event = Json::parse(&text).unwrap();
         assert_eq!(direction(&mut event, &context, &mut Writer::default()), Ok(false));
-        assert!(unparsed_text(event.fields().unwrap(), "changed-units").unwrap().is_some());
+        assert!(event.fields().unwrap().field("changed-units").unwrap().unwrap().unopened().is_some());
     }
 }
 

@@ -7,8 +7,8 @@ mod parse;
 mod value;
 mod walk;
 
-pub use parse::Opening;
-pub use value::{Json, Malformed, Object};
+pub use parse::ParsePlan;
+pub use value::{Json, JsonError, Object};
 
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt;
 
-use super::{Json, Malformed, Object};
+use super::{Json, JsonError, Object};
 
 /// Far more than any Juju struct has.
 const MAX_FIELDS: usize = 128;
@@ -22,12 +22,12 @@ impl<'a> Object<'a> {
         self.members.push((key, value));
     }
 
-    pub(super) fn check_distinct(&mut self) -> Result<(), Malformed> {
+    pub(super) fn check_distinct(&mut self) -> Result<(), JsonError> {
         if self.is_distinct {
             return Ok(());
         }
         if self.members.len() > MAX_FIELDS {
-            return Err(Malformed::TooMany);
+            return Err(JsonError::TooMany);
         }
         let keys = || self.members.iter().map(|(key, _)| &**key);
         let is_repeated = if self.members.len() <= FEW_FIELDS && !self.has_unfolded_key {
@@ -36,40 +36,40 @@ impl<'a> Object<'a> {
             keys().map(folded).collect::<HashSet<_>>().len() < self.members.len()
         };
         if is_repeated {
-            return Err(Malformed::RepeatedKey);
+            return Err(JsonError::RepeatedKey);
         }
         self.is_distinct = true;
         Ok(())
     }
 
     /// Refuses a key that Go would take for one of these fields although it is spelt otherwise.
-    pub fn check_spelling(&self, names: &[&'static str]) -> Result<(), Malformed> {
+    pub fn check_spelling(&self, names: &[&'static str]) -> Result<(), JsonError> {
         if !self.has_unfolded_key {
             return Ok(());
         }
         let is_misspelt =
             |name: &'static str| self.members.iter().any(|(key, _)| key != name && folds_alike(key, name));
-        names.iter().find(|name| is_misspelt(name)).map_or(Ok(()), |name| Err(Malformed::Misspelt(name)))
+        names.iter().find(|name| is_misspelt(name)).map_or(Ok(()), |name| Err(JsonError::Misspelt(name)))
     }
 
     /// A struct's field, by its lower-case name. As in Go, `null` is as good as absent.
-    pub fn field(&mut self, name: &'static str) -> Result<Option<&mut Json<'a>>, Malformed> {
+    pub fn field(&mut self, name: &'static str) -> Result<Option<&mut Json<'a>>, JsonError> {
         self.check_spelling(&[name])?;
         Ok(self.entry(name).filter(|value| !value.is_null()))
     }
 
     /// A string field. As in Go, an absent one is empty.
-    pub fn text(&mut self, name: &'static str) -> Result<Cow<'a, str>, Malformed> {
+    pub fn text(&mut self, name: &'static str) -> Result<Cow<'a, str>, JsonError> {
         self.field(name)?.map_or(Ok(Cow::Borrowed("")), |value| value.as_str())
     }
 
     /// A field that is itself a struct.
-    pub fn fields(&mut self, name: &'static str) -> Result<Option<&mut Self>, Malformed> {
+    pub fn fields(&mut self, name: &'static str) -> Result<Option<&mut Self>, JsonError> {
         self.field(name)?.map(Json::fields).transpose()
     }
 
     /// An array field. As in Go, an absent one is empty.
-    pub fn list(&mut self, name: &'static str) -> Result<&mut [Json<'a>], Malformed> {
+    pub fn list(&mut self, name: &'static str) -> Result<&mut [Json<'a>], JsonError> {
         self.field(name)?.map_or(Ok(&mut []), |value| Ok(value.array()?))
     }
 
@@ -93,7 +93,7 @@ impl<'a> Object<'a> {
         }
     }
 
-    pub fn set_field(&mut self, name: &'static str, value: Json<'a>) -> Result<(), Malformed> {
+    pub fn set_field(&mut self, name: &'static str, value: Json<'a>) -> Result<(), JsonError> {
         self.check_spelling(&[name])?;
         self.set_entry(name, value);
         Ok(())

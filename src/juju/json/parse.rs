@@ -9,7 +9,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde_json::value::RawValue;
 
 use super::value::MAX_DEPTH;
-use super::{Json, Malformed, Object};
+use super::{Json, JsonError, Object};
 
 /// An opened value takes some 64 bytes however short its text, so their count needs a bound of its own.
 /// What stays unopened takes nothing, and is not counted.
@@ -18,50 +18,50 @@ const MAX_OPENED: usize = 250_000;
 const USUAL_MEMBERS: usize = 8;
 
 /// Which containers to open while parsing.
-pub enum Opening {
+pub enum ParsePlan {
     /// An object and these of its members, or an array and none of its elements.
-    Members(&'static [(&'static str, Opening)]),
+    Members(&'static [(&'static str, ParsePlan)]),
     /// An array and each of its elements.
-    Each(&'static Opening),
+    Each(&'static ParsePlan),
 }
 
-impl Opening {
+impl ParsePlan {
     pub const TOP: Self = Self::Members(&[]);
 }
 
 impl<'a> Json<'a> {
-    pub fn parse(text: &'a str) -> Result<Self, Malformed> {
-        Self::parse_opening(text, &Opening::TOP)
+    pub fn parse(text: &'a str) -> Result<Self, JsonError> {
+        Self::parse_with(text, &ParsePlan::TOP)
     }
 
     /// The same result as [`Json::parse`], in one pass where the caller knows what it will open.
-    pub fn parse_opening(text: &'a str, opening: &Opening) -> Result<Self, Malformed> {
-        document(text, opening)
+    pub fn parse_with(text: &'a str, plan: &ParsePlan) -> Result<Self, JsonError> {
+        document(text, plan)
     }
 
-    pub fn array(&mut self) -> Result<&mut Vec<Self>, Malformed> {
+    pub fn array(&mut self) -> Result<&mut Vec<Self>, JsonError> {
         match self.opened('[')? {
             Self::Array(elements) => Ok(elements),
-            _ => Err(Malformed::Expected("an array")),
+            _ => Err(JsonError::Expected("an array")),
         }
     }
 
     /// An object whose keys are data, such as relation settings.
-    pub fn map(&mut self) -> Result<&mut Object<'a>, Malformed> {
+    pub fn map(&mut self) -> Result<&mut Object<'a>, JsonError> {
         match self.opened('{')? {
             Self::Object(object) => Ok(object),
-            _ => Err(Malformed::Expected("an object")),
+            _ => Err(JsonError::Expected("an object")),
         }
     }
 
     /// An object that Go decodes into a struct, where keys match in any case and repeated ones merge.
-    pub fn fields(&mut self) -> Result<&mut Object<'a>, Malformed> {
+    pub fn fields(&mut self) -> Result<&mut Object<'a>, JsonError> {
         let object = self.map()?;
         object.check_distinct()?;
         Ok(object)
     }
 
-    fn opened(&mut self, bracket: char) -> Result<&mut Self, Malformed> {
+    fn opened(&mut self, bracket: char) -> Result<&mut Self, JsonError> {
         if let Self::Unopened(text) = *self
             && text.starts_with(bracket)
         {
@@ -71,27 +71,27 @@ impl<'a> Json<'a> {
     }
 }
 
-fn document<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
+fn document<'a>(text: &'a str, plan: &ParsePlan) -> Result<Json<'a>, JsonError> {
     check_depth(text.as_bytes())?;
     // Opening fails on too many values, or a scalar in place of a container. The caller may never read those.
-    open(text, opening).or_else(|_| match serde_json::from_str::<&RawValue>(text) {
+    open(text, plan).or_else(|_| match serde_json::from_str::<&RawValue>(text) {
         Ok(raw) => Ok(Json::Unopened(raw.get())),
-        Err(_) => Err(Malformed::Syntax),
+        Err(_) => Err(JsonError::Syntax),
     })
 }
 
-fn one_level(text: &str) -> Result<Json<'_>, Malformed> {
-    open(text, &Opening::TOP)
+fn one_level(text: &str) -> Result<Json<'_>, JsonError> {
+    open(text, &ParsePlan::TOP)
 }
 
-fn open<'a>(text: &'a str, opening: &Opening) -> Result<Json<'a>, Malformed> {
+fn open<'a>(text: &'a str, plan: &ParsePlan) -> Result<Json<'a>, JsonError> {
     let (mut deserializer, opened) = (serde_json::Deserializer::from_str(text), Cell::new(0));
-    let json = Value { opening: Some(opening), opened: &opened }.deserialize(&mut deserializer);
+    let json = Value { plan: Some(plan), opened: &opened }.deserialize(&mut deserializer);
     json.and_then(|json| deserializer.end().map(|()| json))
-        .map_err(|_| if opened.get() > MAX_OPENED { Malformed::TooMany } else { Malformed::Syntax })
+        .map_err(|_| if opened.get() > MAX_OPENED { JsonError::TooMany } else { JsonError::Syntax })
 }
 
-fn check_depth(text: &[u8]) -> Result<(), Malformed> {
+fn check_depth(text: &[u8]) -> Result<(), JsonError> {
     // Most messages have too few brackets to be worth walking.
     if count_opening_brackets(text) <= MAX_DEPTH {
         return Ok(());
@@ -106,7 +106,7 @@ fn check_depth(text: &[u8]) -> Result<(), Malformed> {
             _ => {}
         }
         if depth > MAX_DEPTH {
-            return Err(Malformed::TooDeep);
+            return Err(JsonError::TooDeep);
         }
     }
     Ok(())
@@ -131,14 +131,14 @@ fn after_string(mut rest: &[u8]) -> &[u8] {
 
 #[derive(Clone, Copy)]
 struct Value<'o> {
-    opening: Option<&'o Opening>,
+    plan: Option<&'o ParsePlan>,
     opened: &'o Cell<usize>,
 }
 
 impl Value<'_> {
     fn count<E: Error>(self, values: usize) -> Result<(), E> {
         self.opened.set(self.opened.get() + values);
-        if self.opened.get() > MAX_OPENED { Err(E::custom(Malformed::TooMany)) } else { Ok(()) }
+        if self.opened.get() > MAX_OPENED { Err(E::custom(JsonError::TooMany)) } else { Ok(()) }
     }
 }
 
@@ -149,7 +149,7 @@ impl<'a> DeserializeSeed<'a> for Value<'_> {
     type Value = Json<'a>;
 
     fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Json<'a>, D::Error> {
-        match self.opening {
+        match self.plan {
             Some(_) => deserializer.deserialize_any(self),
             None => <&RawValue>::deserialize(deserializer).map(|raw| Json::Unopened(raw.get())),
         }
@@ -168,12 +168,12 @@ impl<'a> Visitor<'a> for Value<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut access: A) -> Result<Json<'a>, A::Error> {
-        let opening = match self.opening {
-            Some(Opening::Each(opening)) => Some(*opening),
+        let plan = match self.plan {
+            Some(ParsePlan::Each(plan)) => Some(*plan),
             _ => None,
         };
         let mut elements = Vec::new();
-        while let Some(element) = access.next_element_seed(Value { opening, ..self })? {
+        while let Some(element) = access.next_element_seed(Value { plan, ..self })? {
             self.count::<A::Error>(1)?;
             elements.push(element);
         }
@@ -181,16 +181,16 @@ impl<'a> Visitor<'a> for Value<'_> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut access: A) -> Result<Json<'a>, A::Error> {
-        let wanted = match self.opening {
-            Some(Opening::Members(wanted)) => *wanted,
+        let wanted = match self.plan {
+            Some(ParsePlan::Members(wanted)) => *wanted,
             _ => &[],
         };
         self.count::<A::Error>(USUAL_MEMBERS)?;
         let mut object = Object::with_capacity(USUAL_MEMBERS);
         while let Some(Key(key)) = access.next_key()? {
-            let opening = wanted.iter().find(|(name, _)| *name == key).map(|(_, opening)| opening);
+            let plan = wanted.iter().find(|(name, _)| *name == key).map(|(_, plan)| plan);
             self.count::<A::Error>(1)?;
-            object.push(key, access.next_value_seed(Value { opening, ..self })?);
+            object.push(key, access.next_value_seed(Value { plan, ..self })?);
         }
         Ok(Json::Object(object))
     }

@@ -1,6 +1,6 @@
 use super::*;
 
-fn field_of(text: &str, name: &'static str) -> Result<String, Malformed> {
+fn field_of(text: &str, name: &'static str) -> Result<String, JsonError> {
     Ok(Json::parse(text)?.fields()?.text(name)?.into_owned())
 }
 
@@ -22,9 +22,9 @@ fn keys_that_go_would_merge_are_refused() {
         "{\"task\":\"a\",\"ta\u{17f}\u{212a}\":\"b\"}",
         r#"{"task":"a","other":1,"Other":2}"#,
     ] {
-        assert_eq!(field_of(text, "task"), Err(Malformed::RepeatedKey), "{text}");
+        assert_eq!(field_of(text, "task"), Err(JsonError::RepeatedKey), "{text}");
     }
-    assert_eq!(field_of(r#"{"Task":"a"}"#, "task"), Err(Malformed::Misspelt("task")));
+    assert_eq!(field_of(r#"{"Task":"a"}"#, "task"), Err(JsonError::Misspelt("task")));
     assert_eq!(field_of(r#"{"\u0074ask":"\u0061","Filters":1}"#, "task").unwrap(), "a");
 }
 
@@ -38,24 +38,24 @@ fn map_keys_keep_their_case() {
 #[test]
 fn only_one_whole_value_is_a_message() {
     for text in ["", "{", r#"{"a":1}{"a":2}"#, r#"{"a":01}"#, "{\"a\":\"\n\"}"] {
-        assert_eq!(Json::parse(text).err(), Some(Malformed::Syntax), "{text}");
+        assert_eq!(Json::parse(text).err(), Some(JsonError::Syntax), "{text}");
     }
-    assert_eq!(field_of(r#"{"a":"\ud800"}"#, "a"), Err(Malformed::Expected("a string")));
+    assert_eq!(field_of(r#"{"a":"\ud800"}"#, "a"), Err(JsonError::Expected("a string")));
 }
 
 #[test]
 fn a_scalar_in_place_of_a_container_is_left_to_the_reader() {
-    let opening = Opening::Members(&[("params", Opening::TOP)]);
-    let mut json = Json::parse_opening(r#"{"id":"7","params":1.50}"#, &opening).unwrap();
+    let plan = ParsePlan::Members(&[("params", ParsePlan::TOP)]);
+    let mut json = Json::parse_with(r#"{"id":"7","params":1.50}"#, &plan).unwrap();
     assert_eq!(json.fields().unwrap().text("id").unwrap(), "7");
-    assert_eq!(json.fields().unwrap().fields("params").err(), Some(Malformed::Expected("an object")));
+    assert_eq!(json.fields().unwrap().fields("params").err(), Some(JsonError::Expected("an object")));
 }
 
 #[test]
 fn depth_is_bounded_but_brackets_in_strings_are_text() {
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     assert!(Json::parse(&nested(64)).is_ok());
-    assert_eq!(Json::parse(&nested(65)).err(), Some(Malformed::TooDeep));
+    assert_eq!(Json::parse(&nested(65)).err(), Some(JsonError::TooDeep));
     assert!(Json::parse(&format!(r#"["\\","\"{}"]"#, "[".repeat(500))).is_ok());
 }
 
@@ -65,11 +65,11 @@ fn only_values_that_are_opened_are_counted() {
     assert_eq!(Json::parse(&list(250_000)).unwrap().array().unwrap().len(), 250_000);
 
     let text = format!(r#"{{"id":"7","list":{}}}"#, list(250_001));
-    for opening in [Opening::TOP, Opening::Members(&[("list", Opening::TOP)])] {
-        let mut json = Json::parse_opening(&text, &opening).unwrap();
+    for plan in [ParsePlan::TOP, ParsePlan::Members(&[("list", ParsePlan::TOP)])] {
+        let mut json = Json::parse_with(&text, &plan).unwrap();
         let fields = json.fields().unwrap();
         assert_eq!(fields.text("id").unwrap(), "7");
-        assert_eq!(fields.list("list").err(), Some(Malformed::TooMany));
+        assert_eq!(fields.list("list").err(), Some(JsonError::TooMany));
         let mut walked = 0;
         let count = |_: &mut Json<'_>| {
             walked += 1;
@@ -88,7 +88,7 @@ fn repeats_are_found_among_many_long_keys() {
     };
     assert_eq!(with("x"), Ok(String::new()));
     for alike in ["k", "K", "\u{212a}"] {
-        assert_eq!(with(alike), Err(Malformed::RepeatedKey));
+        assert_eq!(with(alike), Err(JsonError::RepeatedKey));
     }
 }
 
@@ -101,7 +101,7 @@ fn a_walk_edits_in_place_and_keeps_the_rest() {
     assert_eq!(put("{ }").unwrap(), r#"{ "k":"new"}"#);
     assert_eq!(put(r#"{"K": 1.10}"#).unwrap(), r#"{"K": 1.10,"k":"new"}"#);
     assert_eq!(put(r#"{"k":1, "\u006b" : 2 }"#).unwrap(), r#"{"k":1, "\u006b" : "new" }"#);
-    assert_eq!(put("[]"), Err(Malformed::Expected("an object")));
+    assert_eq!(put("[]"), Err(JsonError::Expected("an object")));
 
     let mut list = Json::Unopened("[ 1.10, [] ,[2] ]");
     let append = |element: &mut Json<'_>| Ok(element.append([Json::of(&3)].into_iter()).is_ok());
@@ -116,5 +116,5 @@ fn edits_cannot_multiply_a_message() {
         *element = Json::of(&"x".repeat(100));
         Ok(true)
     };
-    assert_eq!(Json::Unopened(&text).edit_elements(grow), Err(Malformed::Overgrown));
+    assert_eq!(Json::Unopened(&text).edit_elements(grow), Err(JsonError::TooLong));
 }

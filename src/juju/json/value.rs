@@ -10,7 +10,7 @@ pub(super) const MAX_DEPTH: usize = 64;
 
 /// Why a message cannot be read. It never quotes the message, which may hold secrets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Malformed {
+pub enum JsonError {
     #[error("not valid JSON")]
     Syntax,
     #[error("JSON nested more than {} deep", MAX_DEPTH)]
@@ -18,7 +18,7 @@ pub enum Malformed {
     #[error("JSON with too many values")]
     TooMany,
     #[error("JSON that a rewrite would make several times as long")]
-    Overgrown,
+    TooLong,
     #[error("expected {0}")]
     Expected(&'static str),
     #[error("a JSON key is repeated, perhaps in another case")]
@@ -55,7 +55,7 @@ impl<'a> Json<'a> {
         matches!(self, Self::Unopened("null"))
     }
 
-    pub fn as_str(&self) -> Result<Cow<'a, str>, Malformed> {
+    pub fn as_str(&self) -> Result<Cow<'a, str>, JsonError> {
         if let Self::Unopened(text) = self
             && let Some(inner) = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'))
             && memchr::memchr(b'\\', inner.as_bytes()).is_none()
@@ -75,12 +75,12 @@ impl<'a> Json<'a> {
     }
 
     /// For scalars and lists of them. Structs go through [`Json::fields`], which knows how Go reads keys.
-    pub fn decode<T: DeserializeOwned>(&self, expected: &'static str) -> Result<T, Malformed> {
+    pub fn decode<T: DeserializeOwned>(&self, expected: &'static str) -> Result<T, JsonError> {
         match self.unopened() {
             Some(text) => serde_json::from_str(text),
             None => serde_json::from_str(&self.to_string()),
         }
-        .map_err(|_| Malformed::Expected(expected))
+        .map_err(|_| JsonError::Expected(expected))
     }
 }
 

@@ -8,14 +8,14 @@ use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::parse::Key;
-use super::{Json, Malformed};
+use super::{Json, JsonError};
 
 /// Edits may make a container this many times as long, and [`SPARE_BYTES`] more.
 const MAX_GROWTH: usize = 4;
 const SPARE_BYTES: usize = 256 << 10;
 
 /// Takes a member's key, which is empty in an array, and its text.
-type Visit<'v, 'a> = &'v mut dyn FnMut(&str, &'a str) -> Result<(), Malformed>;
+type Visit<'v, 'a> = &'v mut dyn FnMut(&str, &'a str) -> Result<(), JsonError>;
 
 #[derive(Clone, Copy)]
 enum Container {
@@ -28,25 +28,25 @@ impl<'a> Json<'a> {
     /// `edit` returns whether it changed the element, and this whether any did.
     pub fn edit_elements(
         &mut self,
-        mut edit: impl FnMut(&mut Self) -> Result<bool, Malformed>,
-    ) -> Result<bool, Malformed> {
+        mut edit: impl FnMut(&mut Self) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
         self.edit_members(Container::Array, |_, element| edit(element))
     }
 
     /// The same for an object whose keys are data.
     pub fn edit_entries(
         &mut self,
-        edit: impl FnMut(&str, &mut Self) -> Result<bool, Malformed>,
-    ) -> Result<bool, Malformed> {
+        edit: impl FnMut(&str, &mut Self) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
         self.edit_members(Container::Map, edit)
     }
 
     /// A map's entry, by its exact key. As in Go, the last of several wins.
-    pub fn find_entry(&self, key: &str) -> Result<Option<Self>, Malformed> {
+    pub fn find_entry(&self, key: &str) -> Result<Option<Self>, JsonError> {
         Ok(last_entry(self.text_of(Container::Map)?, key)?.map(Self::Unopened))
     }
 
-    pub fn put_entry(&mut self, key: &str, value: &Self) -> Result<(), Malformed> {
+    pub fn put_entry(&mut self, key: &str, value: &Self) -> Result<(), JsonError> {
         let text = self.text_of(Container::Map)?;
         *self = Self::Written(match last_entry(text, key)? {
             Some(old) => {
@@ -58,7 +58,7 @@ impl<'a> Json<'a> {
         Ok(())
     }
 
-    pub fn append(&mut self, elements: impl Iterator<Item = Self>) -> Result<(), Malformed> {
+    pub fn append(&mut self, elements: impl Iterator<Item = Self>) -> Result<(), JsonError> {
         let text = self.text_of(Container::Array)?;
         let elements: Vec<_> = elements.map(|element| element.to_string()).collect();
         if !elements.is_empty() {
@@ -70,8 +70,8 @@ impl<'a> Json<'a> {
     fn edit_members(
         &mut self,
         container: Container,
-        mut edit: impl FnMut(&str, &mut Self) -> Result<bool, Malformed>,
-    ) -> Result<bool, Malformed> {
+        mut edit: impl FnMut(&str, &mut Self) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
         let text = self.text_of(container)?;
         let (mut new, mut copied) = (String::new(), 0);
         walk(text, &mut |key, old| {
@@ -82,7 +82,7 @@ impl<'a> Json<'a> {
                 let _ = write!(new, "{}{member}", &text[copied..start]);
                 copied = start + old.len();
             }
-            if new.len() > MAX_GROWTH * text.len() + SPARE_BYTES { Err(Malformed::Overgrown) } else { Ok(()) }
+            if new.len() > MAX_GROWTH * text.len() + SPARE_BYTES { Err(JsonError::TooLong) } else { Ok(()) }
         })?;
         if copied > 0 {
             *self = Self::Written(new + &text[copied..]);
@@ -90,19 +90,19 @@ impl<'a> Json<'a> {
         Ok(copied > 0)
     }
 
-    fn text_of(&self, container: Container) -> Result<&'a str, Malformed> {
+    fn text_of(&self, container: Container) -> Result<&'a str, JsonError> {
         let (bracket, expected) = match container {
             Container::Array => ('[', "an array"),
             Container::Map => ('{', "an object"),
         };
         match self {
             Self::Unopened(text) if text.starts_with(bracket) => Ok(text),
-            _ => Err(Malformed::Expected(expected)),
+            _ => Err(JsonError::Expected(expected)),
         }
     }
 }
 
-fn last_entry<'a>(map: &'a str, wanted: &str) -> Result<Option<&'a str>, Malformed> {
+fn last_entry<'a>(map: &'a str, wanted: &str) -> Result<Option<&'a str>, JsonError> {
     let mut found = None;
     walk(map, &mut |key, value| {
         if key == wanted {
@@ -124,15 +124,15 @@ fn with_member(container: &str, member: impl fmt::Display) -> String {
     format!("{before}{comma}{member}{bracket}")
 }
 
-fn walk<'a>(text: &'a str, visit: Visit<'_, 'a>) -> Result<(), Malformed> {
-    let mut walker = Walker { visit, failure: Malformed::Syntax };
+fn walk<'a>(text: &'a str, visit: Visit<'_, 'a>) -> Result<(), JsonError> {
+    let mut walker = Walker { visit, failure: JsonError::Syntax };
     serde_json::Deserializer::from_str(text).deserialize_any(&mut walker).map_err(|_| walker.failure)
 }
 
 struct Walker<'v, 'a> {
     visit: Visit<'v, 'a>,
     /// serde's errors carry only text.
-    failure: Malformed,
+    failure: JsonError,
 }
 
 impl<'a> Walker<'_, 'a> {

@@ -5,7 +5,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::{Macaroon, V1, V2, base64, into_bytes, set_signature, text_or_base64};
-use crate::juju::json::{Json, Malformed, Object};
+use crate::juju::json::{Json, JsonError, Object};
 
 /// Where a controller discharges its own challenges. Those of JAAS name another server.
 const DISCHARGER: &str = "/offeraccess";
@@ -28,9 +28,9 @@ pub struct ThirdPartyCaveat {
 
 impl Challenge {
     /// Reads the `info` of a `macaroon discharge required` error.
-    pub fn read(info: &mut Object<'_>) -> Result<Self, Malformed> {
+    pub fn read(info: &mut Object<'_>) -> Result<Self, JsonError> {
         let name = if info.field("bakery-macaroon")?.is_some() { "bakery-macaroon" } else { "macaroon" };
-        let wrapper = info.field(name)?.ok_or(Malformed::Expected("a challenge"))?;
+        let wrapper = info.field(name)?.ok_or(JsonError::Expected("a challenge"))?;
         let bare = unwrapped(wrapper)?;
         let (macaroon, Macaroon { is_v1, signature, .. }) = (bare.to_string(), Macaroon::read(bare)?);
 
@@ -45,7 +45,7 @@ impl Challenge {
             }
         }
         let [(location, id)] =
-            third_party.try_into().map_err(|_| Malformed::Expected("one third-party caveat"))?;
+            third_party.try_into().map_err(|_| JsonError::Expected("one third-party caveat"))?;
 
         let mut payload = Vec::new();
         if let Some(payloads) = wrapper.fields()?.field("cdata")? {
@@ -64,10 +64,10 @@ impl Challenge {
     }
 
     /// Binds the discharge in a discharger's `answer`, and returns the JSON array that a call then carries.
-    pub fn complete(&self, answer: &[u8]) -> Result<String, Malformed> {
-        let mut answer = Json::parse(str::from_utf8(answer).map_err(|_| Malformed::Syntax)?)?;
+    pub fn complete(&self, answer: &[u8]) -> Result<String, JsonError> {
+        let mut answer = Json::parse(str::from_utf8(answer).map_err(|_| JsonError::Syntax)?)?;
         let discharge =
-            unwrapped(answer.map()?.entry("Macaroon").ok_or(Malformed::Expected("a discharge"))?)?;
+            unwrapped(answer.map()?.entry("Macaroon").ok_or(JsonError::Expected("a discharge"))?)?;
         let Macaroon { is_v1, signature, .. } = Macaroon::read(discharge)?;
         let key = hmac::Key::new(hmac::HMAC_SHA256, &[0; 32]);
         let halves = [self.signature, signature].map(|signature| hmac::sign(&key, &signature));
@@ -88,7 +88,7 @@ impl ThirdPartyCaveat {
     }
 
     /// The caveat that a discharge request with this query is about.
-    pub fn from_query(query: &str) -> Result<Self, Malformed> {
+    pub fn from_query(query: &str) -> Result<Self, JsonError> {
         let mut caveat = Self::default();
         for (name, value) in form_urlencoded::parse(query.as_bytes()) {
             match &*name {
@@ -103,9 +103,9 @@ impl ThirdPartyCaveat {
 }
 
 /// From bakery version 3 on, a macaroon comes inside a wrapper.
-fn unwrapped<'j, 'a>(json: &'j mut Json<'a>) -> Result<&'j mut Json<'a>, Malformed> {
+fn unwrapped<'j, 'a>(json: &'j mut Json<'a>) -> Result<&'j mut Json<'a>, JsonError> {
     if json.fields()?.field("m")?.is_none() {
         return Ok(json);
     }
-    json.fields()?.field("m")?.ok_or(Malformed::Expected("a macaroon"))
+    json.fields()?.field("m")?.ok_or(JsonError::Expected("a macaroon"))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::flags::{Network, Writes};
-use super::timer::Metronome;
+use super::timer::WriteTimer;
 use crate::sim::{Consumer, Counts, Data, Relation, Release, Routes, Saas, SaasStatus};
 use crate::text::printable;
 
@@ -46,7 +46,7 @@ struct Watched {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let routes = args.network.routes();
     let consumer = Consumer::of_release(args.juju, routes.clone(), args.restart_delay);
-    let mut metronome = Metronome::new(&args.writes, 0)?;
+    let mut timer = WriteTimer::new(&args.writes, 0)?;
     let mut offers = Vec::new();
     for path in &args.files {
         offers.push(
@@ -55,9 +55,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 
     let mut printed = None;
-    while metronome.beat().await {
-        let data = args.writes.data(metronome.serial);
-        for (relation, _) in offers.iter().flat_map(|offer| &offer.relations).filter(|_| !metronome.paused) {
+    while timer.tick().await {
+        let data = args.writes.data(timer.serial);
+        for (relation, _) in offers.iter().flat_map(|offer| &offer.relations).filter(|_| !timer.paused) {
             relation.edit(|own| own.clone_from(&data));
         }
         for offer in &mut offers {

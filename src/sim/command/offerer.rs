@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::flags::Writes;
-use super::timer::Metronome;
+use super::timer::WriteTimer;
 use crate::files;
 use crate::sim::{Identity, Joined, Offerer, Release, World};
 
@@ -53,7 +53,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     fs::create_dir_all(&args.dir).with_context(|| format!("cannot create {}", args.dir.display()))?;
     let state_file = args.dir.join("state.json");
     let mut saved: Saved = read(&state_file)?.unwrap_or_default();
-    let mut metronome = Metronome::new(&args.writes, saved.serial)?;
+    let mut timer = WriteTimer::new(&args.writes, saved.serial)?;
     let identity = identity(&args)?;
     let world = world(&args, &identity.uuid, saved.serial)?;
     let offerer = Offerer::start_with(identity, world, saved.relations.clone(), &args.listen)?;
@@ -63,8 +63,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let offers = offerer.world().offers;
     let (mut running, mut printed_discharges) = (true, 0);
     while running {
-        running = metronome.beat().await;
-        let data = args.writes.data(metronome.serial);
+        running = timer.tick().await;
+        let data = args.writes.data(timer.serial);
         offerer.edit(|world| world.offers.iter_mut().for_each(|offer| offer.data.clone_from(&data)));
 
         let discharges = offerer.history().discharges;
@@ -80,7 +80,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             let relation = &token[..token.floor_char_boundary(8)];
             args.writes.report(format_args!("received offer={offer} relation={relation} {}", joined.data));
         }
-        saved = Saved { serial: metronome.serial, relations };
+        saved = Saved { serial: timer.serial, relations };
         write(&state_file, &serde_json::to_string(&saved)?, files::PRIVATE)?;
     }
     Ok(ExitCode::SUCCESS)

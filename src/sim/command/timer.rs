@@ -9,7 +9,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 use super::flags::Writes;
 
 /// Paces a simulated controller, and counts its writes.
-pub(super) struct Metronome {
+pub(super) struct WriteTimer {
     pub serial: u64,
     pub paused: bool,
     pub ticks: Interval,
@@ -19,7 +19,7 @@ pub(super) struct Metronome {
     pub shutdown: Shutdown,
 }
 
-impl Metronome {
+impl WriteTimer {
     pub(super) fn new(writes: &Writes, serial: u64) -> io::Result<Self> {
         let mut ticks = tokio::time::interval(writes.interval.max(Duration::from_millis(1)));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -34,8 +34,8 @@ impl Metronome {
         })
     }
 
-    /// Waits for the next beat, and raises the serial unless paused. Returns false when it is time to stop.
-    pub(super) async fn beat(&mut self) -> bool {
+    /// Waits for the next tick, and raises the serial unless paused. Returns false when it is time to stop.
+    pub(super) async fn tick(&mut self) -> bool {
         loop {
             tokio::select! {
                 now = self.ticks.tick() => {

@@ -145,7 +145,7 @@ async fn an_http_connection_is_kept_alive_until_it_is_idle() {
     let mut tls = Remote::at(offerer.address(0), offerer.ca_pem()).unwrap().tls().await.unwrap();
     tls.write_all(&b"GET /offeraccess/publickey HTTP/1.1\r\nHost: a\r\n\r\n".repeat(2)).await.unwrap();
     let mut answers = Vec::new();
-    let _ = tokio::time::timeout(PATIENCE, tls.read_to_end(&mut answers)).await.unwrap();
+    let _ = tokio::time::timeout(WAIT_TIMEOUT, tls.read_to_end(&mut answers)).await.unwrap();
     assert_eq!(String::from_utf8_lossy(&answers).matches("200 OK").count(), 2);
     assert_eq!(offerer.history().http_connections, 1);
 }
