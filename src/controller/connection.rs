@@ -1,8 +1,11 @@
 //! One connection to a controller's port: TLS, one HTTP request, and perhaps a relay after it.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use http::{HeaderValue, Request};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -10,12 +13,15 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use super::relay::Relay;
-use super::routes::HttpConnection;
+use super::relay::{Prepared, Relay};
+use super::routes::{HttpResponse, Route, closing, host_of, refused, route};
 use super::throttle::Throttle;
-use super::{Caller, ControllerPort};
+use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
+use crate::inspect::Path;
+use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::net::{Stream, Tls};
 use crate::telemetry::{Reason, Refusal};
+use crate::text::excerpt;
 
 /// A discharge carries its caveat in the query string, which takes a few kilobytes.
 const MAX_REQUEST_HEAD: usize = 16 << 10;
@@ -84,6 +90,88 @@ impl ControllerPort {
             }
             (Err(_), _) => Ok(None),
         }
+    }
+}
+
+/// The HTTP part of one connection.
+struct HttpConnection<'p> {
+    port: &'p Arc<ControllerPort>,
+    source: IpAddr,
+    deadline: Instant,
+    caller: Mutex<Caller>,
+    /// Set when the answer is an upgrade.
+    prepared: Mutex<Option<Prepared>>,
+}
+
+impl HttpConnection<'_> {
+    async fn answer(&self, request: Request<Incoming>) -> HttpResponse {
+        let host = host_of(&request);
+        let Some((host, backend)) =
+            host.and_then(|host| Some((host.clone(), self.port.backend_for(host.to_str().ok()?)?)))
+        else {
+            let refusal =
+                Refusal::new(Reason::UnknownHost, "the Host is in no controller's advertise or aliases");
+            self.port.refuse(&refusal, self.source);
+            return refused(&refusal);
+        };
+        self.serve(request, &host, backend).await.unwrap_or_else(|refusal| {
+            backend.refuse(&refusal, self.source);
+            refused(&refusal)
+        })
+    }
+
+    async fn serve(
+        &self,
+        request: Request<Incoming>,
+        host: &HeaderValue,
+        backend: &Arc<Backend>,
+    ) -> Result<HttpResponse, Refusal> {
+        let controller = backend.rules().controller.clone();
+        self.caller.lock().check(&controller)?;
+        let route =
+            route(request.method(), request.uri().path(), controller.user_logins).ok_or_else(|| {
+                let asked = excerpt(&format!("{} {}", request.method(), request.uri().path()), 100);
+                Refusal::new(Reason::ForbiddenPath, format!("{asked} is not served by this gateway"))
+            })?;
+        match route {
+            Route::Rpc(path) => return self.upgrade(&request, host, path, backend).await,
+            Route::LoginForm => backend.spend(Rate::FailedLogins, self.source)?,
+            Route::Discharge | Route::Lookup => backend.spend(Rate::Discharges, self.source)?,
+        }
+        let caveat = request.uri().query().and_then(|query| ThirdPartyCaveat::from_query(query).ok());
+        let answer =
+            bakery::forward(request, host, backend, self.deadline, route == Route::Discharge).await?;
+        let challenged = caveat.and_then(|caveat| backend.renewals.lock().take_passed_on(&caveat));
+        match challenged.filter(|_| route == Route::Discharge) {
+            Some(credential) if answer.status().is_success() => backend.traffic.note_access(&credential),
+            Some(credential) => backend.note_refused_discharge(&credential, self.source),
+            None => {}
+        }
+        if route == Route::LoginForm && answer.status().is_success() {
+            backend.refund(Rate::FailedLogins, self.source);
+        }
+        Ok(closing(answer))
+    }
+
+    async fn upgrade(
+        &self,
+        request: &Request<Incoming>,
+        host: &HeaderValue,
+        path: Path,
+        backend: &Arc<Backend>,
+    ) -> Result<HttpResponse, Refusal> {
+        let answer = upgrade::acceptance(request)?;
+        if backend.state.borrow().phase != Phase::Serving {
+            return Err(Refusal::new(Reason::Draining, "this gateway is shutting down"));
+        }
+        let entered = self.caller.lock().slot.enter_as_stranger(self.port.limits.max_strangers_per_source);
+        entered.map_err(Refusal::limit)?;
+        // Before answering: a consumer tries its other addresses after a failed upgrade, not a failed login.
+        let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
+        // A copy, because the original would keep the request's whole buffer for as long as the relay lasts.
+        let host = HeaderValue::from_bytes(host.as_bytes()).unwrap_or_else(|_| host.clone());
+        *self.prepared.lock() = Some(Prepared { backend: backend.clone(), path, host, controller, lease });
+        Ok(answer)
     }
 }
 
