@@ -167,3 +167,18 @@ async fn no_secret_reaches_the_most_verbose_log_or_the_admin_routes() {
     }
     assert!(seen.contains(&scene.offer().uuid), "the log and the status say nothing of the relation");
 }
+
+#[tokio::test]
+async fn at_debug_level_a_connection_has_a_span_and_one_closing_line() {
+    let offerer = offerer(1);
+    let gateway = Gateway::start_in(Folder::new(&controller("prod", &offerer, "")).await, "debug").await;
+    drop(gateway.remote("prod").anonymous(None).await.unwrap());
+    gateway.admin("/metrics").await;
+    let closed = |role: &str| {
+        gateway.logged("connection closed").into_iter().filter(|line| line["span"]["role"] == role).count()
+    };
+    until("the closing lines", || closed("controller") > 0 && closed("admin") > 0).await;
+    let relay = &gateway.logged("closing the relay")[0];
+    assert!(relay["cause"] == "ConsumerLeft" && relay["span"]["peer"].is_string(), "{relay}");
+    assert_eq!(closed("controller"), 1);
+}
