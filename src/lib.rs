@@ -23,6 +23,8 @@ mod service;
 
 mod inspect;
 
+mod dial;
+
 mod keys;
 
 mod config;

@@ -56,7 +56,7 @@ async fn race_with<T, F: Future<Output = io::Result<T>>>(
             Ok(None) => return Err(why),
             Ok(Some((Ok(stream), lease))) => {
                 for outrun in tried.iter().take_while(|address| **address != lease.address) {
-                    pool.lock().doubt(*outrun);
+                    pool.lock().suspect(*outrun);
                 }
                 return Ok((stream, lease));
             }

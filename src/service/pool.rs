@@ -24,7 +24,7 @@ struct Target {
     last_error: Option<String>,
     /// It has failed or been outrun since it last passed a check. With no connections it would
     /// otherwise be every caller's first choice until its streak ends.
-    is_doubted: bool,
+    is_suspect: bool,
     /// Attempts count too, so that a burst of callers spreads out.
     connections: u64,
     last_pick: u64,
@@ -79,7 +79,7 @@ impl Pool {
             .targets
             .iter_mut()
             .filter(|(address, target)| target.is_listed && !tried.contains(address))
-            .min_by_key(|(_, t)| (t.streak.state(), t.is_doubted, t.connections, t.last_pick))?;
+            .min_by_key(|(_, t)| (t.streak.state(), t.is_suspect, t.connections, t.last_pick))?;
         self.picks += 1;
         (target.connections, target.last_pick) = (target.connections + 1, self.picks);
         Some(*address)
@@ -102,12 +102,12 @@ impl Pool {
             Some(_) => tracing::info!(service, %address, "a target is healthy"),
             None => {}
         }
-        target.is_doubted = error.is_some();
+        target.is_suspect = error.is_some();
         target.last_error = error.or(target.last_error.take());
     }
 
-    pub fn doubt(&mut self, address: SocketAddr) {
-        self.targets.entry(address).and_modify(|target| target.is_doubted = true);
+    pub fn suspect(&mut self, address: SocketAddr) {
+        self.targets.entry(address).and_modify(|target| target.is_suspect = true);
     }
 
     pub fn connections(&self) -> u64 {
@@ -200,7 +200,7 @@ mod tests {
         let mut pool = healthy_pool();
         pool.record(address(1), Some("refused".into()));
         pool.record(address(1), Some("refused".into()));
-        pool.doubt(address(2));
+        pool.suspect(address(2));
         let mut tried = Vec::new();
         while let Some(next) = pool.pick(&tried) {
             tried.push(next);

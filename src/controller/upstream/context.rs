@@ -36,7 +36,7 @@ pub struct Context {
     settings: Mutex<Arc<Settings>>,
     pub learned: watch::Sender<Learned>,
     /// The cache of the current controller has been read.
-    is_recalled: AtomicBool,
+    is_cache_loaded: AtomicBool,
     pub cache_warning: Mutex<Option<String>>,
     /// A name, the learned addresses or some address's health has changed.
     pub changed: Notify,
@@ -61,7 +61,7 @@ impl Context {
         Self {
             settings: Mutex::new(Arc::new(settings)),
             learned: watch::Sender::default(),
-            is_recalled: AtomicBool::new(false),
+            is_cache_loaded: AtomicBool::new(false),
             cache_warning: Mutex::default(),
             changed: Notify::new(),
             refreshed: Notify::new(),
@@ -101,18 +101,18 @@ impl Context {
             let is_other = std::mem::replace(&mut *self.settings.lock(), new).controller.uuid != uuid;
             if is_other {
                 *learned = Learned::default();
-                self.is_recalled.store(false, Relaxed);
+                self.is_cache_loaded.store(false, Relaxed);
             }
             is_other
         });
     }
 
-    pub fn is_recalled(&self) -> bool {
-        self.is_recalled.load(Relaxed)
+    pub fn is_cache_loaded(&self) -> bool {
+        self.is_cache_loaded.load(Relaxed)
     }
 
     /// Takes the cached addresses, unless the controller itself has been quicker.
-    async fn recall(&self) {
+    async fn load_cache(&self) {
         let settings = self.settings();
         let (uuid, cache) = (settings.controller.uuid, settings.cache.clone());
         let loaded = tokio::task::spawn_blocking(move || cache.load()).await.unwrap_or(Ok(None));
@@ -122,7 +122,7 @@ impl Context {
                 if *learned == Learned::default() {
                     *learned = loaded.ok().flatten().unwrap_or_default();
                 }
-                self.is_recalled.store(true, Relaxed);
+                self.is_cache_loaded.store(true, Relaxed);
             }
         });
         self.changed.notify_one();
@@ -132,12 +132,12 @@ impl Context {
     pub async fn keep_cache(self: Arc<Self>) {
         let mut changes = self.learned.subscribe();
         loop {
-            let recalled = {
+            let loaded = {
                 let learned = changes.borrow_and_update();
-                self.is_recalled().then(|| (learned.clone(), self.settings().cache.clone()))
+                self.is_cache_loaded().then(|| (learned.clone(), self.settings().cache.clone()))
             };
-            let Some((learned, cache)) = recalled else {
-                self.recall().await;
+            let Some((learned, cache)) = loaded else {
+                self.load_cache().await;
                 continue;
             };
             if learned != Learned::default() {

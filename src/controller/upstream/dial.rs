@@ -115,10 +115,10 @@ impl Dialer {
         if let (true, Some(error)) = (known.addresses.is_empty(), &known.error) {
             return Err(failure(error));
         }
-        let attempts = (0..).zip(known.addresses).map(|(turn, ip): (u32, IpAddr)| {
+        let attempts = (0..).zip(known.addresses).map(|(permit, ip): (u32, IpAddr)| {
             Box::pin(async move {
-                if turn > 0 {
-                    tokio::time::sleep(PROXY_STAGGER * turn).await;
+                if permit > 0 {
+                    tokio::time::sleep(PROXY_STAGGER * permit).await;
                 }
                 (self.network)((ip, proxy.address.port).into()).await
             })

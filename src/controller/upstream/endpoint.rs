@@ -11,10 +11,10 @@ use tokio::time::Instant;
 
 use super::dial::{Dialer, Route};
 use super::failure::{Cause, Failure, Stage};
+use super::health::AddressHealth;
 use super::idle::Idle;
-use super::turns::{Turns, Wait};
-use super::vitals::Vitals;
 use super::warm::Warm;
+use crate::dial::semaphore::{LifoSemaphore, QueueTime};
 use crate::net::Tls;
 
 /// Callers set the real deadline. This one only keeps a dial from lasting for ever.
@@ -24,23 +24,23 @@ const HANDSHAKES_NEAR: usize = 8;
 /// Each such part of the round trip allows one more, because those on the wire cost the node nothing.
 const ROUND_TRIP_PER_HANDSHAKE: Duration = Duration::from_millis(5);
 /// A handshake that takes this much longer than its round trips is taken to hang, and gives up its turn.
-const LONGEST_TURN: Duration = Duration::from_secs(1);
+const LONGEST_PERMIT: Duration = Duration::from_secs(1);
 
 pub struct Endpoint {
     pub route: Route,
-    pub vitals: Mutex<Vitals>,
+    pub health: Mutex<AddressHealth>,
     pub warm: Warm,
     pub idle: Idle,
-    pub requests: Turns,
-    handshakes: Turns,
+    pub requests: LifoSemaphore,
+    handshakes: LifoSemaphore,
     /// Asks the monitor for a full check.
-    pub doubt: Notify,
+    pub check_requested: Notify,
     leases: AtomicUsize,
-    pulse: watch::Sender<Pulse>,
+    liveness: watch::Sender<Liveness>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pulse {
+pub enum Liveness {
     Alive,
     /// A connection opened since gets this long for the monitor to find that the address is back.
     Dead {
@@ -52,48 +52,48 @@ pub enum Pulse {
 
 impl Endpoint {
     pub fn new(route: Route) -> Self {
-        let pulse = watch::Sender::new(Pulse::Alive);
+        let liveness = watch::Sender::new(Liveness::Alive);
         Self {
             route,
-            vitals: Mutex::default(),
+            health: Mutex::default(),
             warm: Warm::default(),
             idle: Idle::default(),
-            requests: Turns::default(),
-            handshakes: Turns::default(),
-            doubt: Notify::new(),
+            requests: LifoSemaphore::default(),
+            handshakes: LifoSemaphore::default(),
+            check_requested: Notify::new(),
             leases: AtomicUsize::new(0),
-            pulse,
+            liveness,
         }
     }
 
     /// Dials for a caller, whose TLS handshake waits for a turn. Checks and the warm pool need none: they
     /// are few, and a check must measure the node and not this queue.
-    pub async fn dial(&self, dialer: &Dialer, wait: &Wait) -> Result<Tls, Failure> {
-        if *self.pulse.borrow() == Pulse::Forbidden {
+    pub async fn dial(&self, dialer: &Dialer, wait: &QueueTime) -> Result<Tls, Failure> {
+        if *self.liveness.borrow() == Liveness::Forbidden {
             return Err(Failure::new(Stage::Tcp, Cause::Other, "the address may no longer be dialled"));
         }
         let stream = dialer.connect(&self.route, DIAL_LIMIT).await?;
-        let round_trip = self.vitals.lock().shortest_round_trip();
+        let round_trip = self.health.lock().shortest_round_trip();
         let limit = HANDSHAKES_NEAR + round_trip.div_duration_f32(ROUND_TRIP_PER_HANDSHAKE) as usize;
-        let turn = self.handshakes.take(limit, wait).await;
+        let permit = self.handshakes.take(limit, wait).await;
         let mut handshake = pin!(dialer.shake_hands(stream, &self.route, DIAL_LIMIT));
-        match tokio::time::timeout(LONGEST_TURN + 2 * round_trip, &mut handshake).await {
-            Ok(outcome) => outcome.inspect(|_| turn.succeed()),
+        match tokio::time::timeout(LONGEST_PERMIT + 2 * round_trip, &mut handshake).await {
+            Ok(outcome) => outcome.inspect(|_| permit.succeed()),
             Err(_) => {
-                drop(turn);
+                drop(permit);
                 handshake.await
             }
         }
     }
 
     pub fn round_trip(&self) -> Duration {
-        self.vitals.lock().round_trip.unwrap_or_default()
+        self.health.lock().round_trip.unwrap_or_default()
     }
 
     /// Asks for a check, unless the latest has failed already.
     pub fn suspect(&self) {
-        if self.vitals.lock().failure.is_none() {
-            self.doubt.notify_one();
+        if self.health.lock().failure.is_none() {
+            self.check_requested.notify_one();
         }
     }
 
@@ -107,13 +107,14 @@ impl Endpoint {
     }
 
     pub fn is_alive(&self) -> bool {
-        *self.pulse.borrow() == Pulse::Alive
+        *self.liveness.borrow() == Liveness::Alive
     }
 
-    pub fn set_pulse(&self, new: Pulse) {
-        self.pulse
-            .send_if_modified(|pulse| *pulse != Pulse::Forbidden && std::mem::replace(pulse, new) != new);
-        if new != Pulse::Alive {
+    pub fn set_liveness(&self, new: Liveness) {
+        self.liveness.send_if_modified(|liveness| {
+            *liveness != Liveness::Forbidden && std::mem::replace(liveness, new) != new
+        });
+        if new != Liveness::Alive {
             self.idle.flush();
         }
     }
@@ -147,15 +148,17 @@ impl Lease {
 
     /// Completes when the address has died or has been forbidden.
     pub async fn lost(&self) {
-        let mut pulses = self.endpoint.pulse.subscribe();
+        let mut changes = self.endpoint.liveness.subscribe();
         loop {
-            let pulse = *pulses.borrow_and_update();
-            match pulse {
-                Pulse::Forbidden => return,
-                Pulse::Alive => drop(pulses.changed().await),
+            let liveness = *changes.borrow_and_update();
+            match liveness {
+                Liveness::Forbidden => return,
+                Liveness::Alive => drop(changes.changed().await),
                 // Boxed, so that the thousands of idle connections that wait here hold no timer.
-                Pulse::Dead { grace } => {
-                    if Box::pin(tokio::time::timeout_at(self.opened + grace, pulses.changed())).await.is_err()
+                Liveness::Dead { grace } => {
+                    if Box::pin(tokio::time::timeout_at(self.opened + grace, changes.changed()))
+                        .await
+                        .is_err()
                     {
                         return;
                     }
@@ -166,7 +169,7 @@ impl Lease {
 
     /// The connection broke or its Login went unanswered: check the address now.
     pub fn report_failure(&self) {
-        self.endpoint.doubt.notify_one();
+        self.endpoint.check_requested.notify_one();
     }
 }
 

@@ -12,9 +12,9 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
 use super::context::{Context, Settings};
-use super::endpoint::{Endpoint, Pulse};
+use super::endpoint::{Endpoint, Liveness};
 use super::failure::{Cause, Failure, Stage};
-use super::probe::{self, News, Passed, Probe};
+use super::probe::{self, Passed, Probe, ProbeEvent};
 use super::{HealthState, jittered};
 use crate::juju::client::{ClientError, Reply};
 
@@ -61,14 +61,14 @@ impl Monitor {
             tokio::select! {
                 biased;
                 outcome = when(self.check.as_mut()) => self.finish_check(outcome).await,
-                reply = when(self.probe.as_mut().map(Probe::next_reply)) => self.hear(reply).await,
+                reply = when(self.probe.as_mut().map(Probe::next_reply)) => self.on_reply(reply).await,
                 () = when(self.ping_deadline.map(sleep_until)) => {
                     self.fail_ping(Failure::timeout(Stage::Ping, self.settings.health.timeout));
                 }
-                () = when(death.map(sleep_until)) => self.pronounce_dead(self.silence()),
+                () = when(death.map(sleep_until)) => self.mark_dead(self.silence()),
                 () = sleep_until(self.next_check), if is_idle => self.start_check(),
                 () = sleep_until(self.next_ping), if has_probe => self.ping().await,
-                () = self.endpoint.doubt.notified(), if is_idle => self.check_soon(),
+                () = self.endpoint.check_requested.notified(), if is_idle => self.check_soon(),
             }
         }
     }
@@ -99,9 +99,9 @@ impl Monitor {
                 let (stage, cause) = (failure.stage, failure.cause);
                 self.record(Err(failure));
                 if cause == Cause::Answered {
-                    self.note_life();
+                    self.mark_alive();
                 } else if stage == Stage::Identity && self.probe.is_none() {
-                    self.pronounce_dead(Duration::ZERO);
+                    self.mark_dead(Duration::ZERO);
                 }
             }
         }
@@ -109,18 +109,18 @@ impl Monitor {
         let is_needed = !self.is_failing || self.endpoint.is_alive() && self.endpoint.leases() > 0;
         let intervals = match self.probe {
             None if is_needed => 1,
-            _ => self.endpoint.vitals.lock().intervals_between_checks(),
+            _ => self.endpoint.health.lock().intervals_between_checks(),
         };
         self.next_check = self.check_started + jittered(self.settings.health.interval * intervals);
     }
 
     async fn adopt(&mut self, mut passed: Passed) {
         {
-            let mut vitals = self.endpoint.vitals.lock();
-            vitals.server_version = Some(passed.login.server_version);
-            vitals.certificate_expiry = passed.certificate_expiry;
+            let mut health = self.endpoint.health.lock();
+            health.server_version = Some(passed.login.server_version);
+            health.certificate_expiry = passed.certificate_expiry;
         }
-        self.note_life();
+        self.mark_alive();
         self.record(Ok(passed.round_trip));
         self.context.learn(passed.login.controller, |learned| learned.set_servers(&passed.login.servers));
         self.next_ping = Instant::now() + jittered(self.settings.health.interval);
@@ -142,26 +142,26 @@ impl Monitor {
         }
     }
 
-    async fn hear(&mut self, reply: Result<Reply, ClientError>) {
+    async fn on_reply(&mut self, reply: Result<Reply, ClientError>) {
         let (Ok(reply), Some(probe)) = (reply, &mut self.probe) else { return self.lose_probe() };
-        let Ok(Ok(news)) = tokio::time::timeout(self.settings.health.timeout, probe.digest(reply)).await
+        let Ok(Ok(event)) = tokio::time::timeout(self.settings.health.timeout, probe.interpret(reply)).await
         else {
             return self.lose_probe();
         };
-        self.note_life();
-        match news {
-            News::Pong(_) if self.is_failing => {}
-            News::Pong(Ok(round_trip)) => {
+        self.mark_alive();
+        match event {
+            ProbeEvent::Pong(_) if self.is_failing => {}
+            ProbeEvent::Pong(Ok(round_trip)) => {
                 self.ping_deadline = None;
                 self.record(Ok(round_trip));
             }
-            News::Pong(Err(failure)) => self.fail_ping(failure),
-            News::FirstAddress(first) => {
+            ProbeEvent::Pong(Err(failure)) => self.fail_ping(failure),
+            ProbeEvent::FirstAddress(first) => {
                 let uuid = self.settings.controller.uuid;
                 self.context.learn(uuid, |learned| learned.set_first_address(first.as_deref()));
             }
-            News::AddressesChanged => self.endpoint.doubt.notify_one(),
-            News::Nothing => {}
+            ProbeEvent::AddressesChanged => self.endpoint.check_requested.notify_one(),
+            ProbeEvent::Nothing => {}
         }
     }
 
@@ -177,19 +177,19 @@ impl Monitor {
         self.check_soon();
     }
 
-    fn note_life(&mut self) {
+    fn mark_alive(&mut self) {
         self.last_heard = Instant::now();
-        self.endpoint.set_pulse(Pulse::Alive);
+        self.endpoint.set_liveness(Liveness::Alive);
     }
 
-    fn pronounce_dead(&mut self, grace: Duration) {
+    fn mark_dead(&mut self, grace: Duration) {
         let (controller, connections) = (&*self.settings.controller.name, self.endpoint.leases());
         if connections > 0 {
             let address = &self.endpoint.route.target;
             tracing::warn!(controller, %address, connections, "closing the connections to a dead address");
         }
         self.probe = None;
-        self.endpoint.set_pulse(Pulse::Dead { grace });
+        self.endpoint.set_liveness(Liveness::Dead { grace });
     }
 
     fn record(&mut self, outcome: Result<Duration, Failure>) {
@@ -198,7 +198,7 @@ impl Monitor {
         self.is_failing = failure.is_some();
         counters.checks.fetch_add(1, Relaxed);
         counters.failed_checks.fetch_add(self.is_failing.into(), Relaxed);
-        let change = self.endpoint.vitals.lock().record(outcome, Instant::now(), SystemTime::now());
+        let change = self.endpoint.health.lock().record(outcome, Instant::now(), SystemTime::now());
         if change.is_some() || was_failing != self.is_failing {
             self.context.changed.notify_one();
         }

@@ -10,17 +10,17 @@ use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::address_set::AddressSet;
 use super::context::{Context, Settings};
 use super::dial::{Dialer, Network, real_network};
 use super::endpoint::{Endpoint, Lease};
 use super::failure::{Failure, Stage};
 use super::learned::Cache;
 use super::policy::Rule;
-use super::race::{Entrant, LAST_START, race};
-use super::roster::Roster;
 use super::status::UpstreamStatus;
 use super::{HealthState, Resolver};
 use crate::config::{self, CaCert, Controller};
+use crate::dial::race::{Entrant, LAST_START, race};
 use crate::net::Tls;
 
 /// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
@@ -36,7 +36,7 @@ pub struct Unreachable(&'static str);
 pub struct Upstream {
     pub(super) context: Arc<Context>,
     network: Network,
-    roster: Arc<Mutex<Roster>>,
+    addresses: Arc<Mutex<AddressSet>>,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
@@ -64,13 +64,13 @@ impl Upstream {
         let cache = Cache::new(state_dir, controller.uuid);
         let settings = Settings { controller, health, resolver, dialer, cache };
         let context = Arc::new(Context::new(settings));
-        let roster = Arc::new(Mutex::new(Roster::default()));
-        roster.lock().refresh(&context);
+        let addresses = Arc::new(Mutex::new(AddressSet::default()));
+        addresses.lock().refresh(&context);
         let tasks = [
-            tokio::spawn(supervise(roster.clone(), context.clone())),
+            tokio::spawn(supervise(addresses.clone(), context.clone())),
             tokio::spawn(context.clone().keep_cache()),
         ];
-        Arc::new(Self { context, network, roster, _tasks: tasks.map(AbortOnDropHandle::new) })
+        Arc::new(Self { context, network, addresses, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 
     /// Keeps the health and connections of every address that the new settings still allow.
@@ -95,22 +95,22 @@ impl Upstream {
         let new = Arc::new(Settings { controller, health, resolver, dialer, cache });
         let same_controller = new.controller.uuid == old.controller.uuid;
 
-        let mut roster = self.roster.lock();
+        let mut addresses = self.addresses.lock();
         self.context.apply(new.clone());
         if !same_controller || !still_trusts(&old.controller.ca_cert, &new.controller.ca_cert) {
-            roster.forget_addresses();
+            addresses.forget_addresses();
         }
         if !same_resolver {
-            roster.forget_resolver();
+            addresses.forget_resolver();
         }
         if !same_way || new.health != old.health {
-            for endpoint in roster.endpoints() {
+            for endpoint in addresses.endpoints() {
                 endpoint.warm.flush();
                 endpoint.idle.flush();
-                endpoint.doubt.notify_one();
+                endpoint.check_requested.notify_one();
             }
         }
-        roster.refresh(&self.context);
+        addresses.refresh(&self.context);
     }
 
     /// Runs `exchange` on a verified connection to the best address. When that fails, or takes longer
@@ -125,8 +125,8 @@ impl Upstream {
         F: Future<Output = io::Result<T>>,
     {
         let counters = &self.context.counters;
-        let unserved = Unserved::new(&counters.unreachable);
-        let plan = self.plan().await.inspect_err(|_| unserved.blame())?;
+        let unreachable = UnreachableGuard::new(&counters.unreachable);
+        let plan = self.plan().await.inspect_err(|_| unreachable.mark_failed())?;
         let settings = self.context.settings();
 
         // A warm connection is an extra attempt, so that if it is dead its address still gets its turn.
@@ -145,7 +145,7 @@ impl Upstream {
             if is_warm(number) {
                 endpoints[number].warm.flush();
             } else {
-                unserved.blame();
+                unreachable.mark_failed();
                 endpoints[number].suspect();
             }
         };
@@ -166,10 +166,10 @@ impl Upstream {
         })?;
 
         let endpoint = endpoints[winner];
-        if !endpoint.is_alive() || endpoint.vitals.lock().failure.is_some() {
-            endpoint.doubt.notify_one();
+        if !endpoint.is_alive() || endpoint.health.lock().failure.is_some() {
+            endpoint.check_requested.notify_one();
         }
-        unserved.clear();
+        unreachable.mark_answered();
         counters.opened.fetch_add(1, Relaxed);
         counters.opened_warm.fetch_add(is_warm(winner).into(), Relaxed);
         counters.failovers.fetch_add((!Arc::ptr_eq(endpoint, endpoints[0])).into(), Relaxed);
@@ -177,17 +177,17 @@ impl Upstream {
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.roster.lock().best().is_some()
+        self.addresses.lock().best().is_some()
     }
 
     pub fn status(&self) -> UpstreamStatus {
-        let (roster, counters) = (self.roster.lock(), &self.context.counters);
-        let best = roster.best();
+        let (addresses, counters) = (self.addresses.lock(), &self.context.counters);
+        let best = addresses.best();
         UpstreamStatus {
             healthy: best.is_some(),
             best: best.map(|best| best.route.target.to_string()),
-            candidates: roster.status(&self.context.settings().controller.ca_cert),
-            warm_connections: roster.endpoints().map(|endpoint| endpoint.warm.count()).sum(),
+            candidates: addresses.status(&self.context.settings().controller.ca_cert),
+            warm_connections: addresses.endpoints().map(|endpoint| endpoint.warm.count()).sum(),
             cache_warning: self.context.cache_warning.lock().clone(),
             opened_total: counters.opened.load(Relaxed),
             opened_warm_total: counters.opened_warm.load(Relaxed),
@@ -205,11 +205,12 @@ impl Upstream {
         loop {
             let refreshed = self.context.refreshed.notified();
             let so_far = {
-                let roster = self.roster.lock();
-                let plan =
-                    Some(roster.plan()).filter(|plan| !plan.is_empty()).ok_or_else(|| why_no_plan(&roster));
-                let awaits_cache = !roster.has_cached && roster.best().is_none();
-                let awaits_dns = plan.is_err() && roster.has(Rule::Resolving);
+                let addresses = self.addresses.lock();
+                let plan = Some(addresses.plan())
+                    .filter(|plan| !plan.is_empty())
+                    .ok_or_else(|| why_no_plan(&addresses));
+                let awaits_cache = !addresses.has_cached && addresses.best().is_none();
+                let awaits_dns = plan.is_err() && addresses.has(Rule::Resolving);
                 if !awaits_cache && !awaits_dns {
                     return plan;
                 }
@@ -222,50 +223,50 @@ impl Upstream {
     }
 }
 
-async fn supervise(roster: Arc<Mutex<Roster>>, context: Arc<Context>) {
+async fn supervise(addresses: Arc<Mutex<AddressSet>>, context: Arc<Context>) {
     loop {
         let _ = tokio::time::timeout(HOUSEKEEPING, context.changed.notified()).await;
-        roster.lock().refresh(&context);
+        addresses.lock().refresh(&context);
         context.refreshed.notify_waiters();
     }
 }
 
 /// Counts a caller that no address served, also when it gives up and drops the future. One that leaves
 /// before any address has failed or been late says nothing about the controller.
-pub(super) struct Unserved<'a> {
+pub(super) struct UnreachableGuard<'a> {
     counter: &'a AtomicU64,
-    is_blamed: AtomicBool,
-    is_cleared: AtomicBool,
+    has_failed: AtomicBool,
+    was_answered: AtomicBool,
 }
 
-impl<'a> Unserved<'a> {
+impl<'a> UnreachableGuard<'a> {
     pub fn new(counter: &'a AtomicU64) -> Self {
-        Self { counter, is_blamed: false.into(), is_cleared: false.into() }
+        Self { counter, has_failed: false.into(), was_answered: false.into() }
     }
 
-    pub fn blame(&self) {
-        self.is_blamed.store(true, Relaxed);
+    pub fn mark_failed(&self) {
+        self.has_failed.store(true, Relaxed);
     }
 
     /// The controller answered. This is final.
-    pub fn clear(&self) {
-        self.is_cleared.store(true, Relaxed);
+    pub fn mark_answered(&self) {
+        self.was_answered.store(true, Relaxed);
     }
 }
 
-impl Drop for Unserved<'_> {
+impl Drop for UnreachableGuard<'_> {
     fn drop(&mut self) {
-        self.counter.fetch_add((*self.is_blamed.get_mut() && !*self.is_cleared.get_mut()).into(), Relaxed);
+        self.counter.fetch_add((*self.has_failed.get_mut() && !*self.was_answered.get_mut()).into(), Relaxed);
     }
 }
 
 const NO_ADDRESS: &str = "none of its addresses may be dialled";
 
-fn why_no_plan(roster: &Roster) -> Unreachable {
+fn why_no_plan(addresses: &AddressSet) -> Unreachable {
     Unreachable(
-        if roster.endpoints().any(|endpoint| endpoint.vitals.lock().state() == HealthState::Unhealthy) {
+        if addresses.endpoints().any(|endpoint| endpoint.health.lock().state() == HealthState::Unhealthy) {
             "another controller answers in its place"
-        } else if roster.has(Rule::Resolving) || roster.has(Rule::Unresolved) {
+        } else if addresses.has(Rule::Resolving) || addresses.has(Rule::Unresolved) {
             "its name does not resolve"
         } else {
             NO_ADDRESS

@@ -74,7 +74,7 @@ enum Asked {
 }
 
 /// What a reply meant, besides that the controller is alive.
-pub enum News {
+pub enum ProbeEvent {
     /// The round trip of a ping.
     Pong(Result<Duration, Failure>),
     /// The first address of `ControllerInfo`, which is the `public-dns-address` if there is one.
@@ -97,16 +97,18 @@ impl Probe {
         self.ask(Asked::Watch).await
     }
 
-    /// Dropping the future loses nothing. Pass the reply to [`Self::digest`].
+    /// Dropping the future loses nothing. Pass the reply to [`Self::interpret`].
     pub async fn next_reply(&mut self) -> Result<Reply, ClientError> {
         self.client.next_reply().await
     }
 
-    pub async fn digest(&mut self, reply: Reply) -> Result<News, ClientError> {
+    pub async fn interpret(&mut self, reply: Reply) -> Result<ProbeEvent, ClientError> {
         match self.unanswered.remove(&reply.request_id) {
             Some(Asked::Ping(sent)) => {
                 let outcome = reply.into_result::<IgnoredAny>().map(|_| sent.elapsed());
-                return Ok(News::Pong(outcome.map_err(|error| Failure::of_client(Stage::Ping, &error))));
+                return Ok(ProbeEvent::Pong(
+                    outcome.map_err(|error| Failure::of_client(Stage::Ping, &error)),
+                ));
             }
             // A controller that will not be watched is still learned from at every full check.
             Some(Asked::Watch) => {
@@ -121,20 +123,20 @@ impl Probe {
             }
             Some(Asked::Addresses) => {
                 let Some(addresses) = first_result(reply).and_then(|result| result.addresses) else {
-                    return Ok(News::Nothing);
+                    return Ok(ProbeEvent::Nothing);
                 };
                 if !self.watcher.is_empty() {
                     self.ask(Asked::Next).await?;
                 }
                 return Ok(match self.listed.replace(addresses.clone()) {
-                    None => News::FirstAddress(addresses.into_iter().next()),
-                    Some(before) if before != addresses => News::AddressesChanged,
-                    Some(_) => News::Nothing,
+                    None => ProbeEvent::FirstAddress(addresses.into_iter().next()),
+                    Some(before) if before != addresses => ProbeEvent::AddressesChanged,
+                    Some(_) => ProbeEvent::Nothing,
                 });
             }
             None => {}
         }
-        Ok(News::Nothing)
+        Ok(ProbeEvent::Nothing)
     }
 
     /// For a probe that is used once.

@@ -17,10 +17,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::context::Settings;
 use super::endpoint::{Endpoint, Node};
 use super::idle::Connection;
-use super::pool::Unserved;
-use super::race::{Entrant, race};
-use super::turns::Wait;
+use super::pool::UnreachableGuard;
 use super::{HealthState, Upstream, jittered};
+use crate::dial::race::{Entrant, race};
+use crate::dial::semaphore::QueueTime;
 
 const MAX_RESPONSE_BODY: usize = 256 << 10;
 /// For each address. It bounds the connections too.
@@ -82,29 +82,29 @@ impl Upstream {
         judge: &impl Fn(StatusCode) -> Reply,
         refusal: &SetOnce<Response<Bytes>>,
     ) -> Option<Response<Bytes>> {
-        let unserved = Unserved::new(&self.context.counters.unreachable);
-        let mut plan = self.plan().await.inspect_err(|_| unserved.blame()).ok()?;
+        let unreachable = UnreachableGuard::new(&self.context.counters.unreachable);
+        let mut plan = self.plan().await.inspect_err(|_| unreachable.mark_failed()).ok()?;
         plan.sort_by_key(|endpoint| !first.is_some_and(|first| first.is(endpoint)));
         let settings = self.context.settings();
         let entrant =
             |endpoint: &Arc<Endpoint>| Entrant::new(HEDGE + endpoint.round_trip() * settings.fresh_trips());
         let entrants: Vec<Entrant> = plan.iter().map(entrant).collect();
         let suspect = |number: usize| {
-            unserved.blame();
+            unreachable.mark_failed();
             plan[number].suspect();
         };
         let attempt = |number: usize| {
-            let (endpoint, wait, settings, unserved) =
-                (&plan[number], &entrants[number].wait, &settings, &unserved);
+            let (endpoint, wait, settings, unreachable) =
+                (&plan[number], &entrants[number].wait, &settings, &unreachable);
             async move {
-                if refusal.initialized() && endpoint.vitals.lock().state() == HealthState::Unhealthy {
+                if refusal.initialized() && endpoint.health.lock().state() == HealthState::Unhealthy {
                     return Err(());
                 }
                 let response = ask(endpoint, settings, request, wait).await;
                 match response.map(|response| (judge(response.status()), response)) {
                     Ok((Reply::Final, response)) => return Ok(response),
                     Ok((Reply::Refusal, response)) => {
-                        unserved.clear();
+                        unreachable.mark_answered();
                         let _ = refusal.set(response);
                     }
                     Ok((Reply::NoAnswer, _)) | Err(_) => suspect(number),
@@ -117,7 +117,7 @@ impl Upstream {
             suspect(number);
         };
         let (winner, response) = race(&entrants, LONGEST_ROUND, attempt, overdue).await.ok()?;
-        unserved.clear();
+        unreachable.mark_answered();
         self.context.counters.failovers.fetch_add((winner > 0 && !refusal.initialized()).into(), Relaxed);
         Some(response)
     }
@@ -128,9 +128,9 @@ async fn ask(
     endpoint: &Endpoint,
     settings: &Settings,
     request: &Request<Full<Bytes>>,
-    wait: &Wait,
+    wait: &QueueTime,
 ) -> Result<Response<Bytes>, Failed> {
-    let turn = endpoint.requests.take(MAX_IN_FLIGHT, wait).await;
+    let permit = endpoint.requests.take(MAX_IN_FLIGHT, wait).await;
     let on_fresh = async {
         let stream = endpoint.dial(&settings.dialer, wait).await?;
         send(Connection::over(stream).await?, request).await
@@ -154,7 +154,7 @@ async fn ask(
     if endpoint.is_alive() {
         endpoint.idle.put(connection);
     }
-    turn.succeed();
+    permit.succeed();
     Ok(response)
 }
 

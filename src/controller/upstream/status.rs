@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::failure::{Cause, Failure, Stage};
+use super::health::{AddressHealth, milliseconds};
 use super::policy::{AddressOrigin, Candidate, Eligibility, Rule};
-use super::vitals::{Vitals, milliseconds};
 use super::{HealthState, Resolution};
 use crate::clock::unix_seconds;
 use crate::juju::address::{Scope, scope_of};
@@ -75,18 +75,18 @@ impl CandidateStatus {
     pub(super) fn new(
         candidate: &Candidate,
         answers: &BTreeMap<String, Resolution>,
-        vitals: Option<&Vitals>,
+        health: Option<&AddressHealth>,
     ) -> Self {
         let answer = candidate.listed.as_ref().and_then(|listed| answers.get(listed.host.name()?));
         let dns_error =
             answer.and_then(|answer| answer.error.as_ref()).filter(|_| candidate.rule == Rule::Unresolved);
         let dns_failure = dns_error.map(|error| Failure::new(Stage::Dns, Cause::Other, error));
-        let failure = vitals.and_then(|vitals| vitals.failure.as_ref()).or(dns_failure.as_ref());
-        let health = vitals.map(Vitals::state);
+        let failure = health.and_then(|health| health.failure.as_ref()).or(dns_failure.as_ref());
+        let health = health.map(AddressHealth::state);
         let is_on_probation = health == Some(HealthState::Unhealthy) && failure.is_none();
         let remedy = failure.map(Failure::remedy).or(match candidate.rule {
             _ if is_on_probation => Some("It works again, and is used once it has stayed up for a while."),
-            _ if vitals.is_some_and(|vitals| vitals.is_unsteady) => Some(
+            _ if health.is_some_and(|health| health.is_unsteady) => Some(
                 "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
             ),
             Rule::LearnedPrivate => Some(
@@ -113,11 +113,11 @@ impl CandidateStatus {
             failed_stage: failure.map(|failure| failure.stage),
             error: failure.map(|failure| failure.detail.clone()),
             remedy: remedy.map(str::to_owned),
-            round_trip_ms: vitals.and_then(|vitals| vitals.round_trip).map(milliseconds),
-            server_version: vitals.and_then(|vitals| vitals.server_version.clone()),
-            certificate_expires: vitals.and_then(|vitals| vitals.certificate_expiry).map(unix_seconds),
+            round_trip_ms: health.and_then(|health| health.round_trip).map(milliseconds),
+            server_version: health.and_then(|health| health.server_version.clone()),
+            certificate_expires: health.and_then(|health| health.certificate_expiry).map(unix_seconds),
             connections: 0,
-            history: vitals.map(|vitals| vitals.history.iter().cloned().collect()).unwrap_or_default(),
+            history: health.map(|health| health.history.iter().cloned().collect()).unwrap_or_default(),
         }
     }
 

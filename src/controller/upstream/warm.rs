@@ -95,7 +95,7 @@ pub async fn keep_warm(endpoint: Arc<Endpoint>, context: Arc<Context>) {
     loop {
         let settings = context.settings();
         let pause = jittered(settings.health.interval.min(LIFETIME / 10));
-        let is_far = endpoint.vitals.lock().round_trip >= Some(FAR);
+        let is_far = endpoint.health.lock().round_trip >= Some(FAR);
         let (missing, flushes, is_wanted) = {
             let mut pool = warm.pool.lock();
             (

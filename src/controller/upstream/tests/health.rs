@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::seeded;
 use crate::controller::upstream::HealthState::{self, Healthy, Unhealthy, Unknown};
-use crate::controller::upstream::vitals::{Standing, order};
+use crate::controller::upstream::health::{HealthSummary, order};
 use crate::controller::upstream::{Stage, Streak};
 
 fn naive_state(results: &[bool]) -> HealthState {
@@ -31,19 +31,19 @@ fn results() -> impl Strategy<Value = Vec<bool>> {
     prop::collection::vec(run, 0..12).prop_map(|runs| runs.concat())
 }
 
-fn standing() -> impl Strategy<Value = Standing> {
+fn summary() -> impl Strategy<Value = HealthSummary> {
     let states = prop::sample::select(vec![Healthy, Unknown, Unhealthy]);
     let stages =
         prop::sample::select(vec![None, None, Some(Stage::Tcp), Some(Stage::Login), Some(Stage::Identity)]);
     (states, 1..=5_u8, stages).prop_map(|(state, rank, failed_at)| {
-        let is_impostor = failed_at == Some(Stage::Identity);
-        Standing {
-            state: if is_impostor { Unhealthy } else { state },
+        let is_other_controller = failed_at == Some(Stage::Identity);
+        HealthSummary {
+            state: if is_other_controller { Unhealthy } else { state },
             is_unsteady: false,
             rank,
             recovered_at: None,
             failed_at,
-            is_impostor,
+            is_other_controller,
         }
     })
 }
@@ -72,19 +72,19 @@ proptest! {
     }
 
     #[test]
-    fn the_best_healthy_rank_leads_and_only_impostors_are_never_tried(all in prop::collection::vec(standing(), 0..8)) {
+    fn the_best_healthy_rank_leads_and_only_impostors_are_never_tried(all in prop::collection::vec(summary(), 0..8)) {
         let tried = order(&all);
-        prop_assert!(tried.iter().all(|&index| !all[index].is_impostor));
+        prop_assert!(tried.iter().all(|&index| !all[index].is_other_controller));
         let mut best: Option<usize> = None;
-        for (index, standing) in all.iter().enumerate() {
-            let works = standing.state == Healthy && standing.failed_at != Some(Stage::Login);
-            if works && best.is_none_or(|best| standing.rank < all[best].rank) {
+        for (index, summary) in all.iter().enumerate() {
+            let works = summary.state == Healthy && summary.failed_at != Some(Stage::Login);
+            if works && best.is_none_or(|best| summary.rank < all[best].rank) {
                 best = Some(index);
             }
         }
         match best {
             Some(best) => prop_assert_eq!(tried[0], best),
-            None => prop_assert_eq!(tried.len(), all.iter().filter(|standing| !standing.is_impostor).count()),
+            None => prop_assert_eq!(tried.len(), all.iter().filter(|summary| !summary.is_other_controller).count()),
         }
     }
 }

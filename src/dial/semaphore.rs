@@ -11,28 +11,28 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 #[derive(Clone, Default)]
-pub struct Turns(Arc<Mutex<Queue>>);
+pub struct LifoSemaphore(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
     limit: usize,
     taken: usize,
-    waiting: Vec<oneshot::Sender<Turn>>,
+    waiting: Vec<oneshot::Sender<Permit>>,
     last_success: Option<Instant>,
 }
 
 /// Goes to the next caller when it is dropped.
-pub struct Turn(Option<Turns>);
+pub struct Permit(Option<LifoSemaphore>);
 
-impl Turns {
+impl LifoSemaphore {
     /// Waits until fewer than `limit` turns are taken.
-    pub async fn take(&self, limit: usize, wait: &Wait) -> Turn {
+    pub async fn take(&self, limit: usize, wait: &QueueTime) -> Permit {
         let handed_over = {
             let mut queue = self.0.lock();
             queue.limit = limit;
             if queue.taken < limit {
                 queue.taken += 1;
-                return Turn(Some(self.clone()));
+                return Permit(Some(self.clone()));
             }
             if queue.waiting.len() == queue.waiting.capacity() {
                 queue.waiting.retain(|waiter| !waiter.is_closed());
@@ -42,34 +42,34 @@ impl Turns {
             receiver
         };
         wait.0.lock().queue = Some((self.clone(), Instant::now()));
-        let turn = handed_over.await.unwrap_or(Turn(None));
+        let permit = handed_over.await.unwrap_or(Permit(None));
         let excused = wait.excused();
         *wait.0.lock() = Waited { excused, queue: None };
-        turn
+        permit
     }
 }
 
-impl Turn {
+impl Permit {
     /// Ends the turn, and tells those who wait that the address works.
     pub fn succeed(self) {
-        if let Some(turns) = &self.0 {
-            turns.0.lock().last_success = Some(Instant::now());
+        if let Some(semaphore) = &self.0 {
+            semaphore.0.lock().last_success = Some(Instant::now());
         }
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let Some(turns) = self.0.take() else { return };
+        let Some(semaphore) = self.0.take() else { return };
         loop {
-            let mut queue = turns.0.lock();
+            let mut queue = semaphore.0.lock();
             let next = if queue.taken > queue.limit { None } else { queue.waiting.pop() };
             let Some(next) = next else {
                 queue.taken -= 1;
                 return;
             };
             drop(queue);
-            match next.send(Turn(Some(turns.clone()))) {
+            match next.send(Permit(Some(semaphore.clone()))) {
                 Ok(()) => return,
                 Err(mut unwanted) => unwanted.0 = None,
             }
@@ -79,22 +79,22 @@ impl Drop for Turn {
 
 /// How long one attempt has waited for turns.
 #[derive(Default)]
-pub struct Wait(Mutex<Waited>);
+pub struct QueueTime(Mutex<Waited>);
 
 #[derive(Default)]
 struct Waited {
     excused: Duration,
     /// Where it waits now, and since when.
-    queue: Option<(Turns, Instant)>,
+    queue: Option<(LifoSemaphore, Instant)>,
 }
 
-impl Wait {
+impl QueueTime {
     /// The time spent behind others that succeeded, which says nothing against the address. Time behind
     /// others that hang is not excused.
     pub fn excused(&self) -> Duration {
         let waited = self.0.lock();
-        let current = waited.queue.as_ref().and_then(|(turns, since)| {
-            turns.0.lock().last_success.map(|success| success.saturating_duration_since(*since))
+        let current = waited.queue.as_ref().and_then(|(semaphore, since)| {
+            semaphore.0.lock().last_success.map(|success| success.saturating_duration_since(*since))
         });
         waited.excused + current.unwrap_or_default()
     }

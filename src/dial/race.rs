@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 
-use super::turns::Wait;
+use super::semaphore::QueueTime;
 
 /// Every attempt has started by then, which leaves it time inside a consumer's two seconds.
 pub const LAST_START: Duration = Duration::from_millis(1200);
@@ -16,12 +16,12 @@ const IN_TURN: usize = 4;
 pub struct Entrant {
     head_start: Duration,
     /// What this excuses is added to the head start.
-    pub wait: Wait,
+    pub wait: QueueTime,
 }
 
 impl Entrant {
     pub fn new(head_start: Duration) -> Self {
-        Self { head_start, wait: Wait::default() }
+        Self { head_start, wait: QueueTime::default() }
     }
 }
 

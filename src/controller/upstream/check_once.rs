@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 use super::dial::{Dialer, Route, real_network};
 use super::failure::{Failure, Stage};
+use super::health::AddressHealth;
 use super::learned::{Cache, Learned};
 use super::policy::{self, Candidate};
-use super::race::{Entrant, LAST_START, race};
 use super::status::CandidateStatus;
-use super::vitals::Vitals;
 use super::{Resolution, Resolver, probe};
 use crate::config::{self, Controller};
+use crate::dial::race::{Entrant, LAST_START, race};
 use crate::juju::client::Client;
 use crate::keys::tls::{self, TlsError};
 use crate::net::Tls;
@@ -47,26 +47,26 @@ pub async fn diagnose(
     resolver: &Resolver,
     state_dir: &Path,
 ) -> Result<Diagnosis, TlsError> {
-    let mut survey = Survey::new(controller, health, resolver, Some(state_dir))?;
-    let mut checked: BTreeMap<Route, Vitals> = BTreeMap::new();
+    let mut check_once = CheckOnce::new(controller, health, resolver, Some(state_dir))?;
+    let mut checked: BTreeMap<Route, AddressHealth> = BTreeMap::new();
     let mut candidates = Vec::new();
     for _ in 0..ROUNDS {
-        candidates = survey.candidates().await;
-        let mut routes = survey.routes(&candidates);
+        candidates = check_once.candidates().await;
+        let mut routes = check_once.routes(&candidates);
         routes.retain(|route| !checked.contains_key(route));
-        let findings = join_all(routes.iter().map(|route| survey.examine(route))).await;
+        let findings = join_all(routes.iter().map(|route| check_once.check(route))).await;
         if let Some(learned) = findings.iter().find_map(|(_, learned)| learned.clone()) {
-            survey.learned = learned;
+            check_once.learned = learned;
         }
-        checked.extend(routes.into_iter().zip(findings.into_iter().map(|(vitals, _)| vitals)));
+        checked.extend(routes.into_iter().zip(findings.into_iter().map(|(health, _)| health)));
     }
     let describe = |candidate| {
-        let vitals = Route::of(candidate, &controller.ca_cert).and_then(|route| checked.get(&route));
-        CandidateStatus::new(candidate, &survey.answers, vitals)
+        let health = Route::of(candidate, &controller.ca_cert).and_then(|route| checked.get(&route));
+        CandidateStatus::new(candidate, &check_once.answers, health)
     };
     Ok(Diagnosis {
         candidates: candidates.iter().map(describe).collect(),
-        cache_warning: survey.cache_warning.clone(),
+        cache_warning: check_once.cache_warning.clone(),
     })
 }
 
@@ -79,10 +79,10 @@ pub async fn dial(
     state_dir: Option<&Path>,
     path: &str,
 ) -> Result<Client<Tls>, DialError> {
-    let mut survey = Survey::new(controller, health, resolver, state_dir)?;
-    let candidates = survey.candidates().await;
-    let routes = survey.routes(&candidates);
-    let attempt = |number: usize| survey.open(&routes[number], path);
+    let mut check_once = CheckOnce::new(controller, health, resolver, state_dir)?;
+    let candidates = check_once.candidates().await;
+    let routes = check_once.routes(&candidates);
+    let attempt = |number: usize| check_once.open(&routes[number], path);
     let entrants: Vec<Entrant> = routes.iter().map(|_| Entrant::new(HEDGE)).collect();
     let failures = match race(&entrants, LAST_START, attempt, drop).await {
         Ok((_, client)) => return Ok(client),
@@ -95,7 +95,7 @@ pub async fn dial(
     Err(DialError::Unreachable(controller.name.clone(), failed.chain(untried).collect()))
 }
 
-struct Survey<'a> {
+struct CheckOnce<'a> {
     controller: &'a Controller,
     limit: Duration,
     resolver: &'a Resolver,
@@ -105,7 +105,7 @@ struct Survey<'a> {
     answers: BTreeMap<String, Resolution>,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> CheckOnce<'a> {
     fn new(
         controller: &'a Controller,
         health: config::Health,
@@ -150,21 +150,21 @@ impl<'a> Survey<'a> {
         routes
     }
 
-    async fn examine(&self, route: &Route) -> (Vitals, Option<Learned>) {
+    async fn check(&self, route: &Route) -> (AddressHealth, Option<Learned>) {
         let outcome = probe::check(&self.dialer, route, self.controller.uuid, self.limit).await;
-        let mut vitals = Vitals::default();
+        let mut health = AddressHealth::default();
         let round_trip = outcome.as_ref().map(|passed| passed.round_trip).map_err(Failure::clone);
-        vitals.record(round_trip, Instant::now(), SystemTime::now());
-        let Ok(mut passed) = outcome else { return (vitals, None) };
-        vitals.server_version = Some(passed.login.server_version);
-        vitals.certificate_expiry = passed.certificate_expiry;
+        health.record(round_trip, Instant::now(), SystemTime::now());
+        let Ok(mut passed) = outcome else { return (health, None) };
+        health.server_version = Some(passed.login.server_version);
+        health.certificate_expiry = passed.certificate_expiry;
         let mut learned = self.learned.clone();
         learned.set_servers(&passed.login.servers);
         if let Ok(Ok(first)) = tokio::time::timeout(self.limit, passed.probe.first_address()).await {
             learned.set_first_address(first.as_deref());
         }
         passed.probe.close();
-        (vitals, Some(learned))
+        (health, Some(learned))
     }
 
     async fn open(&self, route: &Route, path: &str) -> Result<Client<Tls>, Failure> {

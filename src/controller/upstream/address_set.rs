@@ -9,18 +9,18 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::context::Context;
 use super::dial::Route;
-use super::endpoint::{Endpoint, Pulse};
+use super::endpoint::{Endpoint, Liveness};
+use super::health::{self, HealthSummary};
 use super::idle::expire_idle;
 use super::monitor::Monitor;
 use super::policy::{self, AddressOrigin, Candidate, Rule};
 use super::status::CandidateStatus;
-use super::vitals::{self, Standing};
 use super::warm::keep_warm;
 use super::{HealthState, Resolution};
 use crate::config::{CaCert, Controller};
 
 #[derive(Default)]
-pub struct Roster {
+pub struct AddressSet {
     /// The candidates include those from the cache, which is read in the background.
     pub has_cached: bool,
     lookups: BTreeMap<String, Lookup>,
@@ -28,62 +28,62 @@ pub struct Roster {
     answers: BTreeMap<String, Resolution>,
     candidates: Vec<Candidate>,
     /// The eligible routes, and those no longer listed that still carry connections.
-    members: BTreeMap<Route, Member>,
+    monitored: BTreeMap<Route, Monitored>,
     /// In the order of `candidates`, with their ranks.
     eligible: Vec<(Arc<Endpoint>, u8)>,
 }
 
 struct Lookup {
     answer: watch::Receiver<Resolution>,
-    _herald: AbortOnDropHandle<()>,
+    _dns_task: AbortOnDropHandle<()>,
 }
 
-struct Member {
+struct Monitored {
     endpoint: Arc<Endpoint>,
     /// The best candidate that led here, when one last did.
     candidate: Candidate,
     _tasks: [AbortOnDropHandle<()>; 3],
 }
 
-impl Drop for Member {
+impl Drop for Monitored {
     fn drop(&mut self) {
-        self.endpoint.set_pulse(Pulse::Forbidden);
+        self.endpoint.set_liveness(Liveness::Forbidden);
         self.endpoint.warm.set_wanted(false);
     }
 }
 
-impl Roster {
+impl AddressSet {
     /// Brings everything in line with the settings, the learned addresses, DNS and health.
     pub fn refresh(&mut self, context: &Arc<Context>) {
         let controller = context.settings().controller.clone();
-        self.has_cached = context.is_recalled();
+        self.has_cached = context.is_cache_loaded();
         let learned = context.learned.borrow().addresses();
         self.follow_names(context, &controller, &learned);
         self.candidates = policy::candidates(&controller, &learned, &self.answers);
-        self.enlist(context, &controller.ca_cert);
-        self.dismiss(&controller);
+        self.add_eligible(context, &controller.ca_cert);
+        self.remove_unlisted(&controller);
         let best = self.best();
-        for member in self.members.values() {
-            member
+        for monitored in self.monitored.values() {
+            monitored
                 .endpoint
                 .warm
-                .set_wanted(best.as_ref().is_some_and(|best| Arc::ptr_eq(best, &member.endpoint)));
+                .set_wanted(best.as_ref().is_some_and(|best| Arc::ptr_eq(best, &monitored.endpoint)));
         }
     }
 
     /// The addresses to try, best first.
     pub fn plan(&self) -> Vec<Arc<Endpoint>> {
-        let standings: Vec<Standing> =
-            self.eligible.iter().map(|(endpoint, rank)| endpoint.vitals.lock().standing(*rank)).collect();
-        vitals::order(&standings).into_iter().map(|index| self.eligible[index].0.clone()).collect()
+        let summaries: Vec<HealthSummary> =
+            self.eligible.iter().map(|(endpoint, rank)| endpoint.health.lock().summary(*rank)).collect();
+        health::order(&summaries).into_iter().map(|index| self.eligible[index].0.clone()).collect()
     }
 
     pub fn best(&self) -> Option<Arc<Endpoint>> {
-        self.plan().into_iter().find(|endpoint| endpoint.vitals.lock().state() == HealthState::Healthy)
+        self.plan().into_iter().find(|endpoint| endpoint.health.lock().state() == HealthState::Healthy)
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
-        self.members.values().map(|member| &member.endpoint)
+        self.monitored.values().map(|monitored| &monitored.endpoint)
     }
 
     pub fn has(&self, rule: Rule) -> bool {
@@ -92,7 +92,7 @@ impl Roster {
 
     /// Closes every connection, and forgets every address's health.
     pub fn forget_addresses(&mut self) {
-        self.members.clear();
+        self.monitored.clear();
     }
 
     pub fn forget_resolver(&mut self) {
@@ -101,13 +101,13 @@ impl Roster {
 
     pub fn status(&self, ca: &CaCert) -> Vec<CandidateStatus> {
         let describe = |candidate| {
-            let member = Route::of(candidate, ca).and_then(|route| self.members.get(&route));
-            let vitals = member.map(|member| member.endpoint.vitals.lock());
+            let monitored = Route::of(candidate, ca).and_then(|route| self.monitored.get(&route));
+            let health = monitored.map(|monitored| monitored.endpoint.health.lock());
             // Candidates that share a route must not count its connections twice.
-            let owner = member.filter(|member| member.candidate == *candidate);
+            let owner = monitored.filter(|monitored| monitored.candidate == *candidate);
             CandidateStatus {
-                connections: owner.map_or(0, |member| member.endpoint.leases()),
-                ..CandidateStatus::new(candidate, &self.answers, vitals.as_deref())
+                connections: owner.map_or(0, |monitored| monitored.endpoint.leases()),
+                ..CandidateStatus::new(candidate, &self.answers, health.as_deref())
             }
         };
         self.candidates.iter().map(describe).collect()
@@ -129,30 +129,31 @@ impl Roster {
         }
     }
 
-    fn enlist(&mut self, context: &Arc<Context>, ca: &CaCert) {
+    fn add_eligible(&mut self, context: &Arc<Context>, ca: &CaCert) {
         self.eligible.clear();
         for candidate in &self.candidates {
             let Some((route, rank)) = Route::of(candidate, ca).zip(candidate.rule.rank()) else { continue };
             if self.eligible.iter().any(|(endpoint, _)| endpoint.route == route) {
                 continue;
             }
-            let member = match self.members.entry(route.clone()) {
+            let monitored = match self.monitored.entry(route.clone()) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Member::start(route, candidate, context)),
+                Entry::Vacant(new) => new.insert(Monitored::start(route, candidate, context)),
             };
-            member.candidate = candidate.clone();
-            self.eligible.push((member.endpoint.clone(), rank));
+            monitored.candidate = candidate.clone();
+            self.eligible.push((monitored.endpoint.clone(), rank));
         }
     }
 
-    fn dismiss(&mut self, controller: &Controller) {
+    fn remove_unlisted(&mut self, controller: &Controller) {
         let awaiting_dns = self
             .candidates
             .iter()
             .any(|c| c.rule == Rule::Resolving && c.source == AddressOrigin::Configured);
-        self.members.retain(|route, member| {
+        self.monitored.retain(|route, monitored| {
             self.eligible.iter().any(|(endpoint, _)| endpoint.route == *route)
-                || member.endpoint.leases() > 0 && member.candidate.is_still_allowed(controller, awaiting_dns)
+                || monitored.endpoint.leases() > 0
+                    && monitored.candidate.is_still_allowed(controller, awaiting_dns)
         });
     }
 }
@@ -160,17 +161,17 @@ impl Roster {
 impl Lookup {
     fn start(name: &str, context: &Arc<Context>) -> Self {
         let answer = context.settings().resolver.watch(name);
-        let (mut news, context) = (answer.clone(), context.clone());
-        let herald = tokio::spawn(async move {
-            while news.changed().await.is_ok() {
+        let (mut event, context) = (answer.clone(), context.clone());
+        let dns_task = tokio::spawn(async move {
+            while event.changed().await.is_ok() {
                 context.changed.notify_one();
             }
         });
-        Self { answer, _herald: AbortOnDropHandle::new(herald) }
+        Self { answer, _dns_task: AbortOnDropHandle::new(dns_task) }
     }
 }
 
-impl Member {
+impl Monitored {
     fn start(route: Route, candidate: &Candidate, context: &Arc<Context>) -> Self {
         let endpoint = Arc::new(Endpoint::new(route));
         let tasks = [

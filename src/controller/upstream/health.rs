@@ -13,16 +13,16 @@ use crate::clock::unix_seconds;
 const HISTORY_KEPT: usize = 30;
 /// A ping that takes this much longer than twice the usual has met an outage too short to fail it.
 const LATE: Duration = Duration::from_millis(500);
-const STUMBLES_TOLERATED: u32 = 2;
+const STALLS_TOLERATED: u32 = 2;
 
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct AddressHealth {
     streak: Streak,
     /// It answered as another controller, and has not passed a check since.
-    is_impostor: bool,
+    is_other_controller: bool,
     recovered_at: Option<Instant>,
     /// One bit for each of the last 32 checks, set if it was late or the first to fail.
-    stumbles: u32,
+    stalls: u32,
     /// It has stumbled too often, and has not since gone 32 checks without.
     pub is_unsteady: bool,
     /// Of the latest check.
@@ -36,17 +36,17 @@ pub struct Vitals {
 
 /// What decides an address's place in a race.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub struct HealthSummary {
     pub state: HealthState,
     pub is_unsteady: bool,
     pub rank: u8,
     pub recovered_at: Option<Instant>,
     /// Where the latest check failed.
     pub failed_at: Option<Stage>,
-    pub is_impostor: bool,
+    pub is_other_controller: bool,
 }
 
-impl Vitals {
+impl AddressHealth {
     /// Takes a check's round trip or failure, and returns the new state if that changed it.
     pub fn record(
         &mut self,
@@ -65,17 +65,17 @@ impl Vitals {
             failed_stage: outcome.as_ref().err().map(|failure| failure.stage),
         });
         let on_time = self.round_trip.map_or(Duration::MAX, |usual| usual * 2 + LATE);
-        let stumbled = self.failure.is_none() && !outcome.as_ref().is_ok_and(|&sample| sample <= on_time);
-        self.stumbles = self.stumbles << 1 | u32::from(stumbled);
-        self.is_unsteady = self.stumbles.count_ones() > if self.is_unsteady { 0 } else { STUMBLES_TOLERATED };
+        let has_stalled = self.failure.is_none() && !outcome.as_ref().is_ok_and(|&sample| sample <= on_time);
+        self.stalls = self.stalls << 1 | u32::from(has_stalled);
+        self.is_unsteady = self.stalls.count_ones() > if self.is_unsteady { 0 } else { STALLS_TOLERATED };
         match &outcome {
             &Ok(sample) => {
                 let sample = sample.min(on_time);
                 self.round_trip =
                     Some(self.round_trip.map_or(sample, |smoothed| (smoothed * 3 + sample) / 4));
-                self.is_impostor = false;
+                self.is_other_controller = false;
             }
-            Err(failure) => self.is_impostor |= failure.stage == Stage::Identity,
+            Err(failure) => self.is_other_controller |= failure.stage == Stage::Identity,
         }
         self.failure = outcome.err();
         if (before, self.state()) == (HealthState::Unhealthy, HealthState::Healthy) {
@@ -85,17 +85,17 @@ impl Vitals {
     }
 
     pub fn state(&self) -> HealthState {
-        if self.is_impostor { HealthState::Unhealthy } else { self.streak.state() }
+        if self.is_other_controller { HealthState::Unhealthy } else { self.streak.state() }
     }
 
-    pub fn standing(&self, rank: u8) -> Standing {
-        Standing {
+    pub fn summary(&self, rank: u8) -> HealthSummary {
+        HealthSummary {
             state: self.state(),
             is_unsteady: self.is_unsteady,
             rank,
             recovered_at: self.recovered_at,
             failed_at: self.failure.as_ref().map(|failure| failure.stage),
-            is_impostor: self.is_impostor,
+            is_other_controller: self.is_other_controller,
         }
     }
 
@@ -116,24 +116,26 @@ impl Vitals {
     }
 }
 
-/// The order in which to try addresses, as indexes into `standings`. Among equals the one that has
+/// The order in which to try addresses, as indexes into `summaries`. Among equals the one that has
 /// been healthy longest leads, so that a recovery moves nothing.
-pub fn order(standings: &[Standing]) -> Vec<usize> {
+pub fn order(summaries: &[HealthSummary]) -> Vec<usize> {
     // A race ends with the upgrade, so it cannot save a consumer from an address that fails later.
-    let is_trap = |standing: &Standing| standing.failed_at >= Some(Stage::Login);
-    let has_choice =
-        standings.iter().any(|standing| standing.state == HealthState::Healthy && !is_trap(standing));
-    let mut usable: Vec<(usize, &Standing)> = standings.iter().enumerate().collect();
-    usable.retain(|(_, standing)| !(standing.is_impostor || has_choice && is_trap(standing)));
-    usable.sort_by_key(|(_, standing)| {
-        let is_down = standing.state == HealthState::Unhealthy && standing.failed_at.is_some();
+    let fails_after_upgrade = |summary: &HealthSummary| summary.failed_at >= Some(Stage::Login);
+    let has_choice = summaries
+        .iter()
+        .any(|summary| summary.state == HealthState::Healthy && !fails_after_upgrade(summary));
+    let mut usable: Vec<(usize, &HealthSummary)> = summaries.iter().enumerate().collect();
+    usable
+        .retain(|(_, summary)| !(summary.is_other_controller || has_choice && fails_after_upgrade(summary)));
+    usable.sort_by_key(|(_, summary)| {
+        let is_down = summary.state == HealthState::Unhealthy && summary.failed_at.is_some();
         (
-            is_trap(standing),
-            standing.state,
+            fails_after_upgrade(summary),
+            summary.state,
             is_down,
-            standing.is_unsteady,
-            standing.rank,
-            standing.recovered_at,
+            summary.is_unsteady,
+            summary.rank,
+            summary.recovered_at,
         )
     });
     usable.into_iter().map(|(index, _)| index).collect()

@@ -33,7 +33,7 @@ impl Resolution {
     }
 
     /// Only DNS itself can say that a name is gone; its silence changes nothing.
-    pub(super) fn after(&self, outcome: Result<Vec<IpAddr>, LookupError>) -> Self {
+    pub fn after(&self, outcome: Result<Vec<IpAddr>, LookupError>) -> Self {
         match outcome {
             Ok(addresses) => Self { addresses, error: None },
             Err(LookupError::NoSuchName) => {

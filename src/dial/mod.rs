@@ -1,0 +1,9 @@
+//! Dialling.
+
+pub mod dns;
+pub mod lookup;
+pub mod race;
+pub mod semaphore;
+pub mod streak;
+
+use streak::jittered;
