@@ -1,7 +1,6 @@
 //! Logging in to a controller as a user, for the commands that ask or tell it something.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -10,8 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Usage;
-use crate::config::{self, Auth, CaCert, Config, Controller};
-use crate::controller::upstream::{self, Resolver, Upstream};
+use crate::config::{self, CaCert, Config, Controller};
+use crate::controller::upstream::{CheckOnce, Destination};
+use crate::dial::Resolver;
 use crate::juju::client::{Client, ClientError, Credentials, Facade};
 use crate::juju::offer_url::is_user_name;
 use crate::juju::store::{Store, StoredController};
@@ -44,7 +44,7 @@ pub fn user_name(text: &str) -> Result<String, &'static str> {
 
 /// A controller, and who to be there.
 pub struct Account {
-    controller: Controller,
+    controller: Destination,
     credentials: Credentials,
     /// The controller's name in the Juju client store, if that is where the credentials came from.
     stored_as: Option<String>,
@@ -55,7 +55,7 @@ pub struct Account {
 impl Account {
     /// For a controller of the configuration, whose CA, proxy and spaces apply.
     pub fn configured(config: &Config, controller: &Controller, flags: &LoginFlags) -> anyhow::Result<Self> {
-        let mut controller = controller.clone();
+        let mut controller = Destination::from(controller);
         let (credentials, stored_as) = match (&flags.login, &flags.password_file) {
             (Some(user), Some(file)) => {
                 (Credentials::Password { user: user.clone(), password: read_password(file)? }, None)
@@ -79,23 +79,12 @@ impl Account {
         addresses: Vec<HostPort>,
     ) -> anyhow::Result<Self> {
         let ca_cert = stored.ca_pem.as_deref().map_or(Ok(CaCert::System), CaCert::from_pem);
-        let controller = Controller {
+        let controller = Destination {
             name: stored.name.as_str().into(),
             uuid: stored.uuid,
             addresses,
             ca_cert: ca_cert.with_context(|| format!("the Juju client's ca-cert for {}", stored.name))?,
-            advertise: Vec::new(),
-            aliases: Vec::new(),
-            entrances: Default::default(),
-            auth: Auth::Enforce,
-            user_logins: false,
-            renew: true,
-            allow_offers: None,
-            allow_from: None,
             proxy: None,
-            tls: None,
-            revoked_users: Default::default(),
-            admitted: Default::default(),
             spaces: Vec::new(),
         };
         let (credentials, stored_as) = (store.credentials(stored)?, Some(stored.name.clone()));
@@ -148,15 +137,13 @@ impl Account {
         Ok(LoggedIn { client, server_version: login.server_version })
     }
 
-    /// For HTTP requests, at the addresses that the gateway would judge usable.
-    pub fn upstream(&self, state_dir: &Path) -> anyhow::Result<Arc<Upstream>> {
-        let tls = crate::keys::tls::client_config(&self.controller.ca_cert)?;
-        Ok(Upstream::start(self.controller.clone().into(), tls, health(), self.resolver.clone(), state_dir))
+    /// The addresses that the gateway would judge usable.
+    pub fn addresses(&self) -> anyhow::Result<CheckOnce<'_>> {
+        Ok(CheckOnce::new(&self.controller, STAGE_TIMEOUT, &self.resolver, self.state_dir.as_deref())?)
     }
 
     async fn dial(&self, path: &str) -> anyhow::Result<Client<Tls>> {
-        Ok(upstream::dial(&self.controller, health(), &self.resolver, self.state_dir.as_deref(), path)
-            .await?)
+        Ok(self.addresses()?.open(path).await?)
     }
 
     async fn log_in_at(&self, path: &str) -> anyhow::Result<LoggedIn> {
@@ -177,10 +164,6 @@ impl Account {
             Err(error) => Err(error).with_context(|| format!("cannot log in to {name} as {user}")),
         }
     }
-}
-
-fn health() -> config::Health {
-    config::Health { timeout: STAGE_TIMEOUT, ..Default::default() }
 }
 
 pub struct LoggedIn {
@@ -242,14 +225,14 @@ pub fn controller_named<'a>(config: &'a Config, name: &str) -> Result<&'a Contro
 /// The stored addresses that can be dialled without the Kubernetes port-forward that `juju` may use.
 pub fn endpoints(stored: &StoredController) -> anyhow::Result<Vec<HostPort>> {
     let parse = |text: &String| {
-        let parsed = config::parse_address(text.trim(), Some(DEFAULT_PORT));
+        let parsed = dialled_address(text.trim());
         parsed.with_context(|| format!("the Juju client's address {text:?} for {}", stored.name))
     };
     let mut addresses = stored.endpoints.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
     addresses.retain(|address| match &address.host {
         _ if !stored.is_port_forwarded => true,
         Host::Ip(ip) => crate::juju::address::is_public(*ip),
-        Host::Name(name) => name != "localhost" && !address.host.is_cluster_internal(),
+        Host::Name(name) => name.trim_end_matches('.') != "localhost" && !address.host.is_cluster_internal(),
     });
     // With the system's roots, the certificate is for this name and not for an IP address.
     if let (None, Some(host), Some(first)) = (&stored.ca_pem, &stored.public_hostname, addresses.first()) {
@@ -279,8 +262,13 @@ pub fn address(text: &str) -> Result<HostPort, config::ValueError> {
     config::parse_address(text, Some(DEFAULT_PORT))
 }
 
+/// As [`address`], for one that is looked up here, so that a name keeps its final dot.
+pub fn dialled_address(text: &str) -> Result<HostPort, config::ValueError> {
+    Ok(address(text)?.with_final_dot_of(text))
+}
+
 /// The store may know the controller by other names, or by several. Its UUID decides.
-fn stored_login(controller: &Controller) -> anyhow::Result<(StoredController, Credentials)> {
+fn stored_login(controller: &Destination) -> anyhow::Result<(StoredController, Credentials)> {
     let store = Store::find()?;
     let names = store.names_of(controller.uuid);
     let name = names.iter().find(|name| **name == &*controller.name).or(names.first()).ok_or_else(|| {
@@ -291,7 +279,7 @@ fn stored_login(controller: &Controller) -> anyhow::Result<(StoredController, Cr
 }
 
 fn read_password(file: &Path) -> Result<Secret, Usage> {
-    let text = super::offer_file::read_input(file)?;
+    let text = crate::files::read_input(file).map_err(|error| Usage(error.to_string()))?;
     let mut lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
     match (lines.next(), lines.next()) {
         (Some(password), None) => Ok(Secret::new(password)),

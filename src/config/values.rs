@@ -144,11 +144,8 @@ pub fn dialable_elsewhere(address: HostPort) -> Result<HostPort, ValueError> {
 /// Why a host is never dialled, if so.
 pub fn unusable(host: &Host) -> Option<&'static str> {
     match host {
-        Host::Ip(ip) if ip.is_unspecified() => Some("unspecified"),
-        Host::Ip(ip) if ip.is_multicast() => Some("multicast"),
-        Host::Ip(IpAddr::V4(ip)) if ip.is_link_local() => Some("link-local"),
-        Host::Ip(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Some("link-local"),
-        _ => None,
+        Host::Ip(ip) => crate::net::forbidden(*ip),
+        Host::Name(_) => None,
     }
 }
 

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Request, Response, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::routes::HttpResponse;
-use super::{Backend, upgrade};
+use super::Backend;
+use super::upgrade;
 use crate::controller::upstream::{Node, Reply, Upstream};
 use crate::telemetry::{Reason, Refusal};
 
@@ -31,7 +31,7 @@ pub async fn forward(
     backend: &Backend,
     body_deadline: Instant,
     is_discharge: bool,
-) -> Result<HttpResponse, Refusal> {
+) -> Result<Response<Full<Bytes>>, Refusal> {
     let (head, body) = request.into_parts();
     let body = timeout_at(body_deadline, Limited::new(body, MAX_REQUEST_BODY).collect()).await;
     let body = body.map_err(|_| Refusal::limit(Reason::HandshakeTimeout))?;
@@ -56,48 +56,20 @@ pub async fn forward(
 
 /// The controller's answer, which may be a refusal. `first` is the node to ask first. This tries until some
 /// node answers, so the caller sets the deadline. `request` needs a `Host`, and a URI that is only a path.
-pub async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> HttpResponse {
+pub async fn ask(
+    upstream: &Upstream,
+    first: Option<&Node>,
+    request: &Request<Full<Bytes>>,
+) -> Response<Full<Bytes>> {
     let path = request.uri().path();
     // Boxed, so that a connection which may renew does not carry a TLS handshake's state while it idles.
-    let mut answer = Box::pin(upstream.request(first, request, |status| judge(path, status))).await;
+    let mut answer = Box::pin(upstream.request(first, request, |status| Reply::of(path, status))).await;
     *answer.headers_mut() = only(RESPONSE_HEADERS, answer.headers());
     answer.extensions_mut().clear();
     answer.map(Full::new)
 }
 
-fn judge(path: &str, status: StatusCode) -> Reply {
-    match status.as_u16() {
-        200..=299 => Reply::Final,
-        // A step of a login, such as "interaction required", or a password that must not be tried again.
-        400..=499 if path.starts_with("/auth/") => Reply::Final,
-        // The bakery gives 500 for a refusal too.
-        400..=500 => Reply::Refusal,
-        _ => Reply::NoAnswer,
-    }
-}
-
 fn only(names: &[&str], headers: &HeaderMap) -> HeaderMap {
     let wanted = headers.iter().filter(|(name, _)| names.contains(&name.as_str()));
     wanted.map(|(name, value)| (name.clone(), value.clone())).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_logins_4xx_is_final_at_once() {
-        for (status, of_offer, of_login) in [
-            (200, Reply::Final, Reply::Final),
-            (302, Reply::NoAnswer, Reply::NoAnswer),
-            (401, Reply::Refusal, Reply::Final),
-            (500, Reply::Refusal, Reply::Refusal),
-            (502, Reply::NoAnswer, Reply::NoAnswer),
-            (503, Reply::NoAnswer, Reply::NoAnswer),
-        ] {
-            let status = StatusCode::from_u16(status).unwrap();
-            let replies = ["/offeraccess/discharge", "/auth/discharge"].map(|path| judge(path, status));
-            assert_eq!(replies, [of_offer, of_login], "{status}");
-        }
-    }
 }

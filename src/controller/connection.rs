@@ -17,6 +17,7 @@ use super::relay::{Prepared, Relay};
 use super::routes::{HttpResponse, Route, closing, host_of, refused, route};
 use super::throttle::Throttle;
 use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
+use crate::dial::Cause;
 use crate::inspect::Path;
 use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::net::{Stream, Tls};
@@ -177,13 +178,13 @@ impl HttpConnection<'_> {
 
 /// Consumers dial all addresses at once and close all but the first to answer, so a handshake that just stops is normal.
 fn explain_failed_handshake(error: &std::io::Error) -> Option<Refusal> {
-    use rustls::AlertDescription::{BadCertificate, UnknownCA};
-    let detail = match error.get_ref()?.downcast_ref::<rustls::Error>()? {
-        rustls::Error::AlertReceived(BadCertificate | UnknownCA) => {
+    let detail = match Cause::of(error) {
+        Cause::RejectedByPeer => {
             "the caller does not trust this gateway's certificate; it has probably stored another CA"
                 .to_owned()
         }
-        other => format!("the TLS handshake failed: {other}"),
+        cause if cause.is_tls() => format!("the TLS handshake failed: {error}"),
+        _ => return None,
     };
     Some(Refusal::new(Reason::Tls, detail))
 }

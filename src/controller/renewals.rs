@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use http::{HeaderValue, Request, header};
-use http_body_util::{BodyExt, Full};
+use http::HeaderValue;
+use http_body_util::BodyExt;
 
 use super::bakery;
-use crate::controller::upstream::{Node, Upstream};
+use crate::controller::upstream::{Node, Upstream, discharge_request};
 use crate::inspect::Discharge;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,8 +51,7 @@ pub async fn discharge(
     host: HeaderValue,
     target: &str,
 ) -> Discharge {
-    let request = Request::post(target).header(header::HOST, host).header("bakery-protocol-version", "3");
-    let Ok(request) = request.body(Full::default()) else { return Discharge::Unanswered };
+    let Ok(request) = discharge_request(host, target) else { return Discharge::Unanswered };
     match tokio::time::timeout(TIMEOUT, bakery::ask(upstream, first, &request)).await {
         Ok(answer) if answer.status().is_success() => {
             let Ok(body) = answer.into_body().collect().await;

@@ -3,16 +3,17 @@
 use std::io;
 use std::time::Duration;
 
-use http::{HeaderValue, Request};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response};
+use http_body_util::Full;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
-use super::routes::HttpResponse;
-use crate::controller::upstream::{Lease, Upstream};
+use crate::controller::upstream::{Lease, Upstream, is_quiet};
 use crate::inspect::Path;
 use crate::net::Tls;
+use crate::net::http::{parse_response, read_head, write_head};
 use crate::telemetry::{Reason, Refusal};
 
 /// How long one address may take before the next is raced against it.
@@ -23,7 +24,7 @@ const PATIENCE_WHILE_DOWN: Duration = Duration::from_millis(1800);
 const PATIENCE: Duration = Duration::from_secs(8);
 const MAX_RESPONSE_HEAD: usize = 4096;
 
-pub fn acceptance<B>(request: &Request<B>) -> Result<HttpResponse, Refusal> {
+pub fn acceptance<B>(request: &Request<B>) -> Result<Response<Full<Bytes>>, Refusal> {
     create_response_with_body(request, Default::default)
         .map_err(|_| Refusal::new(Reason::Malformed, "this path takes only a WebSocket upgrade"))
 }
@@ -55,27 +56,14 @@ async fn request(mut tls: Tls, host: &str, path: &str) -> io::Result<Tls> {
         "GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
          Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n\r\n"
     );
-    tls.write_all(request.as_bytes()).await?;
-    tls.flush().await?;
-
-    let mut head = Vec::with_capacity(MAX_RESPONSE_HEAD);
-    while head.len() < MAX_RESPONSE_HEAD && tls.read_buf(&mut head).await? > 0 {
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        let httparse::Status::Complete(length) = response.parse(&head).map_err(io::Error::other)? else {
-            continue;
-        };
-        let accept =
-            response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("sec-websocket-accept"));
-        let is_accepted =
-            accept.is_some_and(|header| header.value == derive_accept_key(key.as_bytes()).as_bytes());
-        // A controller never speaks first, so nothing may follow the head.
-        return match response.code {
-            Some(101) if is_accepted && length == head.len() => Ok(tls),
-            code => {
-                Err(io::Error::other(format!("the upgrade was answered with HTTP {}", code.unwrap_or(0))))
-            }
-        };
+    write_head(&mut tls, &request).await?;
+    let head = read_head(&mut tls, MAX_RESPONSE_HEAD).await?;
+    let (status, headers) =
+        parse_response(&head).ok_or_else(|| io::Error::other("the upgrade got no whole answer"))?;
+    let is_accepted = headers.get("Sec-WebSocket-Accept") == Some(&derive_accept_key(key.as_bytes()));
+    // A controller never sends the first frame, so nothing may follow the head.
+    if status != 101 || !is_accepted || !is_quiet(&mut tls) {
+        return Err(io::Error::other(format!("the upgrade was answered with HTTP {status}")));
     }
-    Err(io::Error::other("the upgrade got no whole answer"))
+    Ok(tls)
 }

@@ -9,8 +9,9 @@ use hickory_resolver::proto::rr::Name;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::jittered;
+use super::backoff::Backoff;
 use super::lookup::{Client, Found, LookupError, MAX_RETRY};
+use crate::net::Host;
 
 const MAX_ADDRESSES: usize = 256;
 const MIN_REFRESH: Duration = Duration::from_secs(1);
@@ -32,7 +33,7 @@ impl Resolution {
         self.addresses.is_empty() && self.error.is_none()
     }
 
-    /// Only DNS itself can say that a name is gone; its silence changes nothing.
+    /// Only NXDOMAIN or an empty answer removes the addresses. A timeout or SERVFAIL keeps them.
     pub fn after(&self, outcome: Result<Vec<IpAddr>, LookupError>) -> Self {
         match outcome {
             Ok(addresses) => Self { addresses, error: None },
@@ -74,7 +75,7 @@ impl Resolver {
     }
 
     /// Follows a name for as long as a receiver exists. One with a final dot skips the search list.
-    pub fn watch(&self, name: &str) -> watch::Receiver<Resolution> {
+    fn watch(&self, name: &str) -> watch::Receiver<Resolution> {
         let mut watched = self.0.watched.lock();
         if let Some(sender) = watched.get(name) {
             return sender.subscribe();
@@ -83,6 +84,22 @@ impl Resolver {
         watched.insert(name.to_owned(), sender.clone());
         tokio::spawn(self.clone().follow(name.to_owned(), sender));
         receiver
+    }
+
+    /// For an IP the channel holds that IP, and is closed.
+    pub(super) fn watch_host(&self, host: &Host) -> watch::Receiver<Resolution> {
+        match host {
+            Host::Name(name) => self.watch(name),
+            &Host::Ip(ip) => watch::channel(Resolution { addresses: vec![ip], error: None }).1,
+        }
+    }
+
+    /// [`Self::lookup`], where an IP stands for itself.
+    pub async fn lookup_host(&self, host: &Host) -> Result<Vec<IpAddr>, LookupError> {
+        match host {
+            Host::Name(name) => self.lookup(name).await,
+            &Host::Ip(ip) => Ok(vec![ip]),
+        }
     }
 
     /// At least one address, IPv4 first.
@@ -106,7 +123,7 @@ impl Resolver {
     }
 
     async fn keep_fresh(&self, name: &str, sender: &watch::Sender<Resolution>) {
-        let (mut retry, mut candidate) = (MIN_REFRESH, None);
+        let (mut backoff, mut candidate) = (Backoff::new(MIN_REFRESH, MAX_RETRY), None);
         loop {
             let outcome = self.find(name, candidate.as_ref()).await;
             match &outcome {
@@ -114,9 +131,13 @@ impl Resolver {
                 Err(LookupError::NoSuchName) => candidate = None,
                 Err(LookupError::Outage(_)) => {}
             }
-            let pause =
-                outcome.as_ref().map_or(jittered(retry), |found| found.ttl.clamp(MIN_REFRESH, MAX_REFRESH));
-            retry = if outcome.is_ok() { MIN_REFRESH } else { (retry * 2).min(MAX_RETRY) };
+            let pause = match &outcome {
+                Ok(found) => {
+                    backoff.reset();
+                    found.ttl.clamp(MIN_REFRESH, MAX_REFRESH)
+                }
+                Err(_) => backoff.next_pause(),
+            };
             sender.send_if_modified(|known| {
                 let new = known.after(outcome.map(|found| found.addresses));
                 log_change(name, known, &new);

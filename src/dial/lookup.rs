@@ -105,7 +105,7 @@ impl Client {
         Err(outage.map_or(LookupError::NoSuchName, LookupError::from))
     }
 
-    /// The word of the first server that has one.
+    /// The answer of the first name server that neither fails nor times out.
     async fn ask_in_order(&self, candidate: &Name) -> Result<Option<Found>, NetError> {
         let mut failure = NetError::NoConnections;
         for server in std::iter::repeat_n(&self.servers, self.attempts).flatten() {

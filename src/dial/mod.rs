@@ -1,9 +1,27 @@
-//! Dialling.
+//! Dialling: DNS, racing, backoff, health streaks, CONNECT and TLS, and why a dial failed.
+//!
+//! It knows nothing of Juju. One dial is [`Dialer::connect`] and then [`tls`], and [`Peers`] keeps a
+//! connection to every address of a name. The IPs that are never dialled are [`crate::net::forbidden`].
 
-pub mod dns;
-pub mod lookup;
-pub mod race;
-pub mod semaphore;
-pub mod streak;
+mod backoff;
+mod dialer;
+mod dns;
+mod failure;
+mod follower;
+mod lookup;
+mod peers;
+mod proxy;
+mod race;
+mod semaphore;
+mod streak;
 
-use streak::jittered;
+pub use backoff::{Backoff, jittered};
+pub use dialer::{Dialer, Route, tcp, tcp_any, tls};
+pub use dns::{Resolution, Resolver};
+pub use failure::{Cause, Failure, Stage, within};
+pub use follower::Follower;
+pub use lookup::LookupError;
+pub use peers::{Peers, Protocol};
+pub use race::{Attempt, Pace, race};
+pub use semaphore::{LifoSemaphore, QueueTime};
+pub use streak::{HealthState, Streak};

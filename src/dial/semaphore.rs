@@ -1,7 +1,7 @@
 //! A bound on the work in flight at one address, and the queue in front of it.
 //!
 //! The newest caller goes first. In an overload the oldest is about to give up, and serving in order of
-//! arrival would spend every turn on a caller that has no time left to use it.
+//! arrival would spend every permit on a caller that has no time left to use it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,7 @@ struct Queue {
 pub struct Permit(Option<LifoSemaphore>);
 
 impl LifoSemaphore {
-    /// Waits until fewer than `limit` turns are taken.
+    /// Waits until fewer than `limit` permits are taken.
     pub async fn take(&self, limit: usize, wait: &QueueTime) -> Permit {
         let handed_over = {
             let mut queue = self.0.lock();
@@ -50,7 +50,7 @@ impl LifoSemaphore {
 }
 
 impl Permit {
-    /// Ends the turn, and tells those who wait that the address works.
+    /// Ends the permit, and tells those who wait that the address works.
     pub fn succeed(self) {
         if let Some(semaphore) = &self.0 {
             semaphore.0.lock().last_success = Some(Instant::now());
@@ -77,9 +77,9 @@ impl Drop for Permit {
     }
 }
 
-/// How long one attempt has waited for turns.
-#[derive(Default)]
-pub struct QueueTime(Mutex<Waited>);
+/// How long one attempt has waited for permits.
+#[derive(Clone, Default)]
+pub struct QueueTime(Arc<Mutex<Waited>>);
 
 #[derive(Default)]
 struct Waited {

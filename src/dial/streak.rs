@@ -1,6 +1,4 @@
-//! Turns a run of check results into a state that changes reluctantly.
-
-use std::time::Duration;
+//! The health of an address, which changes only after several equal check results in a row.
 
 use serde::{Deserialize, Serialize};
 
@@ -79,9 +77,4 @@ impl Streak {
             _ => 32,
         }
     }
-}
-
-/// Within a quarter either way, so that checks which started together drift apart.
-pub fn jittered(period: Duration) -> Duration {
-    period.mul_f64(0.75 + 0.5 * fastrand::f64())
 }

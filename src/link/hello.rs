@@ -2,8 +2,9 @@
 
 use std::io;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncRead;
 
+use crate::net::http::{self, Headers};
 use crate::secret::Secret;
 use crate::text::excerpt;
 
@@ -13,7 +14,6 @@ pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 const PATH: &str = "/cmr-gateway/link";
 const MAX_HEAD: usize = 8 << 10;
-const MAX_HEADERS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -55,27 +55,24 @@ impl Hello {
     }
 
     pub fn parse(head: &[u8]) -> Result<Self, Malformed> {
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        if !request.parse(head).is_ok_and(|status| status.is_complete()) {
-            return Err(Malformed("what was sent is not an HTTP request"));
-        }
-        if (request.method, request.path) != (Some("GET"), Some(PATH)) {
+        let (method, path, headers) =
+            http::parse_request(head).ok_or(Malformed("what was sent is not an HTTP request"))?;
+        if (method, path) != ("GET", PATH) {
             return Err(Malformed("the request is not for a link"));
         }
-        let header = |name| header(request.headers, name);
-        let versions = header("Cmr-Versions").ok_or(Malformed("the request names no protocol version"))?;
-        let purpose = match header("Cmr-Purpose") {
+        let versions =
+            headers.get("Cmr-Versions").ok_or(Malformed("the request names no protocol version"))?;
+        let purpose = match headers.get("Cmr-Purpose") {
             Some("serve") => Purpose::Serve,
             Some("check") => Purpose::Check,
             _ => return Err(Malformed("the request has no purpose that this hub knows")),
         };
-        let token = header("Authorization").and_then(|value| value.strip_prefix("Bearer "));
+        let token = headers.get("Authorization").and_then(|value| value.strip_prefix("Bearer "));
         Ok(Self {
-            host: excerpt(header("Host").unwrap_or_default(), 300),
+            host: excerpt(headers.get("Host").unwrap_or_default(), 300),
             versions: versions.split(',').filter_map(|version| version.trim().parse().ok()).collect(),
             purpose,
-            release: release(request.headers),
+            release: release(&headers),
             token: Secret::new(token.unwrap_or_default()),
         })
     }
@@ -126,53 +123,32 @@ impl Answer {
     }
 
     pub fn parse(head: &[u8]) -> Result<Self, Malformed> {
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut response = httparse::Response::new(&mut headers);
-        if !response.parse(head).is_ok_and(|status| status.is_complete()) {
-            return Err(Malformed("the answer is not HTTP"));
-        }
-        let header = |name| header(response.headers, name);
-        let purpose = match (response.code, header("Cmr-Refusal")) {
-            (Some(status), Some(code)) => {
-                let detail = excerpt(header("Cmr-Detail").unwrap_or(code), 400);
+        let (status, headers) = http::parse_response(head).ok_or(Malformed("the answer is not HTTP"))?;
+        let purpose = match (status, headers.get("Cmr-Refusal")) {
+            (_, Some(code)) => {
+                let detail = excerpt(headers.get("Cmr-Detail").unwrap_or(code), 400);
                 return Ok(Self::Refusal { status, code: excerpt(code, 40), detail });
             }
-            (Some(101), None) => Purpose::Serve,
-            (Some(204), None) => Purpose::Check,
+            (101, None) => Purpose::Serve,
+            (204, None) => Purpose::Check,
             _ => return Err(Malformed("the answer is not a hub's; is this the port of `hub.listen`?")),
         };
-        let version = header("Cmr-Version").and_then(|version| version.parse().ok());
-        let targets = header("Cmr-Targets").unwrap_or_default().split(',').map(str::trim);
+        let version = headers.get("Cmr-Version").and_then(|version| version.parse().ok());
+        let targets = headers.get("Cmr-Targets").unwrap_or_default().split(',').map(str::trim);
         Ok(Self::Welcome(Welcome {
             purpose,
             version: version.ok_or(Malformed("the answer names no protocol version"))?,
-            release: release(response.headers),
+            release: release(&headers),
             targets: targets.filter(|name| !name.is_empty()).map(|name| excerpt(name, 100)).collect(),
         }))
     }
 }
 
-fn header<'a>(headers: &[httparse::Header<'a>], name: &str) -> Option<&'a str> {
-    let header = headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
-    str::from_utf8(header.value).ok()
+fn release(headers: &Headers<'_>) -> String {
+    excerpt(headers.get("Cmr-Release").unwrap_or("unknown"), 40)
 }
 
-fn release(headers: &[httparse::Header<'_>]) -> String {
-    excerpt(header(headers, "Cmr-Release").unwrap_or("unknown"), 40)
-}
-
-/// Reads up to the empty line and no further, because HTTP/2 follows. A head that cannot be one of
-/// ours is returned as far as it was read, for the parser to refuse.
+/// Reads up to the empty line and no further, because HTTP/2 follows.
 pub async fn read_head(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-    let mut head = Vec::new();
-    let may_be_ours = |head: &[u8]| head.len() != 4 || head == b"GET " || head == b"HTTP";
-    while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_HEAD && may_be_ours(&head) {
-        head.push(stream.read_u8().await?);
-    }
-    Ok(head)
-}
-
-pub async fn write_head(stream: &mut (impl AsyncWrite + Unpin), head: &str) -> io::Result<()> {
-    stream.write_all(head.as_bytes()).await?;
-    stream.flush().await
+    http::read_head(stream, MAX_HEAD).await
 }

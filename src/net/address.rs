@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::secret::Secret;
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadAddress {
     #[error("the host is neither an IP address nor a DNS name; write HOST:PORT, with IPv6 in brackets")]
@@ -111,13 +113,17 @@ impl HostPort {
 
     /// As [`Self::parse`], but keeps a name's final dot, which keeps it from the DNS search list.
     pub fn parse_for_lookup(text: &str, default_port: Option<u16>) -> Result<Self, BadAddress> {
-        let mut address = Self::parse(text, default_port)?;
-        if let Host::Name(name) = &mut address.host
+        Ok(Self::parse(text, default_port)?.with_final_dot_of(text))
+    }
+
+    /// Puts back the final dot that parsing `text` has dropped, if any.
+    pub fn with_final_dot_of(mut self, text: &str) -> Self {
+        if let Host::Name(name) = &mut self.host
             && (text.ends_with('.') || text.contains(".:"))
         {
             name.push('.');
         }
-        Ok(address)
+        self
     }
 
     /// The text from which [`Self::parse_for_lookup`] gives this address again.
@@ -152,6 +158,26 @@ impl TryFrom<String> for HostPort {
 impl From<HostPort> for String {
     fn from(address: HostPort) -> Self {
         address.to_string()
+    }
+}
+
+/// An HTTP CONNECT proxy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proxy {
+    pub address: HostPort,
+    /// `user:password`, percent-decoded.
+    pub credentials: Option<Secret>,
+}
+
+/// The kind of an IP that is never dialled, if this is one. A name must not lead to a cloud's metadata
+/// server, or by way of 0.0.0.0 to this machine.
+pub fn forbidden(ip: IpAddr) -> Option<&'static str> {
+    match ip.to_canonical() {
+        ip if ip.is_unspecified() => Some("unspecified"),
+        ip if ip.is_multicast() => Some("multicast"),
+        IpAddr::V4(ip) if ip.is_link_local() => Some("link-local"),
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => Some("link-local"),
+        _ => None,
     }
 }
 

@@ -1,16 +1,14 @@
 //! A fresh look at a service's targets, for `doctor`. It dials only what the configuration names.
 
-use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::dial;
 use super::pool::why_refused;
 use crate::config;
-use crate::controller::upstream::{LookupError, Resolver};
+use crate::dial::{self, Failure, LookupError, Resolver};
 use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
 use crate::net::{Host, HostPort};
 
@@ -60,30 +58,26 @@ struct Probe {
 
 enum Dial {
     Answered,
-    Forbidden(&'static str),
-    Failed(std::io::Error),
+    Forbidden(String),
+    Failed(Failure),
 }
 
 async fn probe(target: &HostPort, timeout: Duration, resolver: &Resolver) -> Probe {
-    let lookup = async |host: &Host| match host {
-        Host::Ip(ip) => Ok(vec![*ip]),
-        Host::Name(name) => resolver.lookup(name).await,
-    };
     let dial = async |ip: IpAddr| {
         let address = SocketAddr::new(ip, target.port);
         let outcome = match why_refused(ip) {
             Some(why) => Dial::Forbidden(why),
-            None => dial::connect(address, timeout).await.map_or_else(Dial::Failed, |_| Dial::Answered),
+            None => dial::tcp(address, timeout).await.map_or_else(Dial::Failed, |_| Dial::Answered),
         };
         (address, outcome)
     };
-    let dials = match lookup(&target.host).await {
+    let dials = match resolver.lookup_host(&target.host).await {
         Ok(ips) => Ok(join_all(ips.into_iter().map(dial)).await),
         Err(error) => Err(error),
     };
     let mut pods = None;
     if let Some(sibling) = headless_sibling(&target.host) {
-        pods = match lookup(&sibling).await {
+        pods = match resolver.lookup_host(&sibling).await {
             Ok(ips) => Some((sibling, ips)),
             Err(LookupError::NoSuchName) => Some((sibling, Vec::new())),
             Err(LookupError::Outage(_)) => None,
@@ -102,7 +96,7 @@ fn judge(probes: &[Probe]) -> Vec<TargetDiagnosis> {
                 let fault = match dial {
                     Dial::Answered => None,
                     Dial::Forbidden(why) => {
-                        Some(fault(Cause::Refused, *why, "give the workload's own name or address"))
+                        Some(fault(Cause::Refused, why, "give the workload's own name or address"))
                     }
                     Dial::Failed(error) => Some(explain(probe, error, probes)),
                 };
@@ -123,8 +117,8 @@ fn unresolved(host: &Host, error: &LookupError) -> Fault {
     fault(Cause::Unresolved, error.to_string(), remedy)
 }
 
-fn explain(probe: &Probe, error: &std::io::Error, all: &[Probe]) -> Fault {
-    let port = probe.configured.port;
+fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
+    let (error, port) = (&failure.detail, probe.configured.port);
     let down = |detail: String| {
         fault(
             Cause::ApplicationDown,
@@ -168,7 +162,7 @@ fn explain(probe: &Probe, error: &std::io::Error, all: &[Probe]) -> Fault {
                 format!(r#"name the pods instead: targets = ["{sibling}:{port}"]{caveat}"#),
             )
         }
-        None if error.kind() == ErrorKind::ConnectionRefused => {
+        None if failure.cause == dial::Cause::Refused => {
             down(format!("{error}: the host is up, but the application does not listen"))
         }
         None => fault(
@@ -189,13 +183,16 @@ fn fault(cause: Cause, detail: impl Into<String>, remedy: impl Into<String>) -> 
 
 #[cfg(test)]
 mod tests {
+    use std::io::ErrorKind;
+
     use super::*;
 
     const POD: &str = "10.1.0.5";
 
     fn probed(target: &str, ip: &str, failure: Option<ErrorKind>, pods: &[&str]) -> Probe {
         let configured = HostPort::parse(target, None).unwrap();
-        let dial = failure.map_or(Dial::Answered, |kind| Dial::Failed(kind.into()));
+        let dial = failure
+            .map_or(Dial::Answered, |kind| Dial::Failed(Failure::of_io(dial::Stage::Tcp, &kind.into())));
         Probe {
             dials: Ok(vec![(SocketAddr::new(ip.parse().unwrap(), configured.port), dial)]),
             pods: headless_sibling(&configured.host)

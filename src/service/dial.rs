@@ -1,15 +1,13 @@
 //! Finds a caller a target that answers.
 
-use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 use super::pool::Pool;
+use crate::dial::{self, Attempt, Failure, Pace};
 
 /// How long a silent target has to itself before the next is tried too.
 const HEDGE: Duration = Duration::from_millis(250);
@@ -28,60 +26,54 @@ impl Drop for Lease<'_> {
 
 /// Tries the targets in the pool's order until one answers, or says why none did.
 pub async fn race(pool: &Mutex<Pool>, timeout: Duration) -> Result<(TcpStream, Lease<'_>), String> {
-    race_with(pool, |address| connect(address, timeout)).await
+    race_with(pool, |address| dial::tcp(address, timeout)).await
 }
 
-pub async fn connect(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-    tokio::time::timeout(timeout, TcpStream::connect(address)).await.unwrap_or_else(|_| {
-        let waited = humantime::format_duration(timeout);
-        Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {waited}")))
-    })
-}
-
-async fn race_with<T, F: Future<Output = io::Result<T>>>(
+async fn race_with<T, F: Future<Output = Result<T, Failure>>>(
     pool: &Mutex<Pool>,
     connect: impl Fn(SocketAddr) -> F,
 ) -> Result<(T, Lease<'_>), String> {
-    let (mut tried, mut attempts) = (Vec::new(), FuturesUnordered::new());
-    let mut why = "no target has an address that may be dialled".to_owned();
-    loop {
-        let next = pool.lock().pick(&tried);
-        if let Some(address) = next {
-            tried.push(address);
-            let (attempt, lease) = (connect(address), Lease { pool, address });
-            attempts.push(async move { (attempt.await, lease) });
-        }
-        match tokio::time::timeout(HEDGE, attempts.next()).await {
-            Err(_still_silent) => {}
-            Ok(None) => return Err(why),
-            Ok(Some((Ok(stream), lease))) => {
-                for outrun in tried.iter().take_while(|address| **address != lease.address) {
-                    pool.lock().suspect(*outrun);
-                }
-                return Ok((stream, lease));
-            }
-            Ok(Some((Err(error), lease))) => {
-                why = format!("no target answers; {}: {error}", lease.address);
-                pool.lock().record(lease.address, Some(error.to_string()));
-            }
-        }
+    let mut tried = Vec::new();
+    let attempt = |_| {
+        let address = pool.lock().pick(&tried)?;
+        tried.push(address);
+        let (connecting, lease) = (connect(address), Lease { pool, address });
+        let record = move |failure: &Failure| pool.lock().record(address, Some(failure.detail.clone()));
+        Some(Attempt::new(address, HEDGE, async move {
+            connecting.await.inspect_err(record).map(|stream| (stream, lease))
+        }))
+    };
+    let (winner, connected) =
+        dial::race(Pace::Steady, attempt, drop).await.map_err(|failures| match failures.last() {
+            Some((address, failure)) => format!("no target answers; {address}: {}", failure.detail),
+            None => "no target has an address that may be dialled".to_owned(),
+        })?;
+    for outrun in tried.into_iter().take_while(|address| *address != winner) {
+        pool.lock().suspect(outrun);
     }
+    Ok(connected)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+
     use tokio::time::Instant;
 
     use super::*;
-    use crate::controller::upstream::Resolution;
+    use crate::dial::{Resolution, Stage};
 
     /// Port 1 is silent, port 2 refuses, and any other answers.
-    async fn pretend(address: SocketAddr) -> io::Result<()> {
-        match address.port() {
-            1 => tokio::time::timeout(Duration::from_secs(2), std::future::pending()).await?,
-            2 => Err(io::ErrorKind::ConnectionRefused.into()),
-            _ => Ok(()),
-        }
+    async fn pretend(address: SocketAddr) -> Result<(), Failure> {
+        let kind = match address.port() {
+            1 => {
+                tokio::time::sleep(Duration::from_secs(2)).await;
+                io::ErrorKind::TimedOut
+            }
+            2 => io::ErrorKind::ConnectionRefused,
+            _ => return Ok(()),
+        };
+        Err(Failure::of_io(Stage::Tcp, &kind.into()))
     }
 
     fn pool_of(ports: &[u16]) -> Mutex<Pool> {

@@ -21,7 +21,7 @@ pub use status::{ServiceStatus, TargetState, TargetStatus};
 use self::checks::Checks;
 use self::pool::Pool;
 use crate::config;
-use crate::controller::upstream::Resolver;
+use crate::dial::Resolver;
 use crate::net::{Stream, copy};
 use crate::telemetry::{Reason, Refusals};
 

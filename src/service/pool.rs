@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::{TargetState, TargetStatus};
+use super::status::{TargetState, TargetStatus};
 use crate::config::Name;
-use crate::controller::upstream::{HealthState, Resolution, Streak};
-use crate::juju::address::{Scope, scope_of};
-use crate::net::{Host, HostPort};
+use crate::dial::{HealthState, Resolution, Streak};
+use crate::net::{HostPort, forbidden};
 
 pub struct Pool {
     service: Name,
@@ -58,7 +57,7 @@ impl Pool {
             .flat_map(|(name, resolution)| {
                 resolution.addresses.iter().map(|&ip| SocketAddr::new(ip, name.port))
             })
-            .filter(|address| why_refused(address.ip()).is_none())
+            .filter(|address| forbidden(address.ip()).is_none())
             .collect();
         self.targets.retain(|address, target| {
             if !listed.contains(address) {
@@ -134,9 +133,7 @@ impl Pool {
                         let (state, detail) = target.verdict();
                         row(Some(address), state, detail, target.connections)
                     }
-                    None => {
-                        row(Some(address), TargetState::Refused, why_refused(address.ip()).map(Into::into), 0)
-                    }
+                    None => row(Some(address), TargetState::Refused, why_refused(address.ip()), 0),
                 });
             }
         }
@@ -154,14 +151,9 @@ impl Target {
     }
 }
 
-/// A name must not lead callers to a cloud's metadata server, or by way of 0.0.0.0 to this machine.
-pub fn why_refused(ip: IpAddr) -> Option<&'static str> {
-    match ip.to_canonical() {
-        ip if ip.is_unspecified() => Some("an unspecified address is never dialled"),
-        ip if ip.is_multicast() => Some("a multicast address is never dialled"),
-        ip if scope_of(&Host::Ip(ip)) == Scope::LinkLocal => Some("a link-local address is never dialled"),
-        _ => None,
-    }
+pub fn why_refused(ip: IpAddr) -> Option<String> {
+    let kind = forbidden(ip)?;
+    Some(format!("{} {kind} address is never dialled", if kind.starts_with('u') { "an" } else { "a" }))
 }
 
 #[cfg(test)]
@@ -196,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_doubted_and_then_the_unhealthy_come_last_but_are_tried() {
+    fn the_suspect_and_then_the_unhealthy_come_last_but_are_tried() {
         let mut pool = healthy_pool();
         pool.record(address(1), Some("refused".into()));
         pool.record(address(1), Some("refused".into()));

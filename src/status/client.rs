@@ -8,14 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
 use http::{Request, StatusCode};
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 
 use super::{FORMAT_VERSION, Status};
 use crate::config::CaCert;
+use crate::dial::{self, Failure};
 use crate::keys::tls;
-use crate::net::{BadAddress, HostPort, Io, Stream, Tls};
+use crate::net::http::{Client, Error};
+use crate::net::{BadAddress, HostPort, Stream};
 use crate::secret::Secret;
 use crate::text::excerpt;
 
@@ -74,27 +73,25 @@ impl Endpoint {
         }
     }
 
-    async fn exchange(
-        &self,
-        route: &str,
-        token: Option<&Secret>,
-    ) -> Result<(StatusCode, Bytes), Box<dyn std::error::Error + Send + Sync>> {
+    async fn exchange(&self, route: &str, token: Option<&Secret>) -> Result<(StatusCode, Bytes), Error> {
         let mut request =
             Request::get(format!("{}{route}", self.prefix)).header(HOST, self.address.to_string());
         if let Some(token) = token {
             request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
         }
-        let socket = TcpStream::connect(self.address.to_string()).await?;
-        let stream: Box<dyn Io> = if self.is_https {
-            let name = tls::server_name(&CaCert::System, &self.address.host);
-            Box::new(Tls::connect(tls::client_config(&CaCert::System)?, name, Stream::Tcp(socket)).await?)
+        // The system's own resolver, because an operator's machine may know the name by other means than DNS.
+        let addresses: Vec<_> = tokio::net::lookup_host(self.address.to_string()).await?.collect();
+        let detail = |failure: Failure| failure.detail;
+        let stream = Stream::Tcp(dial::tcp_any(&addresses, TIMEOUT).await.map_err(detail)?);
+        let mut client = if self.is_https {
+            let (config, name) =
+                (tls::client_config(&CaCert::System)?, tls::server_name(&CaCert::System, &self.address.host));
+            Client::over(dial::tls(stream, config, name, TIMEOUT).await.map_err(detail)?).await?
         } else {
-            Box::new(socket)
+            Client::over(stream).await?
         };
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
-        let (head, body) = sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
-        Ok((head.status, Limited::new(body, MAX_BODY_BYTES).collect().await?.to_bytes()))
+        let response = client.send(request.body(Default::default())?, MAX_BODY_BYTES).await?;
+        Ok((response.status(), response.into_body()))
     }
 }
 

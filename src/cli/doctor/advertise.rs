@@ -9,15 +9,16 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::AT_ONCE;
 use crate::config::{CaCert, Config, Controller, Hub, Invitation, Link};
-use crate::controller::upstream::Resolver;
-use crate::juju::address::{Scope, scope_of};
+use crate::dial::{self, Cause, Dialer, Failure, Resolver};
 use crate::juju::client::{Client, ClientError, Credentials};
 use crate::keys::{self, Keys, SiteToken, tls};
 use crate::link;
-use crate::net::{Host, HostPort, Stream, Tls, connect};
+use crate::net::{Host, HostPort, Stream, forbidden};
 use crate::secret::Secret;
+
+/// Addresses that are checked at the same time.
+const AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct AdvertiseCheck {
@@ -76,7 +77,8 @@ pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver
                 controller.and_then(|c| c.tls.as_ref().map(|tls| &*tls.ca).or(keys.map(Keys::ca_pem)));
             if let (Some(controller), Some(ip), Some(Ok(ca))) = (controller, row.ip, ca_pem.map(tls::pinned))
             {
-                (row.outcome, row.detail) = visit(controller, address, ip, &ca, config.health.timeout).await;
+                (row.outcome, row.detail) =
+                    visit(controller, address, ip, &ca, resolver, config.health.timeout).await;
             }
         });
         join_all(visits).await;
@@ -103,11 +105,7 @@ async fn resolve(
         outcome,
         detail,
     };
-    let ips = match &address.host {
-        Host::Ip(ip) => Ok(vec![*ip]),
-        Host::Name(host) => resolver.lookup(host).await,
-    };
-    match ips {
+    match resolver.lookup_host(&address.host).await {
         Ok(ips) => ips.into_iter().map(|ip| row(Some(ip), Outcome::Resolved, None)).collect(),
         Err(error) => vec![row(None, Outcome::Unresolved, Some(error.to_string()))],
     }
@@ -119,32 +117,36 @@ async fn visit(
     address: &HostPort,
     ip: IpAddr,
     ca: &CaCert,
+    resolver: &Resolver,
     limit: Duration,
 ) -> (Outcome, Option<String>) {
     let says = |outcome, detail: &dyn std::fmt::Display| (outcome, Some(detail.to_string()));
-    if matches!(scope_of(&Host::Ip(ip)), Scope::LinkLocal | Scope::Unknown) {
+    if forbidden(ip).is_some() {
         return says(Outcome::Elsewhere, &"the IP is unspecified, link-local or multicast");
     }
+    let config = match tls::client_config(ca) {
+        Ok(config) => config,
+        Err(error) => return says(Outcome::NoAnswer, &error),
+    };
     let mut source = None;
     let handshake = async {
-        let config = tls::client_config(ca).map_err(std::io::Error::other)?;
-        let socket = connect::tcp(SocketAddr::new(ip, address.port)).await?;
-        source = Some(socket.local_addr()?.ip().to_canonical());
-        Tls::connect(config, tls::server_name(ca, &address.host), Stream::Tcp(socket)).await
-    };
-    let outcome = timeout(2 * limit, handshake).await;
-    let stream = match outcome {
-        Ok(Ok(stream)) => stream,
-        // How rustls reports a wrong certificate, or a server that does not speak TLS.
-        Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
-            return says(
-                Outcome::Elsewhere,
-                &format_args!("it has no certificate from this gateway's CA: {error}"),
-            );
+        let stream =
+            Dialer::new(resolver, None).connect(&SocketAddr::new(ip, address.port).into(), 2 * limit).await?;
+        if let Stream::Tcp(socket) = &stream {
+            source = socket.local_addr().ok().map(|local| local.ip().to_canonical());
         }
-        // The gateway closes on a source that it does not allow, before TLS.
-        Ok(Err(error)) => {
+        dial::tls(stream, config, tls::server_name(ca, &address.host), 2 * limit).await
+    };
+    let stream = match handshake.await {
+        Ok(stream) => stream,
+        Err(Failure { cause, detail, .. }) => {
             return match source {
+                _ if cause.is_tls() => says(
+                    Outcome::Elsewhere,
+                    &format_args!("it has no certificate from this gateway's CA: {detail}"),
+                ),
+                _ if cause == Cause::Timeout => says(Outcome::NoAnswer, &"timed out"),
+                // The gateway closes on a source that it does not allow, before TLS.
                 Some(source) if !controller.allows_source(source) => says(
                     Outcome::NotAllowed,
                     &format_args!("{source} is not in the controller's `allow_from`"),
@@ -152,13 +154,12 @@ async fn visit(
                 Some(source) if controller.allow_from.is_some() => says(
                     Outcome::NoAnswer,
                     &format_args!(
-                        "it closed the connection ({error}), as `allow_from` would if NAT changes {source} on the way"
+                        "it closed the connection ({detail}), as `allow_from` would if NAT changes {source} on the way"
                     ),
                 ),
-                _ => says(Outcome::NoAnswer, &error),
+                _ => says(Outcome::NoAnswer, &detail),
             };
         }
-        Err(_) => return says(Outcome::NoAnswer, &"timed out"),
     };
     let login = async {
         Client::open(stream, &address.to_string(), "/api").await?.login(&Credentials::Anonymous).await

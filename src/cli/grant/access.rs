@@ -4,13 +4,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use http::{Request, StatusCode, header};
+use http::HeaderValue;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cli::login::{Account, Results};
 use crate::cli::offer_file::OfferFile;
-use crate::controller::upstream::Reply;
+use crate::controller::upstream::discharge_request;
 use crate::juju::canonical_user;
 use crate::juju::client::Facade;
 use crate::juju::json::Json;
@@ -89,19 +89,9 @@ async fn try_discharge(account: &Account, file: &OfferFile, details: &Value) -> 
     if !challenge.is_local() {
         bail!("another server discharges for this controller");
     }
-
-    // Not `state_dir`, whose files belong to the running gateway and its user.
-    let state_dir = tempfile::tempdir()?;
-    let request = Request::post(challenge.caveat.discharge_target())
-        .header(header::HOST, crate::juju::SERVER_NAME)
-        .header("bakery-protocol-version", "3")
-        .body(Default::default())?;
-    let judge = |status: StatusCode| match status.as_u16() {
-        200..=299 => Reply::Final,
-        400..=500 => Reply::Refusal,
-        _ => Reply::NoAnswer,
-    };
-    Ok(account.upstream(state_dir.path())?.request(None, &request, judge).await.status().is_success())
+    let host = HeaderValue::from_static(crate::juju::SERVER_NAME);
+    let request = discharge_request(host, &challenge.caveat.discharge_target())?;
+    Ok(account.addresses()?.request(&request).await?.is_success())
 }
 
 #[derive(Deserialize)]

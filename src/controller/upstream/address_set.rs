@@ -1,29 +1,29 @@
 //! A controller's current candidates, with the tasks that resolve and watch them.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::context::Context;
-use super::dial::Route;
+use super::dial::Destination;
 use super::endpoint::{Endpoint, Liveness};
 use super::health::{self, HealthSummary};
-use super::idle::expire_idle;
 use super::monitor::Monitor;
 use super::policy::{self, AddressOrigin, Candidate, Rule};
 use super::status::CandidateStatus;
 use super::warm::keep_warm;
-use super::{HealthState, Resolution};
-use crate::config::{CaCert, Controller};
+use crate::config::CaCert;
+use crate::dial::{Follower, HealthState, Resolution, Route};
+use crate::net::Host;
 
 #[derive(Default)]
 pub struct AddressSet {
     /// The candidates include those from the cache, which is read in the background.
     pub has_cached: bool,
-    lookups: BTreeMap<String, Lookup>,
+    /// Follows the names in `answers`. Its task asks for a refresh at each new answer.
+    dns: Option<(Follower, AbortOnDropHandle<()>)>,
     /// These outlive a change of resolver, until the new one has answers of its own.
     answers: BTreeMap<String, Resolution>,
     candidates: Vec<Candidate>,
@@ -33,16 +33,11 @@ pub struct AddressSet {
     eligible: Vec<(Arc<Endpoint>, u8)>,
 }
 
-struct Lookup {
-    answer: watch::Receiver<Resolution>,
-    _dns_task: AbortOnDropHandle<()>,
-}
-
 struct Monitored {
     endpoint: Arc<Endpoint>,
     /// The best candidate that led here, when one last did.
     candidate: Candidate,
-    _tasks: [AbortOnDropHandle<()>; 3],
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Drop for Monitored {
@@ -96,12 +91,12 @@ impl AddressSet {
     }
 
     pub fn forget_resolver(&mut self) {
-        self.lookups.clear();
+        self.dns = None;
     }
 
     pub fn status(&self, ca: &CaCert) -> Vec<CandidateStatus> {
-        let describe = |candidate| {
-            let monitored = Route::of(candidate, ca).and_then(|route| self.monitored.get(&route));
+        let describe = |candidate: &Candidate| {
+            let monitored = candidate.route(ca).and_then(|route| self.monitored.get(&route));
             let health = monitored.map(|monitored| monitored.endpoint.health.lock());
             // Candidates that share a route must not count its connections twice.
             let owner = monitored.filter(|monitored| monitored.candidate == *candidate);
@@ -113,13 +108,15 @@ impl AddressSet {
         self.candidates.iter().map(describe).collect()
     }
 
-    fn follow_names(&mut self, context: &Arc<Context>, controller: &Controller, learned: &[String]) {
+    fn follow_names(&mut self, context: &Arc<Context>, controller: &Destination, learned: &[String]) {
         let names = policy::names(controller, learned);
-        self.lookups.retain(|name, _| names.contains(name));
+        if self.dns.is_none() || !self.answers.keys().eq(&names) {
+            self.dns = Some(start_following(&names, context));
+        }
         self.answers.retain(|name, _| names.contains(name));
-        for name in names {
-            let lookup = self.lookups.entry(name.clone()).or_insert_with(|| Lookup::start(&name, context));
-            let latest = lookup.answer.borrow().clone();
+        for (name, latest) in
+            names.into_iter().zip(self.dns.iter_mut().flat_map(|(follower, _)| follower.latest()))
+        {
             let known = self.answers.entry(name).or_default();
             match latest.error {
                 Some(error) if latest.addresses.is_empty() => *known = known.after(Err(error)),
@@ -132,7 +129,7 @@ impl AddressSet {
     fn add_eligible(&mut self, context: &Arc<Context>, ca: &CaCert) {
         self.eligible.clear();
         for candidate in &self.candidates {
-            let Some((route, rank)) = Route::of(candidate, ca).zip(candidate.rule.rank()) else { continue };
+            let Some((route, rank)) = candidate.route(ca).zip(candidate.rule.rank()) else { continue };
             if self.eligible.iter().any(|(endpoint, _)| endpoint.route == route) {
                 continue;
             }
@@ -145,7 +142,7 @@ impl AddressSet {
         }
     }
 
-    fn remove_unlisted(&mut self, controller: &Controller) {
+    fn remove_unlisted(&mut self, controller: &Destination) {
         let awaiting_dns = self
             .candidates
             .iter()
@@ -158,27 +155,28 @@ impl AddressSet {
     }
 }
 
-impl Lookup {
-    fn start(name: &str, context: &Arc<Context>) -> Self {
-        let answer = context.settings().resolver.watch(name);
-        let (mut event, context) = (answer.clone(), context.clone());
-        let dns_task = tokio::spawn(async move {
-            while event.changed().await.is_ok() {
-                context.changed.notify_one();
-            }
-        });
-        Self { answer, _dns_task: AbortOnDropHandle::new(dns_task) }
-    }
+fn start_following(names: &BTreeSet<String>, context: &Arc<Context>) -> (Follower, AbortOnDropHandle<()>) {
+    let follower = Follower::new(&context.settings().resolver, names.iter().cloned().map(Host::Name));
+    let (mut answers, context) = (follower.clone(), context.clone());
+    let dns_task = tokio::spawn(async move {
+        loop {
+            answers.changed().await;
+            context.changed.notify_one();
+        }
+    });
+    (follower, AbortOnDropHandle::new(dns_task))
 }
 
 impl Monitored {
     fn start(route: Route, candidate: &Candidate, context: &Arc<Context>) -> Self {
         let endpoint = Arc::new(Endpoint::new(route));
-        let tasks = [
-            tokio::spawn(Monitor::new(endpoint.clone(), context.clone()).run()),
-            tokio::spawn(keep_warm(endpoint.clone(), context.clone())),
-            tokio::spawn(expire_idle(endpoint.clone())),
-        ];
+        let monitor = tokio::spawn(Monitor::new(endpoint.clone(), context.clone()).run());
+        let tasks = [monitor, tokio::spawn(keep_pools(endpoint.clone(), context.clone()))];
         Self { endpoint, candidate: candidate.clone(), _tasks: tasks.map(AbortOnDropHandle::new) }
     }
+}
+
+async fn keep_pools(endpoint: Arc<Endpoint>, context: Arc<Context>) {
+    let warm = keep_warm(&endpoint.warm, &endpoint.route, &context, || endpoint.round_trip());
+    tokio::join!(warm, endpoint.idle.keep_expiring());
 }

@@ -2,24 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use futures_util::future::join_all;
+use http::{Request, StatusCode};
+use http_body_util::Full;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::dial::{Dialer, Route, real_network};
-use super::failure::{Failure, Stage};
+use super::dial::{Destination, PACE, TlsDialer};
+use super::discharge::{MAX_RESPONSE_BODY, Reply};
 use super::health::AddressHealth;
 use super::learned::{Cache, Learned};
 use super::policy::{self, Candidate};
+use super::probe;
 use super::status::CandidateStatus;
-use super::{Resolution, Resolver, probe};
 use crate::config::{self, Controller};
-use crate::dial::race::{Entrant, LAST_START, race};
+use crate::dial::{Attempt, Cause, Dialer, Failure, Resolution, Resolver, Route, Stage, race, within};
 use crate::juju::client::Client;
 use crate::keys::tls::{self, TlsError};
-use crate::net::Tls;
+use crate::net::{self, Tls};
 
 /// The configured and cached addresses, then those they name. A third round allows for a change meanwhile.
 const ROUNDS: usize = 3;
@@ -33,12 +37,8 @@ pub struct Diagnosis {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum DialError {
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error("no address of controller {0} works; check that it is running, and reachable from here:{1}")]
-    Unreachable(config::Name, String),
-}
+#[error("no address of controller {0} works; check that it is running, and reachable from here:{1}")]
+pub struct NoAddressWorks(config::Name, String);
 
 /// Checks every eligible candidate once, learning as a running gateway would. Writes nothing.
 pub async fn diagnose(
@@ -47,7 +47,8 @@ pub async fn diagnose(
     resolver: &Resolver,
     state_dir: &Path,
 ) -> Result<Diagnosis, TlsError> {
-    let mut check_once = CheckOnce::new(controller, health, resolver, Some(state_dir))?;
+    let controller = Destination::from(controller);
+    let mut check_once = CheckOnce::new(&controller, health.timeout, resolver, Some(state_dir))?;
     let mut checked: BTreeMap<Route, AddressHealth> = BTreeMap::new();
     let mut candidates = Vec::new();
     for _ in 0..ROUNDS {
@@ -60,8 +61,8 @@ pub async fn diagnose(
         }
         checked.extend(routes.into_iter().zip(findings.into_iter().map(|(health, _)| health)));
     }
-    let describe = |candidate| {
-        let health = Route::of(candidate, &controller.ca_cert).and_then(|route| checked.get(&route));
+    let describe = |candidate: &Candidate| {
+        let health = candidate.route(&controller.ca_cert).and_then(|route| checked.get(&route));
         CandidateStatus::new(candidate, &check_once.answers, health)
     };
     Ok(Diagnosis {
@@ -70,63 +71,73 @@ pub async fn diagnose(
     })
 }
 
-/// Opens `path` on the best address that passes a full check, so a password sent on it reaches the
-/// right controller. Nobody is logged in yet.
-pub async fn dial(
-    controller: &Controller,
-    health: config::Health,
-    resolver: &Resolver,
-    state_dir: Option<&Path>,
-    path: &str,
-) -> Result<Client<Tls>, DialError> {
-    let mut check_once = CheckOnce::new(controller, health, resolver, state_dir)?;
-    let candidates = check_once.candidates().await;
-    let routes = check_once.routes(&candidates);
-    let attempt = |number: usize| check_once.open(&routes[number], path);
-    let entrants: Vec<Entrant> = routes.iter().map(|_| Entrant::new(HEDGE)).collect();
-    let failures = match race(&entrants, LAST_START, attempt, drop).await {
-        Ok((_, client)) => return Ok(client),
-        Err(failures) => failures,
-    };
-    let failed =
-        routes.iter().zip(failures).map(|(route, failure)| format!("\n  {}: {failure}", route.target));
-    let untried = candidates.iter().filter(|candidate| candidate.target().is_none());
-    let untried = untried.map(|candidate| format!("\n  {}: {}", candidate.text, candidate.rule.reason()));
-    Err(DialError::Unreachable(controller.name.clone(), failed.chain(untried).collect()))
-}
-
-struct CheckOnce<'a> {
-    controller: &'a Controller,
+/// A controller's addresses, as a command sees them.
+pub struct CheckOnce<'a> {
+    controller: &'a Destination,
     limit: Duration,
     resolver: &'a Resolver,
-    dialer: Dialer,
+    dialer: TlsDialer,
     learned: Learned,
     cache_warning: Option<String>,
     answers: BTreeMap<String, Resolution>,
 }
 
 impl<'a> CheckOnce<'a> {
-    fn new(
-        controller: &'a Controller,
-        health: config::Health,
+    /// `limit` is for each stage. Cached addresses in `state_dir` count too.
+    pub fn new(
+        controller: &'a Destination,
+        limit: Duration,
         resolver: &'a Resolver,
         state_dir: Option<&Path>,
     ) -> Result<Self, TlsError> {
         let loaded = state_dir.map_or(Ok(None), |dir| Cache::new(dir, controller.uuid).load());
         Ok(Self {
             controller,
-            limit: health.timeout,
+            limit,
             resolver,
-            dialer: Dialer::new(
-                controller,
-                tls::client_config(&controller.ca_cert)?,
-                resolver,
-                real_network(),
-            ),
+            dialer: TlsDialer {
+                tcp: Dialer::new(resolver, controller.proxy.as_ref()),
+                tls: tls::client_config(&controller.ca_cert)?,
+                ca: controller.ca_cert.clone(),
+            },
             cache_warning: loaded.as_ref().err().map(ToString::to_string),
             learned: loaded.ok().flatten().unwrap_or_default(),
             answers: BTreeMap::new(),
         })
+    }
+
+    /// Opens `path` on the best address that passes a full check, so a password sent on it reaches the
+    /// right controller. Nobody is logged in yet.
+    pub async fn open(mut self, path: &str) -> Result<Client<Tls>, NoAddressWorks> {
+        let candidates = self.candidates().await;
+        let outcome = self.race(&candidates, |route| self.open_at(route, path)).await;
+        outcome.map_err(|failures| self.explain(&candidates, failures))
+    }
+
+    /// The status of the first node's final answer, or else of a refusal.
+    pub async fn request(mut self, request: &Request<Full<Bytes>>) -> Result<StatusCode, NoAddressWorks> {
+        let (candidates, refusal) = (self.candidates().await, OnceLock::new());
+        let outcome = self.race(&candidates, |route| self.request_at(route, request, &refusal)).await;
+        outcome.or_else(|failures| refusal.get().copied().ok_or_else(|| self.explain(&candidates, failures)))
+    }
+
+    async fn race<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        candidates: &[Candidate],
+        work: impl Fn(Route) -> F,
+    ) -> Result<T, Vec<(usize, Failure)>> {
+        let routes = self.routes(candidates);
+        let attempt = |number: usize| Some(Attempt::new(number, HEDGE, work(routes.get(number)?.clone())));
+        race(PACE, attempt, drop).await.map(|(_, value)| value)
+    }
+
+    fn explain(&self, candidates: &[Candidate], mut failures: Vec<(usize, Failure)>) -> NoAddressWorks {
+        failures.sort_by_key(|&(number, _)| number);
+        let failed = self.routes(candidates).into_iter().zip(failures);
+        let failed = failed.map(|(route, (_, failure))| format!("\n  {}: {failure}", route.target));
+        let untried = candidates.iter().filter(|candidate| candidate.target().is_none());
+        let untried = untried.map(|candidate| format!("\n  {}: {}", candidate.text, candidate.rule.reason()));
+        NoAddressWorks(self.controller.name.clone(), failed.chain(untried).collect())
     }
 
     async fn candidates(&mut self) -> Vec<Candidate> {
@@ -141,8 +152,7 @@ impl<'a> CheckOnce<'a> {
 
     fn routes(&self, candidates: &[Candidate]) -> Vec<Route> {
         let mut routes = Vec::new();
-        for route in candidates.iter().filter_map(|candidate| Route::of(candidate, &self.controller.ca_cert))
-        {
+        for route in candidates.iter().filter_map(|candidate| candidate.route(&self.controller.ca_cert)) {
             if !routes.contains(&route) {
                 routes.push(route);
             }
@@ -167,9 +177,29 @@ impl<'a> CheckOnce<'a> {
         (health, Some(learned))
     }
 
-    async fn open(&self, route: &Route, path: &str) -> Result<Client<Tls>, Failure> {
-        probe::check(&self.dialer, route, self.controller.uuid, self.limit).await?.probe.close();
-        let stream = self.dialer.dial(route, self.limit).await?;
+    async fn open_at(&self, route: Route, path: &str) -> Result<Client<Tls>, Failure> {
+        probe::check(&self.dialer, &route, self.controller.uuid, self.limit).await?.probe.close();
+        let stream = self.dialer.dial(&route, self.limit).await?;
         probe::stage(self.limit, Stage::Upgrade, Client::open(stream, &route.host.to_string(), path)).await
+    }
+
+    async fn request_at(
+        &self,
+        route: Route,
+        request: &Request<Full<Bytes>>,
+        refusal: &OnceLock<StatusCode>,
+    ) -> Result<StatusCode, Failure> {
+        let stream = self.dialer.dial(&route, self.limit).await?;
+        let exchange =
+            async { net::http::Client::over(stream).await?.send(request.clone(), MAX_RESPONSE_BODY).await };
+        let exchange =
+            async { exchange.await.map_err(|error| Failure::new(Stage::Upgrade, Cause::Other, error)) };
+        let status = within(self.limit, Stage::Upgrade, exchange).await?.status();
+        match Reply::of(request.uri().path(), status) {
+            Reply::Final => return Ok(status),
+            Reply::Refusal => _ = refusal.set(status),
+            Reply::NoAnswer => {}
+        }
+        Err(Failure::new(Stage::Upgrade, Cause::Answered, format_args!("HTTP {status}")))
     }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::Resolver;
-use super::dial::Dialer;
+use super::dial::{Destination, TlsDialer};
 use super::learned::{Cache, Learned};
-use crate::config::{self, Controller};
+use crate::config;
+use crate::dial::Resolver;
 use crate::juju::ControllerUuid;
 
 /// How soon a cache that could not be written is tried again, or a new `state_dir` is filled.
@@ -18,10 +18,10 @@ const CACHE_RETRY: Duration = Duration::from_secs(60);
 
 /// Everything that a reload can change.
 pub struct Settings {
-    pub controller: Arc<Controller>,
+    pub controller: Arc<Destination>,
     pub health: config::Health,
     pub resolver: Resolver,
-    pub dialer: Dialer,
+    pub dialer: TlsDialer,
     pub cache: Cache,
 }
 
@@ -40,7 +40,7 @@ pub struct Context {
     pub cache_warning: Mutex<Option<String>>,
     /// A name, the learned addresses or some address's health has changed.
     pub changed: Notify,
-    /// The roster has caught up with that.
+    /// The address set has caught up with that.
     pub refreshed: Notify,
     pub counters: Counters,
 }

@@ -9,12 +9,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::dial::{Dialer, Route};
-use super::failure::{Cause, Failure, Stage};
+use super::dial::TlsDialer;
 use super::health::AddressHealth;
 use super::idle::Idle;
 use super::warm::Warm;
-use crate::dial::semaphore::{LifoSemaphore, QueueTime};
+use crate::dial::{Cause, Failure, LifoSemaphore, QueueTime, Route, Stage};
 use crate::net::Tls;
 
 /// Callers set the real deadline. This one only keeps a dial from lasting for ever.
@@ -23,7 +22,7 @@ const DIAL_LIMIT: Duration = Duration::from_secs(30);
 const HANDSHAKES_NEAR: usize = 8;
 /// Each such part of the round trip allows one more, because those on the wire cost the node nothing.
 const ROUND_TRIP_PER_HANDSHAKE: Duration = Duration::from_millis(5);
-/// A handshake that takes this much longer than its round trips is taken to hang, and gives up its turn.
+/// A handshake that takes this much longer than its round trips is taken to hang, and gives up its permit.
 const LONGEST_PERMIT: Duration = Duration::from_secs(1);
 
 pub struct Endpoint {
@@ -33,7 +32,6 @@ pub struct Endpoint {
     pub idle: Idle,
     pub requests: LifoSemaphore,
     handshakes: LifoSemaphore,
-    /// Asks the monitor for a full check.
     pub check_requested: Notify,
     leases: AtomicUsize,
     liveness: watch::Sender<Liveness>,
@@ -66,13 +64,13 @@ impl Endpoint {
         }
     }
 
-    /// Dials for a caller, whose TLS handshake waits for a turn. Checks and the warm pool need none: they
+    /// Dials for a caller, whose TLS handshake waits for a permit. Checks and the warm pool need none: they
     /// are few, and a check must measure the node and not this queue.
-    pub async fn dial(&self, dialer: &Dialer, wait: &QueueTime) -> Result<Tls, Failure> {
+    pub async fn dial(&self, dialer: &TlsDialer, wait: &QueueTime) -> Result<Tls, Failure> {
         if *self.liveness.borrow() == Liveness::Forbidden {
             return Err(Failure::new(Stage::Tcp, Cause::Other, "the address may no longer be dialled"));
         }
-        let stream = dialer.connect(&self.route, DIAL_LIMIT).await?;
+        let stream = dialer.tcp.connect(&self.route.target, DIAL_LIMIT).await?;
         let round_trip = self.health.lock().shortest_round_trip();
         let limit = HANDSHAKES_NEAR + round_trip.div_duration_f32(ROUND_TRIP_PER_HANDSHAKE) as usize;
         let permit = self.handshakes.take(limit, wait).await;
@@ -90,10 +88,15 @@ impl Endpoint {
         self.health.lock().round_trip.unwrap_or_default()
     }
 
+    /// Asks the monitor for a full check.
+    pub fn request_check(&self) {
+        self.check_requested.notify_one();
+    }
+
     /// Asks for a check, unless the latest has failed already.
     pub fn suspect(&self) {
         if self.health.lock().failure.is_none() {
-            self.check_requested.notify_one();
+            self.request_check();
         }
     }
 
@@ -130,7 +133,7 @@ impl Node {
     }
 }
 
-/// Ties a connection to the fate of the address that it was made to.
+/// Counts a connection at its address, and tells it when to close.
 pub struct Lease {
     endpoint: Arc<Endpoint>,
     opened: Instant,
@@ -169,7 +172,7 @@ impl Lease {
 
     /// The connection broke or its Login went unanswered: check the address now.
     pub fn report_failure(&self) {
-        self.endpoint.check_requested.notify_one();
+        self.endpoint.request_check();
     }
 }
 

@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::failure::{Failure, Stage};
-use super::status::ProbeResult;
-use super::{HealthState, Streak};
 use crate::clock::unix_seconds;
+use crate::dial::{Failure, HealthState, Stage, Streak};
 
 const HISTORY_KEPT: usize = 30;
 /// A ping that takes this much longer than twice the usual has met an outage too short to fail it.
@@ -23,7 +22,7 @@ pub struct AddressHealth {
     recovered_at: Option<Instant>,
     /// One bit for each of the last 32 checks, set if it was late or the first to fail.
     stalls: u32,
-    /// It has stumbled too often, and has not since gone 32 checks without.
+    /// It has stalled too often, and has not since gone 32 checks without.
     pub is_unsteady: bool,
     /// Of the latest check.
     pub failure: Option<Failure>,
@@ -32,6 +31,14 @@ pub struct AddressHealth {
     pub history: VecDeque<ProbeResult>,
     pub server_version: Option<String>,
     pub certificate_expiry: Option<SystemTime>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeResult {
+    /// In seconds since 1970.
+    pub time: u64,
+    pub round_trip_ms: Option<f64>,
+    pub failed_stage: Option<Stage>,
 }
 
 /// What decides an address's place in a race.

@@ -1,14 +1,15 @@
 //! Reaching a controller: which addresses may be dialled, which of them work, and dialling the best.
 //!
 //! [`policy`] judges addresses and [`health`] orders them, both without I/O. For each controller an
-//! [`Upstream`] keeps a [`addresses`] of them, with a [`monitor`] on each that may be dialled.
+//! [`Upstream`] keeps an [`address_set`], with a [`monitor`] on each address that may be dialled.
+//! Commands use [`check_once`], which starts nothing in the background.
 
 mod address_set;
 mod check_once;
 mod context;
 mod dial;
+mod discharge;
 mod endpoint;
-mod failure;
 mod health;
 mod idle;
 mod learned;
@@ -16,20 +17,22 @@ mod monitor;
 mod policy;
 mod pool;
 mod probe;
+mod remedies;
 mod request;
 mod status;
 mod warm;
 
-pub use crate::dial::dns::{Resolution, Resolver};
-pub use crate::dial::lookup::LookupError;
-pub use crate::dial::streak::{HealthState, Streak, jittered};
-pub use check_once::{Diagnosis, diagnose, dial};
+pub use check_once::{CheckOnce, Diagnosis, diagnose};
+pub use dial::Destination;
+pub use discharge::{Reply, discharge_request};
 pub use endpoint::{Lease, Node};
-pub use failure::Stage;
+pub use health::ProbeResult;
 pub use policy::{AddressOrigin, Eligibility};
 pub use pool::Upstream;
-pub use request::Reply;
-pub use status::{CandidateStatus, ProbeResult, UpstreamStatus};
+pub use status::{CandidateStatus, UpstreamStatus};
+pub use warm::is_quiet;
+
+pub use crate::dial::{HealthState, Resolver, Stage};
 
 #[cfg(test)]
 mod tests;

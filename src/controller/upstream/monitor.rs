@@ -1,6 +1,6 @@
 //! The task that watches one address: pings on a connection that stays, and a full check now and then.
 //!
-//! Two questions are kept apart. *Health* is whether a new connection would work. *Life* is whether the
+//! Two questions are kept apart. *Health* is whether a new connection would work. *Liveness* is whether the
 //! controller still answers at all, and only its end closes established connections.
 
 use std::future::pending;
@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::context::{Context, Settings};
 use super::endpoint::{Endpoint, Liveness};
-use super::failure::{Cause, Failure, Stage};
 use super::probe::{self, Passed, Probe, ProbeEvent};
-use super::{HealthState, jittered};
+use super::remedies::remedy;
+use crate::dial::{Cause, Failure, HealthState, Stage, jittered};
 use crate::juju::client::{ClientError, Reply};
 
 pub struct Monitor {
@@ -28,7 +28,7 @@ pub struct Monitor {
     check: Option<BoxFuture<'static, Result<Passed, Failure>>>,
     check_started: Instant,
     next_check: Instant,
-    /// After a failure only a full check counts, though pings still prove life.
+    /// After a failure only a full check counts, though pings still prove liveness.
     is_failing: bool,
     last_heard: Instant,
 }
@@ -160,7 +160,7 @@ impl Monitor {
                 let uuid = self.settings.controller.uuid;
                 self.context.learn(uuid, |learned| learned.set_first_address(first.as_deref()));
             }
-            ProbeEvent::AddressesChanged => self.endpoint.check_requested.notify_one(),
+            ProbeEvent::AddressesChanged => self.endpoint.request_check(),
             ProbeEvent::Nothing => {}
         }
     }
@@ -207,7 +207,7 @@ impl Monitor {
         let (controller, address) = (&*self.settings.controller.name, &self.endpoint.route.target);
         match failure.filter(|_| state == HealthState::Unhealthy) {
             Some(failure) => {
-                let (stage, error, remedy) = (failure.stage.as_str(), &failure.detail, failure.remedy());
+                let (stage, error, remedy) = (failure.stage.as_str(), &failure.detail, remedy(&failure));
                 tracing::warn!(controller, %address, stage, error, remedy, "address is unhealthy");
             }
             None => tracing::info!(controller, %address, "address is healthy"),

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Resolution;
-use crate::config::{Controller, Name, Space, SpaceUse};
+use super::dial::Destination;
+use crate::config::{CaCert, Name, Space, SpaceUse};
+use crate::dial::{Resolution, Route};
 use crate::juju::DEFAULT_PORT;
-use crate::juju::address::{Scope, is_public, scope_of};
-use crate::net::{Host, HostPort};
+use crate::juju::address::is_public;
+use crate::net::{Host, HostPort, forbidden};
 
 /// Each one costs a probe connection, and controllers and DNS decide how many there are.
 const MAX_ELIGIBLE: usize = 64;
@@ -128,9 +129,17 @@ impl Candidate {
         Some(HostPort { host: self.ip.map_or_else(|| listed.host.clone(), Host::Ip), port: listed.port })
     }
 
+    /// Candidates with the same route share their health. Its host differs from its target only where
+    /// certificates are checked by host name.
+    pub fn route(&self, ca: &CaCert) -> Option<Route> {
+        let target = self.target()?;
+        let host = if *ca == CaCert::System { self.listed.clone()? } else { target.clone() };
+        Some(Route { target, host })
+    }
+
     /// Whether connections made to this candidate may stay, now that it is no longer in the list. An
     /// address that merely left DNS or the controller's own list is not forbidden.
-    pub fn is_still_allowed(&self, controller: &Controller, awaiting_dns: bool) -> bool {
+    pub fn is_still_allowed(&self, controller: &Destination, awaiting_dns: bool) -> bool {
         let is_listed = self.listed.as_ref().is_some_and(|listed| controller.addresses.contains(listed));
         // The address may yet come back under a new name.
         let was_removed = self.source == AddressOrigin::Configured && !is_listed && !awaiting_dns;
@@ -143,7 +152,7 @@ impl Candidate {
 
 /// Every candidate: the eligible ones first, by rank and then in the order listed.
 pub fn candidates(
-    controller: &Controller,
+    controller: &Destination,
     learned: &[String],
     answers: &BTreeMap<String, Resolution>,
 ) -> Vec<Candidate> {
@@ -159,14 +168,14 @@ pub fn candidates(
 }
 
 /// The names that [`candidates`] needs answers for, and no others may be looked up.
-pub fn names(controller: &Controller, learned: &[String]) -> BTreeSet<String> {
+pub fn names(controller: &Destination, learned: &[String]) -> BTreeSet<String> {
     let listings =
         listings(controller, learned).into_iter().filter(|listing| listing.rule == Rule::Resolving);
     listings.filter_map(|listing| Some(listing.listed?.host.name()?.to_owned())).collect()
 }
 
 /// One candidate for each distinct address, judged as far as that is possible without DNS.
-fn listings(controller: &Controller, learned: &[String]) -> Vec<Candidate> {
+fn listings(controller: &Destination, learned: &[String]) -> Vec<Candidate> {
     let configured =
         controller.addresses.iter().map(|address| (AddressOrigin::Configured, address.text_for_lookup()));
     let learned = learned.iter().map(|text| (AddressOrigin::Learned, text.clone()));
@@ -188,7 +197,7 @@ fn listings(controller: &Controller, learned: &[String]) -> Vec<Candidate> {
 }
 
 fn expand(
-    controller: &Controller,
+    controller: &Destination,
     listing: Candidate,
     answers: &BTreeMap<String, Resolution>,
 ) -> Vec<Candidate> {
@@ -214,10 +223,9 @@ fn judge(spaces: &[Space], source: AddressOrigin, ip: IpAddr) -> (Rule, Option<N
     let space = [SpaceUse::Never, SpaceUse::Prefer, SpaceUse::Allow]
         .into_iter()
         .find_map(|usage| spaces.iter().find(|space| space.usage == usage && space.cidrs.contains(ip)));
-    let is_routable = !matches!(scope_of(&Host::Ip(ip)), Scope::LinkLocal | Scope::Unknown);
     let rule = match (space.map(|space| space.usage), source) {
         (Some(SpaceUse::Never), _) => Rule::NeverSpace,
-        _ if !is_routable => Rule::NotRoutable,
+        _ if forbidden(ip).is_some() => Rule::NotRoutable,
         (Some(SpaceUse::Prefer), _) => Rule::PreferredSpace,
         (_, AddressOrigin::Configured) if is_public(ip) => Rule::ConfiguredPublic,
         (_, AddressOrigin::Configured) => Rule::Configured,

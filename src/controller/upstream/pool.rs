@@ -12,15 +12,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::address_set::AddressSet;
 use super::context::{Context, Settings};
-use super::dial::{Dialer, Network, real_network};
+use super::dial::{Destination, PACE, TlsDialer};
 use super::endpoint::{Endpoint, Lease};
-use super::failure::{Failure, Stage};
 use super::learned::Cache;
 use super::policy::Rule;
+use super::remedies::summary;
 use super::status::UpstreamStatus;
-use super::{HealthState, Resolver};
 use crate::config::{self, CaCert, Controller};
-use crate::dial::race::{Entrant, LAST_START, race};
+use crate::dial::{Attempt, Dialer, Failure, HealthState, QueueTime, Resolver, Stage, race};
 use crate::net::Tls;
 
 /// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
@@ -35,7 +34,6 @@ pub struct Unreachable(&'static str);
 
 pub struct Upstream {
     pub(super) context: Arc<Context>,
-    network: Network,
     addresses: Arc<Mutex<AddressSet>>,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
@@ -49,18 +47,20 @@ impl Upstream {
         resolver: Resolver,
         state_dir: &Path,
     ) -> Arc<Self> {
-        Self::start_on(real_network(), controller, tls, health, resolver, state_dir)
+        let tcp = Dialer::new(&resolver, controller.proxy.as_ref());
+        Self::start_on(tcp, controller, tls, health, resolver, state_dir)
     }
 
     pub(super) fn start_on(
-        network: Network,
+        tcp: Dialer,
         controller: Arc<Controller>,
         tls: Arc<ClientConfig>,
         health: config::Health,
         resolver: Resolver,
         state_dir: &Path,
     ) -> Arc<Self> {
-        let dialer = Dialer::new(&controller, tls, &resolver, network.clone());
+        let controller = Arc::new(Destination::from(&*controller));
+        let dialer = TlsDialer { tcp, tls, ca: controller.ca_cert.clone() };
         let cache = Cache::new(state_dir, controller.uuid);
         let settings = Settings { controller, health, resolver, dialer, cache };
         let context = Arc::new(Context::new(settings));
@@ -70,7 +70,7 @@ impl Upstream {
             tokio::spawn(supervise(addresses.clone(), context.clone())),
             tokio::spawn(context.clone().keep_cache()),
         ];
-        Arc::new(Self { context, network, addresses, _tasks: tasks.map(AbortOnDropHandle::new) })
+        Arc::new(Self { context, addresses, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 
     /// Keeps the health and connections of every address that the new settings still allow.
@@ -82,14 +82,15 @@ impl Upstream {
         resolver: Resolver,
         state_dir: &Path,
     ) {
-        let old = self.context.settings();
+        let (old, controller) = (self.context.settings(), Arc::new(Destination::from(&*controller)));
         let same_resolver = resolver == old.resolver;
         let same_way =
             (&controller.ca_cert, &controller.proxy) == (&old.controller.ca_cert, &old.controller.proxy);
         let dialer = if same_way && same_resolver {
             old.dialer.clone()
         } else {
-            Dialer::new(&controller, tls, &resolver, self.network.clone())
+            let tcp = old.dialer.tcp.rerouted(&resolver, controller.proxy.as_ref());
+            TlsDialer { tcp, tls, ca: controller.ca_cert.clone() }
         };
         let cache = Cache::new(state_dir, controller.uuid);
         let new = Arc::new(Settings { controller, health, resolver, dialer, cache });
@@ -107,7 +108,7 @@ impl Upstream {
             for endpoint in addresses.endpoints() {
                 endpoint.warm.flush();
                 endpoint.idle.flush();
-                endpoint.check_requested.notify_one();
+                endpoint.request_check();
             }
         }
         addresses.refresh(&self.context);
@@ -135,12 +136,6 @@ impl Upstream {
         let endpoints: Vec<&Arc<Endpoint>> =
             plan.first().filter(|_| has_warm).into_iter().chain(&plan).collect();
         let is_warm = |number| has_warm && number == 0;
-        let entrant = |(number, endpoint): (usize, &&Arc<Endpoint>)| {
-            Entrant::new(
-                hedge + endpoint.round_trip() * if is_warm(number) { 1 } else { settings.fresh_trips() },
-            )
-        };
-        let entrants: Vec<Entrant> = endpoints.iter().enumerate().map(entrant).collect();
         let suspect = |number: usize| {
             if is_warm(number) {
                 endpoints[number].warm.flush();
@@ -150,24 +145,27 @@ impl Upstream {
             }
         };
         let attempt = |number: usize| {
-            let (warm, endpoint, wait) = (warm.take(), endpoints[number], &entrants[number].wait);
-            let (dialer, exchange) = (&settings.dialer, &exchange);
-            async move {
+            let (endpoint, warm, queue_time) = (*endpoints.get(number)?, warm.take(), QueueTime::default());
+            let round_trips = if is_warm(number) { 1 } else { settings.fresh_trips() };
+            let (dialer, exchange, wait) = (&settings.dialer, &exchange, queue_time.clone());
+            let work = async move {
                 let stream = match warm {
                     Some(stream) => stream,
-                    None => endpoint.dial(dialer, wait).await.inspect_err(|_| suspect(number))?,
+                    None => endpoint.dial(dialer, &wait).await.inspect_err(|_| suspect(number))?,
                 };
                 let outcome = exchange(stream).await.inspect_err(|_| suspect(number));
                 outcome.map_err(|error| Failure::of_io(Stage::Upgrade, &error))
-            }
+            };
+            Some(Attempt::new(number, hedge + endpoint.round_trip() * round_trips, work).excusing(queue_time))
         };
-        let (winner, value) = race(&entrants, LAST_START, attempt, suspect).await.map_err(|failures| {
-            Unreachable(failures.get(usize::from(has_warm)).map_or(NO_ADDRESS, Failure::summary))
+        let (winner, value) = race(PACE, attempt, suspect).await.map_err(|failures| {
+            let of_best = failures.iter().find(|(number, _)| *number == usize::from(has_warm));
+            Unreachable(of_best.map_or(NO_ADDRESS, |(_, failure)| summary(failure)))
         })?;
 
         let endpoint = endpoints[winner];
         if !endpoint.is_alive() || endpoint.health.lock().failure.is_some() {
-            endpoint.check_requested.notify_one();
+            endpoint.request_check();
         }
         unreachable.mark_answered();
         counters.opened.fetch_add(1, Relaxed);

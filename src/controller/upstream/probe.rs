@@ -1,4 +1,4 @@
-//! A full health check, and the logged-in connection that it leaves behind for pings and news.
+//! A full health check, and the logged-in connection that it leaves behind for pings and address changes.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -8,8 +8,8 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::dial::{Dialer, Route, within};
-use super::failure::{Cause, Failure, Stage};
+use super::dial::TlsDialer;
+use crate::dial::{Cause, Failure, Route, Stage, within};
 use crate::juju::ControllerUuid;
 use crate::juju::client::{Client, ClientError, Credentials, Facade, Login, PINGER, Reply};
 use crate::keys::tls;
@@ -30,7 +30,7 @@ pub struct Passed {
 
 /// `limit` is for each stage.
 pub async fn check(
-    dialer: &Dialer,
+    dialer: &TlsDialer,
     route: &Route,
     uuid: ControllerUuid,
     limit: Duration,
@@ -55,7 +55,12 @@ pub async fn stage<T>(
     stage: Stage,
     work: impl Future<Output = Result<T, ClientError>>,
 ) -> Result<T, Failure> {
-    within(limit, stage, async { work.await.map_err(|error| Failure::of_client(stage, &error)) }).await
+    within(limit, stage, async { work.await.map_err(|error| client_failure(stage, &error)) }).await
+}
+
+fn client_failure(stage: Stage, error: &ClientError) -> Failure {
+    let cause = if matches!(error, ClientError::Juju { .. }) { Cause::Answered } else { Cause::Other };
+    Failure::new(stage, cause, error)
 }
 
 pub struct Probe {
@@ -106,9 +111,7 @@ impl Probe {
         match self.unanswered.remove(&reply.request_id) {
             Some(Asked::Ping(sent)) => {
                 let outcome = reply.into_result::<IgnoredAny>().map(|_| sent.elapsed());
-                return Ok(ProbeEvent::Pong(
-                    outcome.map_err(|error| Failure::of_client(Stage::Ping, &error)),
-                ));
+                return Ok(ProbeEvent::Pong(outcome.map_err(|error| client_failure(Stage::Ping, &error))));
             }
             // A controller that will not be watched is still learned from at every full check.
             Some(Asked::Watch) => {

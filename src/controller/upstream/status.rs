@@ -5,11 +5,11 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::failure::{Cause, Failure, Stage};
-use super::health::{AddressHealth, milliseconds};
+use super::health::{AddressHealth, ProbeResult, milliseconds};
 use super::policy::{AddressOrigin, Candidate, Eligibility, Rule};
-use super::{HealthState, Resolution};
+use super::remedies::remedy;
 use crate::clock::unix_seconds;
+use crate::dial::{Failure, HealthState, Resolution, Stage};
 use crate::juju::address::{Scope, scope_of};
 use crate::net::Host;
 
@@ -25,7 +25,7 @@ pub struct UpstreamStatus {
     pub cache_warning: Option<String>,
     /// Connections and discharge requests that reached the controller.
     pub opened_total: u64,
-    /// Those of them that used a warm connection.
+    /// Connections that used a warm connection.
     pub opened_warm_total: u64,
     /// Those of them that the first address tried did not serve.
     pub failovers_total: u64,
@@ -63,14 +63,6 @@ pub struct CandidateStatus {
     pub history: Vec<ProbeResult>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ProbeResult {
-    /// In seconds since 1970.
-    pub time: u64,
-    pub round_trip_ms: Option<f64>,
-    pub failed_stage: Option<Stage>,
-}
-
 impl CandidateStatus {
     pub(super) fn new(
         candidate: &Candidate,
@@ -80,11 +72,11 @@ impl CandidateStatus {
         let answer = candidate.listed.as_ref().and_then(|listed| answers.get(listed.host.name()?));
         let dns_error =
             answer.and_then(|answer| answer.error.as_ref()).filter(|_| candidate.rule == Rule::Unresolved);
-        let dns_failure = dns_error.map(|error| Failure::new(Stage::Dns, Cause::Other, error));
+        let dns_failure = dns_error.cloned().map(Failure::from);
         let failure = health.and_then(|health| health.failure.as_ref()).or(dns_failure.as_ref());
-        let health = health.map(AddressHealth::state);
-        let is_on_probation = health == Some(HealthState::Unhealthy) && failure.is_none();
-        let remedy = failure.map(Failure::remedy).or(match candidate.rule {
+        let state = health.map(AddressHealth::state);
+        let is_on_probation = state == Some(HealthState::Unhealthy) && failure.is_none();
+        let remedy = failure.map(remedy).or(match candidate.rule {
             _ if is_on_probation => Some("It works again, and is used once it has stayed up for a while."),
             _ if health.is_some_and(|health| health.is_unsteady) => Some(
                 "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
@@ -109,7 +101,7 @@ impl CandidateStatus {
             verdict: candidate.rule.verdict(),
             reason: candidate.rule.reason().to_owned(),
             rank: candidate.rule.rank(),
-            health,
+            health: state,
             failed_stage: failure.map(|failure| failure.stage),
             error: failure.map(|failure| failure.detail.clone()),
             remedy: remedy.map(str::to_owned),

@@ -1,7 +1,6 @@
 //! TLS connections opened ahead of need, which spare a consumer two of its four round trips.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
@@ -12,8 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::context::Context;
-use super::endpoint::Endpoint;
-use super::jittered;
+use crate::dial::{Route, jittered};
 use crate::net::Tls;
 
 /// Below the minute after which load balancers commonly drop an idle connection.
@@ -60,7 +58,7 @@ impl Warm {
         }
     }
 
-    /// What killed one connection has probably killed those beside it.
+    /// When one idle connection is found broken, the others probably are too.
     pub fn flush(&self) {
         let mut pool = self.pool.lock();
         pool.idle.clear();
@@ -82,20 +80,19 @@ impl Pool {
     }
 }
 
-/// A server has nothing to say before the first request, unless it is goodbye.
-fn is_quiet(stream: &mut Tls) -> bool {
+/// Before a request a server sends nothing but close_notify or FIN, so a readable connection is of no use.
+pub fn is_quiet(stream: &mut Tls) -> bool {
     stream.read(&mut [0]).now_or_never().is_none()
 }
 
-pub async fn keep_warm(endpoint: Arc<Endpoint>, context: Arc<Context>) {
-    let (warm, route) = (&endpoint.warm, &endpoint.route);
+pub async fn keep_warm(warm: &Warm, route: &Route, context: &Context, round_trip: impl Fn() -> Duration) {
     let mut dials = FuturesUnordered::new();
     // Only a consumer or the passing of time starts dials, so a server that hangs up cannot cause a flood.
     let mut may_dial = true;
     loop {
         let settings = context.settings();
         let pause = jittered(settings.health.interval.min(LIFETIME / 10));
-        let is_far = endpoint.health.lock().round_trip >= Some(FAR);
+        let is_far = round_trip() >= FAR;
         let (missing, flushes, is_wanted) = {
             let mut pool = warm.pool.lock();
             (

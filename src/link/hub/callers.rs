@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
 use super::{Hub, Link, Port};
+use crate::dial::{Attempt, Pace, race};
 use crate::link::channel::Channel;
 use crate::link::message::{Notice, Opening};
 use crate::link::meter::shorten_queue;
@@ -81,26 +80,19 @@ impl Hub {
 
     /// Asks one link after another, without giving up on those that are slow. The first to accept wins.
     async fn open(&self, site: &str, opening: &Opening) -> Result<Channel, Unserved> {
-        let (mut asked, mut answers) = (Vec::new(), FuturesUnordered::new());
-        let mut failure = None;
-        loop {
-            let newest = match self.choose(site, &asked) {
-                Ok(link) => Some(link),
-                Err(why) if answers.is_empty() => return Err(failure.unwrap_or(why)),
-                Err(_) => None,
-            };
-            let mut patience = PATIENCE;
-            if let Some(link) = &newest {
-                patience = MAX_PATIENCE.min(PATIENCE + 2 * link.session.meter.round_trip());
-                answers.push(ask(link.clone(), opening));
-                asked.push(link.clone());
+        let (mut asked, mut why_no_more) = (Vec::new(), Unserved::NoLink);
+        let attempt = |_| {
+            let link = self.choose(site, &asked).map_err(|why| why_no_more = why).ok()?;
+            asked.push(link.clone());
+            let patience = MAX_PATIENCE.min(PATIENCE + 2 * link.session.meter.round_trip());
+            Some(Attempt::new(link.clone(), patience, ask(link, opening)))
+        };
+        match race(Pace::Steady, attempt, |link: Arc<Link>| link.session.suspect()).await {
+            Ok((_, channel)) => Ok(channel),
+            Err(failures) if failures.iter().any(|(_, why)| matches!(why, Unserved::Declined)) => {
+                Err(Unserved::Declined)
             }
-            match timeout(patience, answers.next()).await {
-                Ok(Some(Ok(channel))) => return Ok(channel),
-                Ok(Some(Err(Unserved::Declined))) => failure = Some(Unserved::Declined),
-                Ok(_) => {}
-                Err(_) => newest.iter().for_each(|link| link.session.suspect()),
-            }
+            Err(_) => Err(why_no_more),
         }
     }
 
@@ -112,7 +104,7 @@ impl Hub {
         let best = links.filter(is_new).filter(|link| !link.session.is_closed()).min_by_key(|link| {
             let (session, streams) = (&link.session, link.session.open_streams());
             let is_draining = session.peer().is_some_and(|site| site.draining);
-            // Under load a live link may be in doubt too, but it was heard from more lately.
+            // Under load a live link may miss a ping too, but it was heard from more lately.
             let overdue = (!session.is_responsive()).then(|| session.silence());
             (streams >= MAX_STREAMS.into(), overdue, is_draining, streams)
         });

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
-use rustls::AlertDescription;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::{Hub, Link, SiteState, State};
+use crate::dial::Cause;
 use crate::keys::{SiteToken, TokenError};
 use crate::link::channel::Channel;
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
@@ -22,6 +22,7 @@ use crate::link::message::{Notice, Opening};
 use crate::link::meter::{LastHeard, LinkCounters, Wire};
 use crate::link::session::{LinkConnection, configured, ended};
 use crate::net::Stream;
+use crate::net::http::write_head;
 use crate::secret::Secret;
 use crate::telemetry::Reason;
 
@@ -68,13 +69,7 @@ impl Denied {
     }
 
     fn from_tls(error: io::Error) -> Self {
-        use AlertDescription::{BadCertificate, CertificateUnknown, DecryptError, UnknownCA};
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::AlertReceived(
-                UnknownCA | BadCertificate | CertificateUnknown | DecryptError,
-            )) => Self::Distrusted,
-            _ => Self::Tls(error),
-        }
+        if Cause::of(&error) == Cause::RejectedByPeer { Self::Distrusted } else { Self::Tls(error) }
     }
 }
 
@@ -122,14 +117,14 @@ impl Hub {
             Ok(accepted) => {
                 on_verified();
                 let answer = Answer::Welcome(accepted.welcome.clone()).render();
-                hello::write_head(&mut tls, &answer).await.map_err(|_| Denied::Left)?;
+                write_head(&mut tls, &answer).await.map_err(|_| Denied::Left)?;
                 Ok((tls, accepted))
             }
             Err(denied) => {
                 let (code, status) = (denied.reason().label(), denied.reason().http_status().as_u16());
                 let answer = Answer::Refusal { status, code: code.to_owned(), detail: denied.to_string() };
                 // The refusal stands whether or not the caller stays to hear it.
-                let _ = hello::write_head(&mut tls, &answer.render()).await;
+                let _ = write_head(&mut tls, &answer.render()).await;
                 let _ = tls.shutdown().await;
                 Err(denied)
             }

@@ -1,100 +1,84 @@
-//! Keeps one address of a hub linked, and serves the streams that the hub opens.
+//! A site's links to the addresses of its hub, and the streams that the hub opens on them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::{Request, Response, StatusCode};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::timeout;
 
-use super::dial::{DialError, Upgraded};
-use super::{Arrival, HubDrain, Shared};
+use super::arrival::{Arrival, HubDrain};
+use super::dial::{HubClient, LinkError, Upgraded};
+use crate::dial::{Peers, Protocol, Route};
 use crate::link::channel::{Channel, Pump};
 use crate::link::hello::Purpose;
 use crate::link::message::{Notice, Opening};
+use crate::link::meter::LinkCounters;
 use crate::link::session::{LinkConnection, MAX_STREAMS, configured, ended};
-use crate::net::{HostPort, Stream};
-use crate::telemetry::Reason;
+use crate::net::Stream;
+use crate::telemetry::{Reason, Refusals};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// Short, because a hub that returns has no way to call its sites.
-const MAX_PAUSE: Duration = Duration::from_secs(3);
-/// A link that ends sooner counts as a failed attempt.
-const SETTLED: Duration = Duration::from_secs(5);
 const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
-const RETIREMENT_CHECK: Duration = Duration::from_secs(1);
 
-/// Runs until DNS no longer gives `address` and its link has no callers.
-pub async fn keep(site: Arc<Shared>, hub: HostPort, address: HostPort) {
-    let connection = HubConnection { site, hub, address };
-    tokio::select! {
-        () = connection.link_for_ever() => {}
-        () = connection.retire() => {
-            let link = &*connection.site.dialer.link.name;
-            tracing::info!(link, address = %connection.address, "a hub's address has left DNS");
-        }
+pub struct HubLinks {
+    pub client: HubClient,
+    /// Its changes also tell every link that its notice may be out of date.
+    pub peers: Peers<Arc<LinkConnection>>,
+    pub refusals: Refusals,
+    pub deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
+    pub counters: Arc<LinkCounters>,
+    pub draining: AtomicBool,
+    pub is_closed: AtomicBool,
+}
+
+impl Protocol for HubLinks {
+    type Opened = Upgraded;
+    type Session = Arc<LinkConnection>;
+
+    fn peers(&self) -> &Peers<Self::Session> {
+        &self.peers
+    }
+
+    async fn open(&self, route: &Route) -> Result<Upgraded, String> {
+        self.client.dial(route, Purpose::Serve).await.map_err(|error| {
+            let reason = match &error {
+                LinkError::Dial(_, failure) if failure.cause.is_certificate() => Reason::LinkHubCertificate,
+                LinkError::Dial(..) => return error.to_string(),
+                LinkError::NotAHub(_) => Reason::LinkHello,
+                LinkError::Refused { .. } => Reason::LinkRefused,
+            };
+            self.refusals.record(&self.client.link.name, reason, None, &format!("{}: {error}", route.target));
+            error.to_string()
+        })
+    }
+
+    async fn serve(&self, route: &Route, upgraded: Upgraded) -> String {
+        HubConnection { site: self, route }.serve(upgraded).await
+    }
+
+    fn is_busy(session: &Self::Session) -> bool {
+        session.open_streams() > 0
+    }
+
+    fn on_down(&self, route: &Route, reason: &str) {
+        tracing::warn!(link = &*self.client.link.name, address = %route.target, reason, "link down");
+    }
+
+    fn on_retired(&self, route: &Route) {
+        tracing::info!(link = &*self.client.link.name, address = %route.target, "a hub's address has left DNS");
     }
 }
 
-struct HubConnection {
-    site: Arc<Shared>,
-    hub: HostPort,
-    address: HostPort,
+struct HubConnection<'a> {
+    site: &'a HubLinks,
+    route: &'a Route,
 }
 
-impl HubConnection {
-    async fn link_for_ever(&self) {
-        let mut backoff = Backoff::default();
-        loop {
-            let upgraded = self.dial_until_upgraded(&mut backoff).await;
-            let since = Instant::now();
-            self.set_down(self.serve(upgraded).await);
-            if since.elapsed() >= SETTLED {
-                backoff = Backoff::default();
-            }
-            sleep(backoff.next()).await;
-        }
-    }
-
-    /// Attempts overlap, so that one which hangs delays neither the next nor a slow success.
-    async fn dial_until_upgraded(&self, backoff: &mut Backoff) -> Upgraded {
-        let mut attempts = FuturesUnordered::new();
-        let mut next = Instant::now();
-        loop {
-            tokio::select! {
-                () = sleep_until(next) => {
-                    attempts.push(self.site.dialer.dial(&self.hub, &self.address, Purpose::Serve));
-                    next = Instant::now() + with_jitter(MAX_PAUSE);
-                }
-                Some(outcome) = attempts.next() => match outcome {
-                    Ok(upgraded) => return upgraded,
-                    Err(error) => {
-                        self.record(&error);
-                        self.set_down(error.to_string());
-                        next = next.min(Instant::now() + backoff.next());
-                    }
-                },
-            }
-        }
-    }
-
-    fn record(&self, error: &DialError) {
-        let reason = match error {
-            DialError::WrongCertificate | DialError::Clock => Reason::LinkHubCertificate,
-            DialError::NotAHub(_) => Reason::LinkHello,
-            DialError::Refused { .. } => Reason::LinkRefused,
-            _ => return,
-        };
-        let detail = format!("{}: {error}", self.address);
-        self.site.refusals.record(&self.site.dialer.link.name, reason, None, &detail);
-    }
-
+impl HubConnection<'_> {
     /// Returns why the link ended.
     async fn serve(&self, Upgraded { tls, heard, welcome }: Upgraded) -> String {
         // The hub counts callers; the margin is for the control stream and those that are closing.
@@ -136,7 +120,7 @@ impl HubConnection {
         session: &LinkConnection,
         control_opened: &mut Option<oneshot::Sender<Channel>>,
     ) {
-        let link = &self.site.dialer.link.name;
+        let link = &self.site.client.link.name;
         let (is_relay, relayed) = oneshot::channel();
         let pump = match Opening::parse(&request) {
             Ok(Opening::Control) => {
@@ -182,11 +166,9 @@ impl HubConnection {
     }
 
     fn has_other_hubs(&self) -> bool {
-        self.site
-            .state
-            .lock()
-            .sessions()
-            .any(|(address, other)| *address != self.address && other.peer().is_some_and(|hub| !hub.draining))
+        self.site.peers.any(|address, other| {
+            *address != self.route.target && other.peer().is_some_and(|hub| !hub.draining)
+        })
     }
 
     async fn control(&self, control: oneshot::Receiver<Channel>, session: &Arc<LinkConnection>) -> String {
@@ -198,77 +180,13 @@ impl HubConnection {
             other_hubs: self.has_other_hubs(),
             ends_relays: true,
         };
-        session.exchange_notices(control, self.site.changes.subscribe(), own, || self.set_up(session)).await
+        session.exchange_notices(control, self.site.peers.changes(), own, || self.set_up(session)).await
     }
 
     fn set_up(&self, session: &Arc<LinkConnection>) {
-        if let Some(addresses) = self.site.state.lock().addresses.get_mut(&self.address)
-            && addresses.session.replace(session.clone()).is_none()
-        {
-            addresses.error = None;
+        if self.site.peers.set_up(self.route, session.clone()) {
             self.site.counters.links.fetch_add(1, Relaxed);
-            tracing::info!(link = &*self.site.dialer.link.name, address = %self.address, "link up");
+            tracing::info!(link = &*self.site.client.link.name, address = %self.route.target, "link up");
         }
-        self.site.changes.send_replace(());
-    }
-
-    fn set_down(&self, reason: String) {
-        if let Some(addresses) = self.site.state.lock().addresses.get_mut(&self.address) {
-            if addresses.error.as_ref() != Some(&reason) {
-                let link = &*self.site.dialer.link.name;
-                tracing::warn!(link, address = %self.address, reason, "link down");
-            }
-            (addresses.session, addresses.error) = (None, Some(reason));
-        }
-        self.site.changes.send_replace(());
-    }
-
-    /// Returns once the address is forgotten. Until its callers have left, a link outlives its DNS record.
-    async fn retire(&self) {
-        let mut changes = self.site.changes.subscribe();
-        loop {
-            if self.site.state.lock().is_wanted(&self.address) {
-                let _ = changes.changed().await;
-                continue;
-            }
-            sleep(RETIREMENT_CHECK).await;
-            let mut state = self.site.state.lock();
-            let is_busy =
-                state.sessions().any(|(at, session)| *at == self.address && session.open_streams() > 0);
-            if !is_busy && !state.is_wanted(&self.address) {
-                state.addresses.remove(&self.address);
-                self.site.changes.send_replace(());
-                return;
-            }
-        }
-    }
-}
-
-#[derive(Default)]
-struct Backoff(Duration);
-
-impl Backoff {
-    fn next(&mut self) -> Duration {
-        self.0 = (self.0 * 2).clamp(FIRST_PAUSE, MAX_PAUSE);
-        with_jitter(self.0)
-    }
-}
-
-/// Between half and all of `pause`, so that the sites of a restarted hub do not all come at once.
-fn with_jitter(pause: Duration) -> Duration {
-    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pauses_grow_to_a_limit_and_differ() {
-        let mut backoff = Backoff::default();
-        let pauses: Vec<Duration> = (0..1000).map(|_| backoff.next()).collect();
-        assert!(pauses[0] <= FIRST_PAUSE);
-        assert!(pauses[10..].iter().all(|pause| (MAX_PAUSE / 2..=MAX_PAUSE).contains(pause)));
-        assert!(pauses[10..].iter().any(|pause| *pause != pauses[10]));
     }
 }

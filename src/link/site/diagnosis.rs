@@ -1,15 +1,15 @@
 //! A fresh look at every address of a hub, for `doctor`.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::dial::{self, DialError, Dialer};
+use super::dial::{HubClient, LinkError};
+use super::verify::client_config;
 use crate::config;
-use crate::controller::upstream::Resolver;
+use crate::dial::{Cause, Resolver, Route, Stage};
 use crate::keys::tls::TlsError;
 use crate::link::hello::Purpose;
 use crate::net::HostPort;
@@ -20,7 +20,7 @@ pub struct Diagnosis {
     pub hub: HostPort,
     /// What was dialled.
     pub address: HostPort,
-    pub outcome: Result<Accepted, Failure>,
+    pub outcome: Result<Accepted, Rejected>,
 }
 
 /// The hub would accept a link.
@@ -33,8 +33,9 @@ pub struct Accepted {
     pub elapsed_ms: u64,
 }
 
+/// Why there would be no link.
 #[derive(Clone, Debug, Serialize)]
-pub struct Failure {
+pub struct Rejected {
     /// `dns`, `tcp`, `proxy`, `tls` or `hello`.
     pub stage: &'static str,
     pub error: String,
@@ -43,58 +44,52 @@ pub struct Failure {
 
 /// Asks each address whether it would accept a link, and makes none, so no caller is disturbed.
 pub async fn diagnose(link: Arc<config::Link>, resolver: Resolver) -> Result<Vec<Diagnosis>, TlsError> {
-    let tls = super::client_config(&link.invitation.ca_pem)?;
-    let dialer = Dialer::new(link, tls, resolver);
-    let hubs = join_all(dialer.link.invitation.hubs.iter().map(|hub| check_hub(&dialer, hub))).await;
-    Ok(hubs.into_iter().flatten().collect())
+    let client = HubClient::new(link.clone(), client_config(&link.invitation.ca_pem)?, &resolver);
+    Ok(join_all(link.invitation.hubs.iter().map(|hub| check_hub(&client, hub))).await.concat())
 }
 
-async fn check_hub(dialer: &Dialer, hub: &HostPort) -> Vec<Diagnosis> {
-    let Some(name) = dialer.name_to_resolve(hub) else {
-        return vec![check(dialer, hub, hub.clone()).await];
-    };
-    match dialer.resolver.lookup(name).await.and_then(|answer| dial::dialable(&answer)) {
-        Ok(ips) => {
-            join_all(ips.iter().map(|&ip| check(dialer, hub, SocketAddr::new(ip, hub.port).into()))).await
-        }
-        Err(error) => {
-            let outcome = Err(DialError::Dns(hub.host.clone(), error).into());
+async fn check_hub(client: &HubClient, hub: &HostPort) -> Vec<Diagnosis> {
+    match client.dialer.routes(hub).await {
+        Ok(routes) => join_all(routes.into_iter().map(|route| check(client, route))).await,
+        Err(failure) => {
+            let outcome = Err(LinkError::Dial(hub.host.clone(), failure).into());
             vec![Diagnosis { hub: hub.clone(), address: hub.clone(), outcome }]
         }
     }
 }
 
-async fn check(dialer: &Dialer, hub: &HostPort, address: HostPort) -> Diagnosis {
+async fn check(client: &HubClient, route: Route) -> Diagnosis {
     let start = Instant::now();
-    let outcome = dialer.dial(hub, &address, Purpose::Check).await.map(|upgraded| Accepted {
+    let outcome = client.dial(&route, Purpose::Check).await.map(|upgraded| Accepted {
         protocol_version: upgraded.welcome.version,
         hub_version: upgraded.welcome.release,
         targets: upgraded.welcome.targets,
         elapsed_ms: start.elapsed().as_millis() as u64,
     });
-    Diagnosis { hub: hub.clone(), address, outcome: outcome.map_err(Failure::from) }
+    Diagnosis { hub: route.host, address: route.target, outcome: outcome.map_err(Rejected::from) }
 }
 
-impl From<DialError> for Failure {
-    fn from(error: DialError) -> Self {
+impl From<LinkError> for Rejected {
+    fn from(error: LinkError) -> Self {
+        const NO_HUB: (&str, &str) =
+            ("hello", "check that this address leads to the hub's `hub.listen`, and see the hub's log");
         let (stage, remedy) = match &error {
-            DialError::Dns(..) => ("dns", "check the name's records and `dns.servers`"),
-            DialError::Connect(_) => {
-                ("tcp", "check that the hub runs and the firewall lets this host out, or set `proxy`")
-            }
-            DialError::ConnectToProxy(_) => ("proxy", "check the address in this link's `proxy`"),
-            DialError::Tunnel(_) => {
-                ("proxy", "check the proxy's credentials, and that it allows the hub's port")
-            }
-            DialError::Tls(_) => ("tls", "check that this address leads to the hub's `hub.listen`"),
-            DialError::WrongCertificate => {
-                ("tls", "get an invitation from this hub, and exempt it from any TLS inspection on the way")
-            }
-            DialError::Clock => ("tls", "set the clocks of this host and the hub"),
-            DialError::Unanswered(_) | DialError::NotAHub(_) => {
-                ("hello", "check that this address leads to the hub's `hub.listen`, and see the hub's log")
-            }
-            DialError::Refused { code, .. } => match code.as_str() {
+            LinkError::Dial(_, failure) => match (failure.stage, failure.cause) {
+                (_, Cause::Unresolved) => ("dns", "check the name's records and `dns.servers`"),
+                (Stage::Proxy, _) => ("proxy", failure.remedy()),
+                (Stage::Tcp, _) => {
+                    ("tcp", "check that the hub runs and the firewall lets this host out, or set `proxy`")
+                }
+                (_, Cause::OutOfDate) => ("tls", "set the clocks of this host and the hub"),
+                (_, Cause::Untrusted | Cause::WrongName) => (
+                    "tls",
+                    "get an invitation from this hub, and exempt it from any TLS inspection on the way",
+                ),
+                (Stage::Tls, _) => ("tls", "check that this address leads to the hub's `hub.listen`"),
+                _ => NO_HUB,
+            },
+            LinkError::NotAHub(_) => NO_HUB,
+            LinkError::Refused { code, .. } => match code.as_str() {
                 "link_token" | "link_revoked" => ("hello", "ask the hub's operator for a new invitation"),
                 "link_version" => ("hello", "upgrade the older of the hub and this site"),
                 _ => ("hello", "pass the hub's reason on to its operator"),

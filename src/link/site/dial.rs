@@ -1,69 +1,50 @@
 //! One attempt to reach a hub, up to its answer to the hello.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::{CertificateError, ClientConfig};
-use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, timeout_at};
+use futures_util::TryFutureExt;
+use rustls::ClientConfig;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::verify;
 use crate::config;
-use crate::controller::upstream::{LookupError, Resolver};
+use crate::dial::{Cause, Dialer, Failure, Resolver, Route, Stage, within};
 use crate::link::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS, Welcome};
 use crate::link::meter::{LastHeard, Wire};
-use crate::net::connect::{self, ConnectError};
-use crate::net::{Host, HostPort, Stream};
+use crate::net::Host;
+use crate::net::http::write_head;
 
+/// For each stage.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Between the IPs of a proxy's name.
-const STAGGER: Duration = Duration::from_millis(250);
-const MAX_IPS: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
-pub enum DialError {
-    #[error("{0} does not resolve: {1}")]
-    Dns(Host, LookupError),
-    #[error("cannot connect: {0}")]
-    Connect(io::Error),
-    #[error("cannot connect to the proxy: {0}")]
-    ConnectToProxy(io::Error),
-    #[error(transparent)]
-    Tunnel(#[from] ConnectError),
-    #[error("the TLS handshake failed: {0}")]
-    Tls(io::Error),
-    #[error("the hub's certificate is not from the CA in the invitation")]
-    WrongCertificate,
-    #[error("the hub's certificate is not valid at this time")]
-    Clock,
-    #[error("the hub did not answer the hello: {0}")]
-    Unanswered(io::Error),
+pub enum LinkError {
+    #[error("{}", describe(.0, .1))]
+    Dial(Host, Failure),
     #[error(transparent)]
     NotAHub(#[from] Malformed),
     #[error("the hub refused the link: {detail}")]
     Refused { code: String, detail: String },
 }
 
-impl DialError {
-    fn from_tls(error: io::Error) -> Self {
-        use CertificateError::{ExpiredContext, NotValidYetContext};
-        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) => {
-                Self::Clock
-            }
-            Some(rustls::Error::InvalidCertificate(_)) => Self::WrongCertificate,
-            _ => Self::Tls(error),
-        }
+fn describe(hub: &Host, Failure { stage, cause, detail }: &Failure) -> String {
+    match stage {
+        Stage::Dns => format!("{hub} does not resolve: {detail}"),
+        Stage::Proxy if *cause == Cause::Timeout => format!("the connection to the proxy failed: {detail}"),
+        Stage::Proxy => detail.clone(),
+        Stage::Tcp => format!("cannot connect: {detail}"),
+        _ if *cause == Cause::OutOfDate => "the hub's certificate is not valid at this time".into(),
+        _ if cause.is_certificate() => "the hub's certificate is not from the CA in the invitation".into(),
+        Stage::Tls => format!("the TLS handshake failed: {detail}"),
+        _ => format!("the hub did not answer the hello: {detail}"),
     }
 }
 
-pub struct Dialer {
+pub struct HubClient {
     pub link: Arc<config::Link>,
-    pub resolver: Resolver,
+    pub dialer: Dialer,
     tls: TlsConnector,
 }
 
@@ -73,43 +54,16 @@ pub struct Upgraded {
     pub welcome: Welcome,
 }
 
-impl Dialer {
-    pub fn new(link: Arc<config::Link>, tls: Arc<ClientConfig>, resolver: Resolver) -> Self {
-        Self { tls: tls.into(), link, resolver }
+impl HubClient {
+    pub fn new(link: Arc<config::Link>, tls: Arc<ClientConfig>, resolver: &Resolver) -> Self {
+        Self { dialer: Dialer::new(resolver, link.proxy.as_ref()), tls: tls.into(), link }
     }
 
-    /// The name to look up for `hub`. A proxy does its own lookups.
-    pub fn name_to_resolve<'a>(&self, hub: &'a HostPort) -> Option<&'a str> {
-        match (&hub.host, &self.link.proxy) {
-            (Host::Name(name), None) => Some(name),
-            _ => None,
-        }
-    }
-
-    /// Dials `address`, which is `hub` or one of its IPs. The token is sent only to a verified hub.
-    pub async fn dial(
-        &self,
-        hub: &HostPort,
-        address: &HostPort,
-        purpose: Purpose,
-    ) -> Result<Upgraded, DialError> {
-        let deadline = Instant::now() + TIMEOUT;
-        let (wire, heard) = Wire::new(Stream::Tcp(self.connect(address, deadline).await?));
-        let handshake = self.tls.connect(verify::server_name(&hub.host), wire);
-        let mut tls = by(deadline, handshake).await.map_err(DialError::from_tls)?;
-        let hello = Hello {
-            host: hub.to_string(),
-            versions: VERSIONS.to_vec(),
-            purpose,
-            release: RELEASE.to_owned(),
-            token: self.link.invitation.token.clone(),
-        };
-        let exchange = async {
-            hello::write_head(&mut tls, &hello.render()).await?;
-            hello::read_head(&mut tls).await
-        };
-        match Answer::parse(&by(deadline, exchange).await.map_err(DialError::Unanswered)?)? {
-            Answer::Refusal { code, detail, .. } => Err(DialError::Refused { code, detail }),
+    pub async fn dial(&self, route: &Route, purpose: Purpose) -> Result<Upgraded, LinkError> {
+        let failed = |failure| LinkError::Dial(route.host.host.clone(), failure);
+        let (tls, heard, head) = self.say_hello(route, purpose).await.map_err(failed)?;
+        match Answer::parse(&head)? {
+            Answer::Refusal { code, detail, .. } => Err(LinkError::Refused { code, detail }),
             Answer::Welcome(welcome) if welcome.purpose == purpose && VERSIONS.contains(&welcome.version) => {
                 Ok(Upgraded { tls, heard, welcome })
             }
@@ -117,53 +71,29 @@ impl Dialer {
         }
     }
 
-    async fn connect(&self, address: &HostPort, deadline: Instant) -> Result<TcpStream, DialError> {
-        let Some(proxy) = &self.link.proxy else {
-            return by(deadline, any_of(self.sockets(address).await?)).await.map_err(DialError::Connect);
+    /// Also returns the head of the answer. The token is sent only to a verified hub.
+    async fn say_hello(
+        &self,
+        route: &Route,
+        purpose: Purpose,
+    ) -> Result<(TlsStream<Wire>, LastHeard, Vec<u8>), Failure> {
+        let (wire, heard) = Wire::new(self.dialer.connect(&route.target, TIMEOUT).await?);
+        let handshake = self.tls.connect(verify::server_name(&route.host.host), wire);
+        let handshake = handshake.map_err(|error| Failure::of_io(Stage::Tls, &error));
+        let mut tls = within(TIMEOUT, Stage::Tls, handshake).await?;
+        let hello = Hello {
+            host: route.host.to_string(),
+            versions: VERSIONS.to_vec(),
+            purpose,
+            release: RELEASE.to_owned(),
+            token: self.link.invitation.token.clone(),
         };
-        let sockets = self.sockets(&proxy.address).await?;
-        let mut stream = by(deadline, any_of(sockets)).await.map_err(DialError::ConnectToProxy)?;
-        let tunnel = timeout_at(deadline, connect::tunnel(&mut stream, proxy, address)).await;
-        tunnel.map_err(|_| ConnectError::Io(timed_out()))??;
-        Ok(stream)
-    }
-
-    async fn sockets(&self, address: &HostPort) -> Result<Vec<SocketAddr>, DialError> {
-        let ips = match &address.host {
-            Host::Ip(ip) => Ok(vec![*ip]),
-            Host::Name(name) => self.resolver.lookup(name).await.and_then(|ips| dialable(&ips)),
+        let exchange = async {
+            write_head(&mut tls, &hello.render()).await?;
+            hello::read_head(&mut tls).await
         };
-        let ips = ips.map_err(|error| DialError::Dns(address.host.clone(), error))?;
-        Ok(ips.into_iter().map(|ip| SocketAddr::new(ip, address.port)).collect())
+        let exchange = exchange.map_err(|error| Failure::of_io(Stage::Upgrade, &error));
+        let head = within(TIMEOUT, Stage::Upgrade, exchange).await?;
+        Ok((tls, heard, head))
     }
-}
-
-/// The IPs of a DNS answer that can be another host's. At least one.
-pub fn dialable(answer: &[IpAddr]) -> Result<Vec<IpAddr>, LookupError> {
-    let is_link_local = |ip: &IpAddr| match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    };
-    let ips = answer.iter().filter(|ip| !(ip.is_unspecified() || ip.is_multicast() || is_link_local(ip)));
-    let ips: Vec<IpAddr> = ips.copied().take(MAX_IPS).collect();
-    if ips.is_empty() { Err(LookupError::NoSuchName) } else { Ok(ips) }
-}
-
-/// `sockets` must not be empty.
-async fn any_of(sockets: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let attempts = (0..).zip(sockets).map(|(index, socket)| {
-        Box::pin(async move {
-            sleep(STAGGER * index).await;
-            connect::tcp(socket).await
-        })
-    });
-    Ok(futures_util::future::select_ok(attempts).await?.0)
-}
-
-async fn by<T>(deadline: Instant, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout_at(deadline, step).await.unwrap_or_else(|_| Err(timed_out()))
-}
-
-fn timed_out() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {} s", TIMEOUT.as_secs()))
 }

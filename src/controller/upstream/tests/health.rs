@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::seeded;
 use crate::controller::upstream::HealthState::{self, Healthy, Unhealthy, Unknown};
 use crate::controller::upstream::health::{HealthSummary, order};
-use crate::controller::upstream::{Stage, Streak};
+use crate::dial::{Stage, Streak};
 
 fn naive_state(results: &[bool]) -> HealthState {
     let mut state = Unknown;

@@ -113,7 +113,7 @@ impl World {
         let network = Arc::new(move |address| connect(node_at(&nodes, address), acceptor.clone()).boxed());
         let tls = tls::client_config(&controller.ca_cert).unwrap();
         Upstream::start_on(
-            network,
+            crate::dial::Dialer::new(&resolver(), None).on(network),
             controller.into(),
             tls,
             Health::default(),

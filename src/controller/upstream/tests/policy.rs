@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::{address, controller, seeded, space};
-use crate::config::{Controller, Space, SpaceUse};
+use super::{address, seeded, space};
+use crate::config::{Space, SpaceUse};
+use crate::controller::upstream::Destination;
 use crate::controller::upstream::policy::{Rule, candidates, names};
-use crate::controller::upstream::{LookupError, Resolution};
+use crate::dial::{LookupError, Resolution};
 use crate::net::Proxy;
 
 const PUBLIC: [&str; 3] = ["203.0.113.1", "203.0.113.200", "2001:db8::1"];
@@ -17,6 +18,10 @@ const UNROUTABLE: [&str; 6] = ["0.0.0.0", "::", "169.254.0.9", "fe80::1", "224.0
 const NAMES: [&str; 4] = ["a.test", "b.test", "c.ns.svc", "d.ns.svc.cluster.local"];
 const CIDRS: [&str; 7] =
     ["0.0.0.0/0", "::/0", "10.0.0.0/8", "10.1.0.0/16", "203.0.113.128/25", "fd00::/8", "127.0.0.0/8"];
+
+fn controller(addresses: &[&str]) -> Destination {
+    (&super::controller(addresses)).into()
+}
 
 fn ips() -> Vec<&'static str> {
     [&PUBLIC[..], &PRIVATE, &UNROUTABLE].concat()
@@ -82,7 +87,7 @@ proptest! {
         looked_up.sort_unstable();
 
         let proxy = has_proxy.then(|| Proxy { address: address("proxy.test"), credentials: None });
-        let controller = Controller { spaces, proxy, ..controller(&configured) };
+        let controller = Destination { spaces, proxy, ..controller(&configured) };
         let learned: Vec<String> = learned.iter().map(|host| address(host).to_string()).collect();
         let answers = dns.iter().map(|(name, ips)| (name.to_string(), answer(ips))).collect();
         let actual = candidates(&controller, &learned, &answers);
@@ -96,7 +101,7 @@ proptest! {
 fn every_candidate_keeps_its_reason_and_space() {
     let spaces =
         vec![space("all", SpaceUse::Prefer, "10.0.0.0/8"), space("ha", SpaceUse::Never, "10.1.0.0/16")];
-    let controller = Controller { spaces, ..controller(&["both.test", "gone.test", "slow.test"]) };
+    let controller = Destination { spaces, ..controller(&["both.test", "gone.test", "slow.test"]) };
     let learned = ["", "[fe80::1]:1", "c.ns.svc:1", "[::ffff:192.168.0.1]:1"].map(String::from);
     let answers = [("both.test", answer(&["10.1.0.1", "10.2.0.1"])), ("gone.test", answer(&[]))];
     let found =

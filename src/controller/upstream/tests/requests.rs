@@ -133,3 +133,14 @@ async fn a_burst_shares_few_connections_and_leaves_a_node_only_if_it_hangs() {
     assert!(burst().await.iter().all(|status| *status == Some(200)));
     assert!(world.node(BEST).dials - dials < 200, "{}", world.node(BEST).dials - dials);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_answered_or_refused_counts_as_one_open() {
+    let world = World::new();
+    let upstream = world.start(&NODES);
+    for (status, opened) in [(200, 1), (500, 2), (503, 2)] {
+        NODES.iter().for_each(|ip| world.edit(ip, |node| node.status = Some(status)));
+        ask(&upstream, None).await;
+        assert_eq!(upstream.status().opened_total, opened, "{status}");
+    }
+}
