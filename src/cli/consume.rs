@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long, short)]
     yes: bool,
     /// Reach the consuming controller here, and not where the Juju client does; may be repeated
-    #[arg(long = "address", value_name = "HOST:PORT", value_parser = login::address)]
+    #[arg(long = "address", value_name = "HOST:PORT", value_parser = login::dialled_address)]
     addresses: Vec<HostPort>,
 }
 

@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "IP:PORT", requires = "from_juju", value_parser = config::parse_listen)]
     listen: Option<SocketAddr>,
     /// Reach the controller here, and not where the Juju client does; may be repeated
-    #[arg(long = "address", value_name = "HOST:PORT", requires = "from_juju", value_parser = login::address)]
+    #[arg(long = "address", value_name = "HOST:PORT", requires = "from_juju", value_parser = login::dialled_address)]
     addresses: Vec<HostPort>,
     /// Let the gateway dial this HA or management space; may be repeated
     #[arg(long = "allow-space", value_name = "NAME", requires = "from_juju")]

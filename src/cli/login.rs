@@ -327,3 +327,19 @@ impl Model {
         canonical_user(tagged.or(self.qualifier.as_deref()).unwrap_or_default())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_is_dialled_keeps_its_final_dot() {
+        for (given, kept) in [
+            ("juju.test.", "juju.test.:17070"),
+            ("wss://juju.test.:1/api", "juju.test.:1"),
+            ("juju.test", "juju.test:17070"),
+        ] {
+            assert_eq!(dialled_address(given).unwrap().text_for_lookup(), kept);
+        }
+    }
+}

@@ -53,7 +53,11 @@ impl Table<'_> {
     /// The CA is inline, so that the file is all that a replica or a ConfigMap needs.
     pub fn render(&self) -> String {
         let Self { uuid, listen, .. } = self;
-        let (name, addresses, advertise) = (Key::new(self.name), list(self.addresses), list(self.advertise));
+        let (name, addresses, advertise) = (
+            Key::new(self.name),
+            list(self.addresses.iter().map(HostPort::text_for_lookup)),
+            list(self.advertise),
+        );
         let ca_cert = match self.ca_cert {
             CaCert::Pinned { pem, .. } => format!("\"\"\"\n{pem}\"\"\""),
             CaCert::System => "\"system\"".into(),
