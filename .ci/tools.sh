@@ -6,10 +6,11 @@ mkdir -p "$tools/bin"
 export PATH=$tools/bin:$tools/python/bin:$PATH:/usr/sbin:/sbin
 
 debian_packages=(
-    binutils bubblewrap ca-certificates chromium curl dpkg-dev fonts-dejavu-core iproute2 jq man-db nftables
-    openssl postgresql procps prometheus python3-yaml shellcheck systemd
+    bind9-dnsutils binutils bubblewrap ca-certificates chromium curl dnsmasq-base dpkg-dev fonts-dejavu-core iproute2
+    jq man-db nftables openssl postgresql procps prometheus python3-yaml shellcheck systemd
 )
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
+cloud_packages=(coredns mongodb=8.0)
 python_linters=(ruff==0.17.8 mypy==2.5.0)
 cargo_deb_version=3.8.0
 
@@ -32,6 +33,14 @@ install_conda_packages() {
     ln -sf ../conda/bin/docker-compose "$tools/bin/current-compose"
     ln -sf ../conda/bin/{cargo-deny,cargo-machete,etcd,kubectl,kube-apiserver} "$tools/bin"
     echo "${conda_packages[*]}" >"$tools/conda/installed"
+}
+
+# In a prefix of their own, so that MongoDB's libraries constrain nothing else.
+install_cloud_packages() {
+    [ "$(cat "$tools/clouds/installed" 2>&1)" != "${cloud_packages[*]}" ] || return 0
+    micromamba create --quiet --yes --prefix "$tools/clouds" --channel conda-forge "${cloud_packages[@]}"
+    ln -sf ../clouds/bin/{coredns,mongod} "$tools/bin"
+    echo "${cloud_packages[*]}" >"$tools/clouds/installed"
 }
 
 install_python_packages() {
