@@ -112,21 +112,22 @@ async fn ask(
     wait: &QueueTime,
 ) -> Option<Response<Bytes>> {
     let permit = endpoint.requests.take(MAX_IN_FLIGHT, wait).await;
-    let mut kept = endpoint.idle.take();
-    // If a kept connection is silent, a middlebox may have dropped it, so a new one is raced against it.
-    let (attempts, head_start) = (1 + usize::from(kept.is_some()), 2 * (HEDGE + endpoint.round_trip()));
-    let attempt = |number| {
-        let kept = kept.take();
-        let work = async move {
-            let mut client = match kept {
-                Some(client) => client,
-                None => Client::over(endpoint.dial(&settings.dialer, wait).await?).await?,
-            };
-            Ok::<_, Error>((client.send(request.clone(), MAX_RESPONSE_BODY).await?, client))
+    let send = |kept: Option<Client>| async move {
+        let mut client = match kept {
+            Some(client) => client,
+            None => Client::over(endpoint.dial(&settings.dialer, wait).await?).await?,
         };
-        (number < attempts).then(|| Attempt::new((), head_start, work))
+        Ok::<_, Error>((client.send(request.clone(), MAX_RESPONSE_BODY).await?, client))
     };
-    let ((), (response, client)) = race(Pace::Steady, attempt, drop).await.ok()?;
+    let (response, client) = match endpoint.idle.take() {
+        None => send(None).await.ok()?,
+        // If it is silent, a middlebox may have dropped it, so a new one is raced against it.
+        mut kept => {
+            let head_start = 2 * (HEDGE + endpoint.round_trip());
+            let attempt = |number| (number < 2).then(|| Attempt::new((), head_start, send(kept.take())));
+            race(Pace::Steady, attempt, drop).await.ok()?.1
+        }
+    };
     if endpoint.is_alive() {
         endpoint.idle.put(client);
     }
