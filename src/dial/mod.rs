@@ -1,7 +1,10 @@
 //! Dialling: DNS, racing, backoff, health streaks, CONNECT and TLS, and why a dial failed.
 //!
-//! It knows nothing of Juju. One dial is [`Dialer::connect`] and then [`tls`], and [`Peers`] keeps a
-//! connection to every address of a name. The IPs that are never dialled are [`crate::net::forbidden`].
+//! It knows nothing of Juju. One dial is [`Dialer::connect`] and then [`tls`]; [`tcp`] is for a workload's
+//! bytes, with no proxy or keepalive. [`Peers`] keeps a connection to every address of a name. The IPs that
+//! are never dialled are [`crate::net::forbidden`].
+//!
+//! A [`Failure`] is only returned. Whoever dialled decides whether to log it, or keep it for the status.
 
 mod backoff;
 mod dialer;
