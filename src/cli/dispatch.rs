@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
     Usage, admit, check, completions, consume, demo, doctor, grant, init, invite, offers, revoke, rotate_key,
-    run, status, token,
+    routes, run, status, token,
 };
 use crate::config;
 use crate::sim::command as sim;
@@ -30,6 +30,7 @@ enum Command {
     Consume(consume::Args),
     Run(run::Args),
     Invite(invite::Args),
+    Routes(routes::Args),
     Check(check::Args),
     Status(status::Args),
     Admit(admit::Args),
@@ -54,6 +55,7 @@ impl Command {
             Self::Consume(args) => consume::run(args).await,
             Self::Run(args) => run::run(args).await,
             Self::Invite(args) => invite::run(args),
+            Self::Routes(args) => routes::run(&args),
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args).await,
             Self::Admit(args) => admit::run(args).await,

@@ -1,37 +1,43 @@
-//! `invite`: the file with which a site links to this hub.
+//! `invite`: the file with which a site links to this hub, or an importer to an export.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 
 use super::{ConfigFile, Usage};
-use crate::config::Invitation;
+use crate::config::{Config, ExportInvitation, Invitation, Name};
 use crate::files;
-use crate::keys::{self, Keys, SiteToken};
+use crate::keys::{self, Claims, ExportToken, Keys, SiteToken};
+use crate::net::HostPort;
 use crate::secret::Secret;
 use crate::telemetry::{LogFormat, start_logging};
 
 const EXAMPLES: &str = "\
-Example:
+Examples:
   cmr-gateway invite dc1 --output dc1.invite
+  cmr-gateway invite --export db --output db.invite
 
-Copy the file to the site, and name it in the site's configuration:
-  [links.public]
-  invitation = \"dc1.invite\"";
+Copy the file to the other gateway, and name it in its configuration:
+  [links.public]                 [imports.db]
+  invitation = \"dc1.invite\"      invitation = \"db.invite\"";
 
-/// Write the file with which a site links to this hub
+/// Write the file with which a site links to this hub, or an importer to an export
 ///
-/// The file holds the hub's addresses, its CA and a token, so keep it secret. It is valid until its
-/// id is revoked or the site is removed from `hub.sites`.
+/// The file holds this gateway's addresses, its CA and a token, so keep it secret. It is valid until its
+/// id is revoked, or the site or export is removed.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
     /// The site's name under `hub.sites`
-    site: String,
+    #[arg(required_unless_present = "export", conflicts_with = "export")]
+    site: Option<String>,
+    /// Invite an importer to this export, in place of a site
+    #[arg(long, value_name = "NAME")]
+    export: Option<String>,
     /// The file to write
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
@@ -43,44 +49,94 @@ pub struct Args {
     json: bool,
 }
 
+/// An invitation of either kind.
+struct Issued {
+    /// `site` or `export`.
+    kind: &'static str,
+    invitation: Invitation,
+    text: String,
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = crate::config::load_for_setup(&args.config.path)?;
-    let (file, output) = (args.config.path.display(), args.output.display());
-    let Some(hub) = &config.hub else {
-        bail!(Usage(format!("{file} has no [hub] table; run `invite` on the hub, or add one")));
-    };
-    let Some((site, _)) = hub.sites.get_key_value(args.site.as_str()) else {
-        let known = hub.sites.keys().map(|name| &**name).collect::<Vec<_>>().join(", ");
-        let known = if known.is_empty() { known } else { format!(", or name one of: {known}") };
-        bail!(Usage(format!("{file} has no site {0}; add [hub.sites.{0}] with its ports{known}", args.site)));
-    };
-    let keys = Keys::load(&config.keys_dir)?;
-    let claims = SiteToken { id: keys::new_id(), site: site.to_string() };
-    let invitation = Invitation {
-        site: site.clone(),
-        hubs: hub.advertise.clone(),
-        ca_pem: keys.ca_pem().to_owned(),
-        token: Secret::new(keys.sign(&claims)?),
+    let (id, output) = (keys::new_id(), args.output.display());
+    let Issued { kind, invitation: Invitation { name, addresses, .. }, text } = match &args.export {
+        Some(export) => for_export(&config, &args.config.path, export, &id)?,
+        None => for_site(&config, &args.config.path, args.site.as_deref().unwrap_or_default(), &id)?,
     };
     let write = if args.force { files::replace } else { files::create };
-    match write(&args.output, invitation.render().as_bytes(), files::PRIVATE) {
+    match write(&args.output, text.as_bytes(), files::PRIVATE) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             bail!(Usage(format!("{output} exists; choose another --output, or replace it with --force")));
         }
         outcome => outcome.with_context(|| format!("cannot write {output}"))?,
     }
 
-    let id = &claims.id;
     start_logging(if args.json { LogFormat::Json } else { LogFormat::Plain }, "audit=info");
-    tracing::info!(target: "audit", id, site = claims.site, "invitation issued");
+    tracing::info!(target: "audit", id, site = args.site, export = args.export, "invitation issued");
+    let (addresses_key, holder, table) = match args.export {
+        Some(_) => ("addresses", "importer", "imports"),
+        None => ("hubs", "site", "links"),
+    };
     if args.json {
-        let report =
-            serde_json::json!({ "id": id, "site": site, "hubs": hub.advertise, "file": output.to_string() });
-        println!("{report:#}");
+        println!(
+            "{:#}",
+            serde_json::json!({ "id": id, kind: name, addresses_key: addresses, "file": output.to_string() })
+        );
     } else {
-        println!("Wrote invitation {id} for site {site} to {output}. It is a secret.");
-        println!("On the site, name it as `invitation` under [links.NAME].");
+        println!("Wrote invitation {id} for {kind} {name} to {output}. It is a secret.");
+        println!("On the {holder}, name it as `invitation` under [{table}.NAME].");
         println!("To withdraw it: cmr-gateway revoke --id {id}");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn for_site(config: &Config, file: &Path, site: &str, id: &str) -> anyhow::Result<Issued> {
+    let file = file.display();
+    let Some(hub) = &config.hub else {
+        let remedy = match config.exports.contains_key(site) {
+            true => format!("for an importer, write --export {site}"),
+            false => "run `invite` on the hub, or add one".to_owned(),
+        };
+        bail!(Usage(format!("{file} has no [hub] table; {remedy}")));
+    };
+    if !hub.sites.contains_key(site) {
+        let known = or_one_of(hub.sites.keys());
+        bail!(Usage(format!("{file} has no site {site}; add [hub.sites.{site}] with its ports{known}")));
+    }
+    let invitation =
+        sign(config, site, &hub.advertise, &SiteToken { id: id.to_owned(), site: site.to_owned() })?;
+    Ok(Issued { kind: "site", text: invitation.render(), invitation })
+}
+
+fn for_export(config: &Config, file: &Path, name: &str, id: &str) -> anyhow::Result<Issued> {
+    let Some(export) = config.exports.get(name) else {
+        let known = or_one_of(config.exports.keys());
+        bail!(Usage(format!("{} has no export {name}; add [exports.{name}]{known}", file.display())));
+    };
+    let invitation =
+        sign(config, name, &export.advertise, &ExportToken { id: id.to_owned(), export: name.to_owned() })?;
+    let file = ExportInvitation { invitation, destinations: export.destinations.clone() };
+    Ok(Issued { kind: "export", text: file.render(), invitation: file.invitation })
+}
+
+fn sign(
+    config: &Config,
+    name: &str,
+    addresses: &[HostPort],
+    claims: &impl Claims,
+) -> anyhow::Result<Invitation> {
+    let keys = Keys::load(&config.keys_dir)?;
+    let token = Secret::new(keys.sign(claims)?);
+    Ok(Invitation {
+        name: name.into(),
+        addresses: addresses.to_vec(),
+        ca_pem: keys.ca_pem().to_owned(),
+        token,
+    })
+}
+
+fn or_one_of<'a>(names: impl Iterator<Item = &'a Name>) -> String {
+    let known = names.map(|name| &**name).collect::<Vec<_>>().join(", ");
+    if known.is_empty() { known } else { format!(", or name one of: {known}") }
 }

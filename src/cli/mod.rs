@@ -16,6 +16,7 @@ mod offer_file;
 mod offers;
 mod revoke;
 mod rotate_key;
+mod routes;
 mod run;
 mod status;
 mod token;

@@ -7,7 +7,7 @@ use super::diagnostic::suggest;
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
 use super::{Entrances, Hub, Invitation, Link, Name, ValueError, values};
-use crate::net::Networks;
+use crate::net::{Networks, Proxy};
 
 const DEFAULT_HUB_PORT: u16 = 443;
 
@@ -39,14 +39,23 @@ fn read_ports(site: &Table, sockets: &mut Sockets) -> BTreeMap<Name, SocketAddr>
 }
 
 pub fn read_link(name: &Name, table: &Table, invitations: Invitations) -> Option<Link> {
-    let field = table.require("invitation", r#""hub.invite""#);
+    let (invitation, proxy) = read_invitation(table, invitations, Invitation::parse)?;
+    Some(Link { name: name.clone(), invitation, proxy })
+}
+
+/// Reads `invitation` and `proxy`.
+pub fn read_invitation<T>(
+    table: &Table,
+    invitations: Invitations,
+    parse: fn(&str) -> Result<T, ValueError>,
+) -> Option<(T, Option<Proxy>)> {
+    let field = table.require("invitation", r#""NAME.invite""#);
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let field = field?;
     if !field.path()?.exists() && invitations == Invitations::MayBeMissing {
         return None;
     }
-    let invitation = field.accept(Invitation::parse(&field.file()?))?;
-    Some(Link { name: name.clone(), invitation, proxy })
+    Some((field.accept(parse(&field.file()?))?, proxy))
 }
 
 pub fn read_proxy_protocol_from(table: &Table) -> Networks {
@@ -102,7 +111,7 @@ impl EntranceReader {
         for name in self.links.difference(&self.used) {
             field.warn(
                 format!("nothing is reached through the link {name}"),
-                format!(r#"add links = ["{name}"] to a controller or service"#),
+                format!(r#"add links = ["{name}"] to a controller, service or export"#),
             );
         }
     }

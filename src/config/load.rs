@@ -10,7 +10,7 @@ use super::diagnostic::syntax_error;
 use super::links::{self, Invitations};
 use super::reader::{self, Reader, Table};
 use super::sockets::{Sockets, User};
-use super::{Config, ConfigError, Diagnostic, ValueError, controller, limits, service, values};
+use super::{Config, ConfigError, Diagnostic, ValueError, controller, limits, service, tunnel, values};
 use crate::files;
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 17080));
@@ -22,7 +22,7 @@ pub fn load(path: &Path) -> Result<Config, ConfigError> {
     parse(&read(path)?, path)
 }
 
-/// [`load`] for commands that may run before a hub's invitation has arrived: such a link is left out.
+/// [`load`] for commands that may run before an invitation has arrived: its link or import is left out.
 pub fn load_for_setup(path: &Path) -> Result<Config, ConfigError> {
     parse_with(&read(path)?, path, Invitations::MayBeMissing)
 }
@@ -77,6 +77,14 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         }
         service::read(name, table, &mut entrances, &mut sockets)
     });
+    let exports = root.named("exports", |name, table| {
+        if controllers.contains_key(name) || services.contains_key(name) {
+            table.error("a controller or service has the same name", "rename one: a hub's ports name both");
+        }
+        tunnel::read_export(name, table, &mut entrances, &mut sockets)
+    });
+    let importer = root.table("importer", |table| tunnel::read_importer(table, &mut sockets));
+    let imports = tunnel::read_imports(root, importer.as_ref(), invitations);
     let rewrites = service::read_rewrites(root, &services);
     entrances.warn_of_unused_links(root);
 
@@ -92,6 +100,9 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         hub: hub.map(Arc::new),
         links: reader::those_read(links),
         services: reader::those_read(services),
+        exports: reader::those_read(exports),
+        importer: importer.map(Arc::new),
+        imports: reader::those_read(imports),
         rewrites,
         files: Vec::new(),
         warnings: Vec::new(),

@@ -13,6 +13,7 @@ mod pem;
 mod reader;
 mod service;
 mod sockets;
+mod tunnel;
 mod values;
 
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use rustls::pki_types::CertificateDer;
 
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
-use crate::net::{Host, HostPort, Networks, Proxy};
+use crate::net::{Destinations, Host, HostPort, Networks, Proxy};
 use crate::secret::Secret;
 
 /// The operator's name for a controller, service, site or link. Safe as a metric label and in a path.
@@ -30,6 +30,11 @@ pub struct Config {
     pub hub: Option<Arc<Hub>>,
     pub links: BTreeMap<Name, Arc<Link>>,
     pub services: BTreeMap<Name, Arc<Service>>,
+    pub exports: BTreeMap<Name, Arc<Export>>,
+    /// Present if there is any import.
+    pub importer: Option<Arc<Importer>>,
+    /// No two have a host in common.
+    pub imports: BTreeMap<Name, Arc<Import>>,
     pub rewrites: Vec<Rewrite>,
     /// Every file that was read, the configuration first: a change to any of them is a reload.
     pub files: Vec<PathBuf>,
@@ -91,7 +96,7 @@ impl Default for Limits {
     }
 }
 
-/// Where callers reach a controller or a service: a socket, links, or both.
+/// Where callers reach a controller, service or export: a socket, links, or both.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entrances {
     pub listen: Option<SocketAddr>,
@@ -202,11 +207,12 @@ pub struct Link {
     pub proxy: Option<Proxy>,
 }
 
-/// What `invite` writes on a hub and a site needs to link to it.
+/// What a site needs to link to a hub, or an importer to an exporter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invitation {
-    pub site: Name,
-    pub hubs: Vec<HostPort>,
+    /// Of the site or export, at the gateway that invites.
+    pub name: Name,
+    pub addresses: Vec<HostPort>,
     pub ca_pem: String,
     pub token: Secret,
 }
@@ -219,6 +225,48 @@ pub struct Service {
     pub advertise: HostPort,
     pub allow_from: Networks,
     pub entrances: Entrances,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Export {
+    /// Never also the name of a controller or service.
+    pub name: Name,
+    pub destinations: Destinations,
+    pub search: Vec<String>,
+    pub advertise: Vec<HostPort>,
+    /// Exports that share a `listen` have the same `proxy_protocol_from`.
+    pub entrances: Entrances,
+    /// `None` allows all.
+    pub allow_from: Option<Networks>,
+}
+
+impl Export {
+    pub fn allows_source(&self, ip: IpAddr) -> bool {
+        self.allow_from.as_ref().is_none_or(|networks| networks.contains(ip))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExportInvitation {
+    pub invitation: Invitation,
+    /// As they were when it was written.
+    pub destinations: Destinations,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Importer {
+    pub listen: SocketAddr,
+    pub allow_from: Networks,
+    /// Present if any import has names.
+    pub dns_listen: Option<SocketAddr>,
+    pub pool: Ipv4Net,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Import {
+    pub link: Arc<Link>,
+    /// The ports are the invitation's, and only for show: the exporter decides.
+    pub destinations: Destinations,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -19,6 +19,8 @@ struct Claim {
 pub enum User {
     /// Controllers can share a socket, because `Host` tells them apart.
     Controller(SharedSettings),
+    /// So can exports, because the token does. This is their `proxy_protocol_from`.
+    Export(Networks),
     Other,
 }
 
@@ -66,6 +68,12 @@ fn clash(old: &Claim, new: &Claim) -> Option<(String, &'static str)> {
                 return None;
             };
         return Some((format!("{address} is shared with {place}, but {difference}"), remedy));
+    }
+    if let (User::Export(first), User::Export(second)) = (&old.user, &new.user)
+        && old.address == address
+    {
+        let message = format!("{address} is shared with {place}, but their `proxy_protocol_from` differs");
+        return (!same_networks(first, second)).then_some((message, "make it the same, or use another port"));
     }
     if address.port() == 0 {
         // The system picks a free port for each address, but one address is still one socket.

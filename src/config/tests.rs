@@ -38,7 +38,12 @@ fn certificate() -> (String, String) {
 
 fn invitation() -> Invitation {
     let hubs = vec![values::address("hub.example.com:443", None).unwrap()];
-    Invitation { site: "dc1".into(), hubs, ca_pem: certificate().0, token: Secret::new("eyJh.eyJi.c") }
+    Invitation {
+        name: "dc1".into(),
+        addresses: hubs,
+        ca_pem: certificate().0,
+        token: Secret::new("eyJh.eyJi.c"),
+    }
 }
 
 #[test]
@@ -178,10 +183,10 @@ fn a_final_dot_stays_only_where_a_gateway_looks_the_name_up() {
         "#
     ));
     let (prod, pg) = (&config.controllers["prod"], &config.services["pg"]);
-    let invited = Invitation { hubs: config.hub.as_ref().unwrap().advertise.clone(), ..invitation() };
+    let invited = Invitation { addresses: config.hub.as_ref().unwrap().advertise.clone(), ..invitation() };
     let invited = Invitation::parse(&invited.render()).unwrap();
     let looked_up =
-        [&prod.addresses[0], &prod.proxy.as_ref().unwrap().address, &pg.targets[0], &invited.hubs[0]];
+        [&prod.addresses[0], &prod.proxy.as_ref().unwrap().address, &pg.targets[0], &invited.addresses[0]];
     assert_eq!(
         looked_up.map(|address| address.host.name().unwrap()),
         ["juju.example.", "proxy.example.", "pg.example.", "hub.example."]

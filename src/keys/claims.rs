@@ -46,6 +46,19 @@ impl Claims for SiteToken {
     const PURPOSE: &'static str = "site";
 }
 
+/// Lets an importer link to one export of the gateway that signed it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportToken {
+    #[serde(rename = "jti")]
+    pub id: String,
+    #[serde(rename = "sub")]
+    pub export: String,
+}
+
+impl Claims for ExportToken {
+    const PURPOSE: &'static str = "export";
+}
+
 /// Lets its holder read the status.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AdminToken {

@@ -3,6 +3,7 @@
 mod address;
 mod connections;
 pub mod copy;
+mod destinations;
 pub mod frames;
 pub mod http;
 mod listener;
@@ -13,6 +14,7 @@ mod tls;
 
 pub use address::{BadAddress, Host, HostPort, Networks, Proxy, forbidden};
 pub use connections::{Capacity, Slot, SlotTable};
+pub use destinations::{Destinations, HostSet, PortRange};
 pub use listener::{bind, close};
 pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};

@@ -114,6 +114,15 @@ reasons! {
     AllowFrom: "allow_from", UNAUTHORIZED, FORBIDDEN;
     NoTarget: "no_target", TRY_AGAIN, SERVICE_UNAVAILABLE;
 
+    // Exports and imports.
+    UnknownExport: "unknown_export", UNAUTHORIZED, FORBIDDEN;
+    NotExported: "not_exported", UNAUTHORIZED, FORBIDDEN;
+    NotImported: "not_imported", UNAUTHORIZED, FORBIDDEN;
+    NotRedirected: "not_redirected", UNAUTHORIZED, FORBIDDEN;
+    PoolFull: "pool_full", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    StateUnwritable: "state_unwritable", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    DnsBusy: "dns_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
+
     // Links.
     NotLinked: "not_linked", UNAUTHORIZED, FORBIDDEN;
     LinkToken: "link_token", UNAUTHORIZED, FORBIDDEN;

@@ -184,7 +184,7 @@ async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<A
         let (keys, site) = (keys?, hub.sites.keys().next()?.clone());
         let token = Secret::new(keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()?);
         let invitation =
-            Invitation { site, hubs: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
+            Invitation { name: site, addresses: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
         link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone())
             .await
             .ok()

@@ -165,7 +165,7 @@ fn link_status(link: &config::Link, hubs: &[link::Diagnosis]) -> LinkStatus {
             .err()
             .map(|failure| format!("failed at {}: {}", failure.stage, failure.error)),
     });
-    let (name, site) = (link.name.to_string(), link.invitation.site.to_string());
+    let (name, site) = (link.name.to_string(), link.invitation.name.to_string());
     LinkStatus { name, site, hubs: hubs.collect(), totals: Default::default() }
 }
 

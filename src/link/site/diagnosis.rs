@@ -45,7 +45,7 @@ pub struct Rejected {
 /// Asks each address whether it would accept a link, and makes none, so no caller is disturbed.
 pub async fn diagnose(link: Arc<config::Link>, resolver: Resolver) -> Result<Vec<Diagnosis>, TlsError> {
     let client = HubClient::new(link.clone(), client_config(&link.invitation.ca_pem)?, &resolver);
-    Ok(join_all(link.invitation.hubs.iter().map(|hub| check_hub(&client, hub))).await.concat())
+    Ok(join_all(link.invitation.addresses.iter().map(|hub| check_hub(&client, hub))).await.concat())
 }
 
 async fn check_hub(client: &HubClient, hub: &HostPort) -> Vec<Diagnosis> {

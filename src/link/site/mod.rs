@@ -45,7 +45,7 @@ impl Site {
         refusals: Refusals,
         deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
     ) -> Self {
-        let (hubs, client) = (link.invitation.hubs.clone(), HubClient::new(link, tls, &resolver));
+        let (hubs, client) = (link.invitation.addresses.clone(), HubClient::new(link, tls, &resolver));
         let links = Arc::new(HubLinks {
             client,
             peers: Peers::new(),
@@ -96,7 +96,7 @@ impl Site {
         });
         LinkStatus {
             name: link.name.to_string(),
-            site: link.invitation.site.to_string(),
+            site: link.invitation.name.to_string(),
             hubs: addresses.chain(unresolved).collect(),
             totals: self.links.counters.totals(),
         }

@@ -67,7 +67,7 @@ async fn bad_tokens_are_refused_with_the_reason_on_both_sides() {
 async fn a_hub_with_another_ca_never_gets_a_hello() {
     let (hub, impostor) = (TestHub::start(&new_keys()).await, TestHub::start(&new_keys()).await);
     let mut link = hub.invite("dc1");
-    link.invitation.hubs = vec![impostor.address.into()];
+    link.invitation.addresses = vec![impostor.address.into()];
     let site = TestSite::start("", link);
     assert!(refusal(&site.refusals, "link_hub_certificate").await.contains("not from the CA"));
     assert!(refusal(&impostor.refusals, "link_tls").await.contains("does not trust"));
@@ -152,7 +152,7 @@ async fn a_diagnosis_makes_no_link() {
 async fn a_proxy_sees_an_unresolved_name_and_ordinary_https() {
     let (hub, proxy) = (TestHub::start(&new_keys()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let mut link = hub.invite("dc1");
-    link.invitation.hubs = vec![HostPort::parse("hub.invalid:443", None).unwrap()];
+    link.invitation.addresses = vec![HostPort::parse("hub.invalid:443", None).unwrap()];
     link.proxy = Some(Proxy { address: proxy.local_addr().unwrap().into(), credentials: None });
     let _site = TestSite::start("one", link);
 

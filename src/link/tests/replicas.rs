@@ -11,7 +11,7 @@ use super::world::*;
 async fn a_caller_moves_on_from_a_link_that_has_gone_silent() {
     let (hub, silence) = (TestHub::start(&new_keys()).await, CancellationToken::new());
     let mut doomed = hub.invite("dc1");
-    doomed.invitation.hubs = vec![cable(hub.address, silence.clone()).await.into()];
+    doomed.invitation.addresses = vec![cable(hub.address, silence.clone()).await.into()];
     let _doomed = TestSite::start("doomed", doomed);
     hub.await_links(1).await;
     let _survivor = TestSite::start("survivor", hub.invite("dc1"));
@@ -52,7 +52,7 @@ async fn a_site_can_decline_a_draining_hubs_callers_while_it_has_another() {
     let keys = new_keys();
     let (old, new) = (TestHub::start(&keys).await, TestHub::start(&keys).await);
     let mut link = old.invite("dc1");
-    link.invitation.hubs.extend([new.address, old.address].map(crate::net::HostPort::from));
+    link.invitation.addresses.extend([new.address, old.address].map(crate::net::HostPort::from));
     let site = TestSite::start("one", link);
     old.await_links(1).await;
     new.await_links(1).await;

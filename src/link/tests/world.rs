@@ -84,8 +84,8 @@ impl TestHub {
     pub fn invite(&self, site: &str) -> config::Link {
         let token = self.keys.sign(&SiteToken { id: format!("id-{site}"), site: site.into() }).unwrap();
         let invitation = Invitation {
-            site: site.into(),
-            hubs: vec![self.address.into()],
+            name: site.into(),
+            addresses: vec![self.address.into()],
             ca_pem: self.keys.ca_pem().into(),
             token: Secret::new(token),
         };

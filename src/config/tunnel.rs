@@ -1,0 +1,180 @@
+//! `[exports.*]`, `[importer]` and `[imports.*]`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::links::{EntranceReader, Invitations, read_invitation, read_proxy_protocol_from};
+use super::reader::{Field, Table};
+use super::sockets::{Sockets, User};
+use super::{Export, ExportInvitation, Import, Importer, Link, Name, ValueError, values};
+use crate::net::{Destinations, Host, HostSet, PortRange};
+
+/// Set aside for benchmarks by RFC 2544, so no real host has such an address.
+const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(198, 18, 0, 0), 16);
+const POOL_PREFIXES: std::ops::RangeInclusive<u8> = 12..=30;
+
+pub fn read_export(
+    name: &Name,
+    table: &Table,
+    entrances: &mut EntranceReader,
+    sockets: &mut Sockets,
+) -> Option<Export> {
+    let hosts = table.require_list("hosts", r#"["*.db.svc.cluster.local", "10.64.140.0/24"]"#);
+    let hosts = hosts.and_then(|field| field.each(read_hosts));
+    let ports = table.require_list("ports", r#"[5432, "9092-9094"]"#);
+    let ports = ports.and_then(|field| field.each(|item| item.quantity(port_range)));
+    let search = table.get("search").map_or(Some(Vec::new()), |field| field.list(domain));
+    let advertise = table.require_list("advertise", r#"["gw.example.com:17071"]"#);
+    let advertise = advertise
+        .and_then(|field| field.list(|text| values::dialable_elsewhere(values::dialled(text, None)?)));
+    let allow_from = table.get("allow_from");
+    let allow_from =
+        allow_from.and_then(|field| field.not_empty("remove the key to allow every importer")?.networks());
+    let balancers = read_proxy_protocol_from(table);
+    let entrances =
+        entrances.read(table, balancers.clone(), |field| sockets.claim(field, User::Export(balancers)));
+    Some(Export {
+        name: name.clone(),
+        destinations: Destinations { hosts: hosts?, ports: ports? },
+        search: search?,
+        advertise: advertise?,
+        entrances,
+        allow_from,
+    })
+}
+
+fn read_hosts(field: &Field) -> Option<HostSet> {
+    let text = field.text()?;
+    if text.contains('/') && !text.contains("://") {
+        return field.network().map(HostSet::Network);
+    }
+    let remedy =
+        r#"write one such as "db.internal", "*.db.svc.cluster.local" or "10.64.140.0/24", with no port"#;
+    field.accept(text.parse().map_err(|error| ValueError::new(format!("{error}"), remedy)))
+}
+
+fn port_range(text: &str) -> Result<PortRange, ValueError> {
+    text.parse()
+        .map_err(|error| ValueError::new(format!("{error}"), r#"write one such as 5432 or "9092-9094""#))
+}
+
+fn domain(text: &str) -> Result<String, ValueError> {
+    match Host::parse(text.trim_start_matches('.')) {
+        Ok(Host::Name(name)) => Ok(name),
+        _ => Err(ValueError::new("not a DNS domain", "write one such as db.svc.cluster.local, with no `*`")),
+    }
+}
+
+pub fn read_importer(table: &Table, sockets: &mut Sockets) -> Option<Importer> {
+    let listen =
+        table.require("listen", r#""0.0.0.0:17072""#).and_then(|field| sockets.claim(&field, User::Other));
+    let allow_from =
+        table.require_list("allow_from", r#"["10.200.0.0/16"]"#).and_then(|field| field.networks());
+    let dns_listen = table.get("dns_listen").map(|field| sockets.claim(&field, User::Other));
+    let pool = table.get("pool").map_or(Some(DEFAULT_POOL), |field| read_pool(&field))?;
+    let (listen, allow_from) = (listen?, allow_from?);
+    // A network around the pool, such as 0.0.0.0/0, says nothing about where the units are.
+    if let Some(units) = allow_from.0.iter().find(|units| IpNet::from(pool).contains(*units)) {
+        table.error(
+            format!("the pool {pool} holds {units} of `allow_from`"),
+            "set `pool` to a network that this cloud does not use",
+        );
+    }
+    Some(Importer {
+        listen,
+        allow_from,
+        dns_listen: dns_listen.map_or(Some(None), |read| read.map(Some))?,
+        pool,
+    })
+}
+
+fn read_pool(field: &Field) -> Option<Ipv4Net> {
+    match field.network()? {
+        IpNet::V4(pool) if POOL_PREFIXES.contains(&pool.prefix_len()) && is_routable(pool) => Some(pool),
+        _ => field.accept(Err(ValueError::new(
+            "not a routable IPv4 network from /12 to /30",
+            format!("use one that this cloud does not, such as {DEFAULT_POOL}"),
+        ))),
+    }
+}
+
+fn is_routable(pool: Ipv4Net) -> bool {
+    !pool.network().is_loopback() && crate::net::forbidden(pool.network().into()).is_none()
+}
+
+pub fn read_imports(
+    root: &Table,
+    importer: Option<&Importer>,
+    invitations: Invitations,
+) -> BTreeMap<Name, Option<Import>> {
+    let mut earlier: Vec<(Name, HostSet)> = Vec::new();
+    let imports = root.named("imports", |name, table| {
+        let import = read_import(name, table, invitations)?;
+        let place = table.get("hosts").unwrap_or_else(|| Field::clone(table));
+        for hosts in &import.destinations.hosts {
+            if let Some((other, theirs)) = earlier.iter().find(|(_, theirs)| theirs.overlaps(hosts)) {
+                place.error(
+                    format!("{hosts} overlaps {theirs} of import {other}"),
+                    "narrow the `hosts` of one of the two",
+                );
+            }
+            if let Some(error) = importer.and_then(|importer| conflict(importer, hosts)) {
+                place.error(error.message, error.remedy);
+                break;
+            }
+        }
+        earlier.extend(import.destinations.hosts.iter().map(|hosts| (name.clone(), hosts.clone())));
+        Some(import)
+    });
+    match (root.get("imports"), root.get("importer")) {
+        (Some(field), None) if !imports.is_empty() => {
+            field.error("an import needs an [importer]", "add that table, with `listen` and `allow_from`");
+        }
+        (_, Some(field)) if imports.is_empty() => {
+            field.warn("nothing is imported", "add [imports.NAME] with an `invitation`")
+        }
+        _ => {}
+    }
+    imports
+}
+
+fn read_import(name: &Name, table: &Table, invitations: Invitations) -> Option<Import> {
+    let hosts = table.get("hosts");
+    let chosen = hosts.clone().map(|field| field.not_empty("remove the key to import all")?.each(read_hosts));
+    let (ExportInvitation { invitation, mut destinations }, proxy) =
+        read_invitation(table, invitations, ExportInvitation::parse)?;
+    if let Some((field, chosen)) = hosts.zip(chosen) {
+        let invited = std::mem::replace(&mut destinations.hosts, chosen?);
+        for hosts in
+            destinations.hosts.iter().filter(|hosts| !invited.iter().any(|invited| invited.overlaps(hosts)))
+        {
+            field.warn(
+                format!("{hosts} is not in the invitation"),
+                "check its spelling; it works only if the export now lists it",
+            );
+        }
+    }
+    Some(Import { link: Arc::new(Link { name: name.clone(), invitation, proxy }), destinations })
+}
+
+/// Why `importer` could not serve these hosts.
+fn conflict(importer: &Importer, hosts: &HostSet) -> Option<ValueError> {
+    let (message, remedy) = match hosts {
+        HostSet::Network(_) if hosts.overlaps(&HostSet::Network(importer.pool.into())) => (
+            format!("{hosts} overlaps importer.pool, {}", importer.pool),
+            "change the pool, or narrow `hosts`",
+        ),
+        HostSet::Network(IpNet::V6(_)) if importer.listen.is_ipv4() => (
+            format!("{hosts} is IPv6, and importer.listen is not"),
+            r#"listen on "[::]:PORT", or leave it out of `hosts`"#,
+        ),
+        HostSet::Name(_) | HostSet::Subdomains(_) if importer.dns_listen.is_none() => (
+            format!("{hosts} is a name, and the importer answers no DNS"),
+            r#"add dns_listen = "IP:53" to [importer]"#,
+        ),
+        _ => return None,
+    };
+    Some(ValueError::new(message, remedy))
+}
