@@ -81,8 +81,7 @@ fn examine(config: &Config, path: &Path) -> CheckOutput {
             report(&["controllers", name, "ca_cert"], ValueError::new(error.to_string(), remedy));
         }
         if let Some(Err(error)) = controller.tls.as_ref().map(tls::operator_server_config) {
-            let remedy = "issue the certificate again, or remove `tls` to use the gateway's own CA";
-            report(&["controllers", name, "tls"], ValueError::new(error.to_string(), remedy));
+            report(&["controllers", name, "tls"], ValueError::new(error.to_string(), error.remedy()));
         }
     }
     let now = unix_seconds(SystemTime::now());

@@ -6,6 +6,7 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 
 use super::lookup::LookupError;
+use crate::keys::tls::BrokenChain;
 use crate::text::excerpt;
 
 /// The steps of a dial and of what follows it, in order. A protocol need not have all of them.
@@ -117,7 +118,10 @@ impl Failure {
     }
 
     pub fn of_io(stage: Stage, error: &io::Error) -> Self {
-        Self::new(stage, Cause::of(error), error)
+        match BrokenChain::behind(error) {
+            Some(why) => Self::new(stage, Cause::Untrusted, format_args!("untrusted certificate: {why}")),
+            None => Self::new(stage, Cause::of(error), error),
+        }
     }
 
     /// Callers that know what they dialled put their own remedies in front of these.

@@ -1,5 +1,7 @@
 //! TLS settings for both sides of the gateway.
 
+mod chain;
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -14,6 +16,8 @@ use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
+pub use self::chain::BrokenChain;
+use self::chain::ExplainingVerifier;
 use super::Keys;
 use super::authority::{BACKDATING, LEAF_LIFETIME};
 use crate::config::{CaCert, OperatorTls};
@@ -33,14 +37,32 @@ pub enum TlsError {
     WrongKey,
     #[error("tls.cert lacks the DNS name {SERVER_NAME}, which Juju verifies whatever address it dials")]
     WrongName,
-    #[error("tls.cert does not chain to the first certificate in tls.ca, the only one that Juju trusts")]
-    WrongIssuer,
+    #[error("tls.cert does not chain to the first certificate in tls.ca, the only one that Juju trusts: {0}")]
+    WrongIssuer(BrokenChain),
+    #[error(
+        "tls.cert lacks an intermediate that is in tls.ca, of which Juju trusts only the first certificate"
+    )]
+    IntermediateInCa,
     #[error("this system has no root certificates; install ca-certificates or set SSL_CERT_FILE")]
     NoSystemRoots,
     #[error("cannot issue a certificate: {0}")]
     Issue(#[from] rcgen::Error),
     #[error("cannot set up TLS: {0}")]
     Rustls(#[from] rustls::Error),
+}
+
+impl TlsError {
+    /// For an error of [`operator_server_config`].
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::IntermediateInCa => "move the intermediate to the end of tls.cert",
+            Self::WrongIssuer(BrokenChain::MissingIssuer(_)) => {
+                "append the intermediate to tls.cert, or correct tls.ca"
+            }
+            Self::WrongIssuer(_) => "use a certificate from that CA, or correct tls.ca",
+            _ => "issue the certificate again, or remove `tls` to use the gateway's own CA",
+        }
+    }
 }
 
 /// Serves `juju-apiserver` and `names` with certificates from the gateway's CA, which renew themselves.
@@ -51,8 +73,12 @@ pub fn server_config(keys: &Arc<Keys>, names: &[Host]) -> Result<Arc<ServerConfi
 /// Serves the operator's certificate, unless no consumer could ever accept it.
 pub fn operator_server_config(tls: &OperatorTls) -> Result<Arc<ServerConfig>, TlsError> {
     let mut chain = certificates(&tls.cert, "tls.cert")?;
-    let ca = certificates(&tls.ca, "tls.ca")?.swap_remove(0);
-    check_as_juju_would(&chain, &ca)?;
+    let mut ignored = certificates(&tls.ca, "tls.ca")?;
+    let ca = ignored.remove(0);
+    check_as_juju_would(&chain, &ca).map_err(|error| {
+        let would_chain = check_as_juju_would(&[&chain[..], &ignored].concat(), &ca).is_ok();
+        if would_chain { TlsError::IntermediateInCa } else { error }
+    })?;
     if !chain.contains(&ca) {
         chain.push(ca);
     }
@@ -67,7 +93,8 @@ pub fn operator_server_config(tls: &OperatorTls) -> Result<Arc<ServerConfig>, Tl
 pub fn client_config(ca: &CaCert) -> Result<Arc<ClientConfig>, TlsError> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots(ca)?)
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(ExplainingVerifier(verifier(roots(ca)?)?)))
         .with_no_client_auth();
     config.resumption = Resumption::in_memory_sessions(64);
     Ok(Arc::new(config))
@@ -130,6 +157,11 @@ pub fn roots(ca: &CaCert) -> Result<RootCertStore, TlsError> {
     Ok(store)
 }
 
+fn verifier(roots: RootCertStore) -> Result<Arc<WebPkiServerVerifier>, TlsError> {
+    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider()).build();
+    verifier.map_err(|_| TlsError::NoCertificate("the CA"))
+}
+
 /// At least one.
 fn certificates(pem: &str, source: &'static str) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
@@ -140,11 +172,9 @@ fn check_as_juju_would(chain: &[CertificateDer<'_>], ca: &CertificateDer<'_>) ->
     let (leaf, intermediates) = chain.split_first().ok_or(TlsError::NoCertificate("tls.cert"))?;
     let mut store = RootCertStore::empty();
     store.add(ca.clone())?;
-    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(store), provider()).build();
-    let verifier = verifier.map_err(|_| TlsError::NoCertificate("tls.ca"))?;
     let name = ServerName::try_from(SERVER_NAME).map_err(|_| TlsError::WrongName)?;
     let Err(rustls::Error::InvalidCertificate(problem)) =
-        verifier.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now())
+        verifier(store)?.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now())
     else {
         return Ok(());
     };
@@ -152,9 +182,8 @@ fn check_as_juju_would(chain: &[CertificateDer<'_>], ca: &CertificateDer<'_>) ->
         CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
             Err(TlsError::WrongName)
         }
-        CertificateError::UnknownIssuer | CertificateError::BadSignature => Err(TlsError::WrongIssuer),
         // Go accepts some forms that this verifier does not, and one expiry must not stop every controller.
-        _ => Ok(()),
+        _ => BrokenChain::of(&problem, leaf, intermediates).map(TlsError::WrongIssuer).map_or(Ok(()), Err),
     }
 }
 

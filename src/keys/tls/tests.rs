@@ -114,7 +114,7 @@ async fn an_operators_certificate_is_served_or_its_flaw_named() {
 
     let flaw = |tls| operator_server_config(&tls).unwrap_err();
     assert!(matches!(flaw(tls_for("gw.example.com")), TlsError::WrongName));
-    assert!(matches!(flaw(OperatorTls { ca: JUJU_CA.into(), ..good.clone() }), TlsError::WrongIssuer));
+    assert!(matches!(flaw(OperatorTls { ca: JUJU_CA.into(), ..good.clone() }), TlsError::WrongIssuer(_)));
     assert!(matches!(
         flaw(OperatorTls { key: good.key.clone(), ..tls_for(SERVER_NAME) }),
         TlsError::WrongKey
@@ -126,5 +126,53 @@ async fn an_operators_certificate_is_served_or_its_flaw_named() {
 fn with_system_roots_the_dialled_name_is_verified() {
     for host in ["juju.example.com", "203.0.113.1"] {
         assert_eq!(server_name(&CaCert::System, &Host::parse(host).unwrap()).to_str(), host);
+    }
+}
+
+/// A CA's certificate, signed by `parent` or else by itself, and the means to sign with it.
+fn authority(name: &str, parent: Option<&Signer>) -> (String, Signer) {
+    let (mut params, key) = (rcgen::CertificateParams::default(), KeyPair::generate().unwrap());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    params.distinguished_name.push(rcgen::DnType::CommonName, name);
+    let certificate =
+        parent.map_or_else(|| params.self_signed(&key), |parent| params.signed_by(&key, parent));
+    (certificate.unwrap().pem(), rcgen::Issuer::new(params, key))
+}
+
+type Signer = rcgen::Issuer<'static, KeyPair>;
+
+#[tokio::test]
+async fn a_missing_intermediate_is_told_from_a_wrong_certificate() {
+    let (root, signer) = authority("root", None);
+    let (middle, signer) = authority("middle", Some(&signer));
+    let key = KeyPair::generate().unwrap();
+    let params = rcgen::CertificateParams::new([SERVER_NAME.to_owned()]).unwrap();
+    let leaf = params.signed_by(&key, &signer).unwrap().pem();
+    let (other, namesake) = (authority("other", None).0, authority("root", None).0);
+    let configured = |cert: &str, ca: &str| {
+        let key = Secret::new(key.serialize_pem());
+        operator_server_config(&OperatorTls { cert: cert.into(), key, ca: ca.into() })
+    };
+    let dialled = async |cert: &str, ca: &str| {
+        let key = PrivateKeyDer::from_pem_slice(key.serialize_pem().as_bytes()).unwrap();
+        let served = CertifiedKey::from_der(certificates(cert, "").unwrap(), key, &provider()).unwrap();
+        handshake(serving(Arc::new(SingleCertAndKey::from(served))).unwrap(), ca, SERVER_NAME).await
+    };
+
+    let whole = format!("{leaf}{root}{middle}");
+    assert!(configured(&whole, &root).is_ok() && dialled(&whole, &root).await.is_ok());
+    assert!(matches!(configured(&leaf, &format!("{root}{middle}")), Err(TlsError::IntermediateInCa)));
+    for (cert, ca, expected) in [
+        (&leaf, &root, BrokenChain::MissingIssuer("CN=middle".into())),
+        (&format!("{leaf}{root}"), &root, BrokenChain::MissingIssuer("CN=middle".into())),
+        (&whole, &other, BrokenChain::OtherRoot("CN=root".into())),
+        (&format!("{leaf}{middle}"), &namesake, BrokenChain::OtherKey),
+    ] {
+        assert!(
+            matches!(configured(cert, ca), Err(TlsError::WrongIssuer(why)) if why == expected),
+            "{expected}"
+        );
+        let error = dialled(cert, ca).await.unwrap_err();
+        assert_eq!(BrokenChain::behind(&error), Some(&expected));
     }
 }
