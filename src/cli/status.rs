@@ -41,6 +41,9 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Also print the lines that findings suggest for the configuration
+    #[arg(long, conflicts_with_all = ["json", "ready"])]
+    snippets: bool,
     /// Only ask whether it is listening and not draining, as a container's health check does
     #[arg(long, conflicts_with = "json")]
     ready: bool,
@@ -73,7 +76,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let answers = args.gateways.ask(&args.config).await?;
     let is_healthy = answers.iter().all(|answer| answer.problems().is_empty());
-    let written = if args.json { write_json(&answers, is_healthy) } else { write_tables(&answers) };
+    let written =
+        if args.json { write_json(&answers, is_healthy) } else { write_tables(&answers, args.snippets) };
     exit_code(written, is_healthy)
 }
 
@@ -94,14 +98,14 @@ fn write_json(answers: &[Answer], is_healthy: bool) -> io::Result<()> {
     writeln!(io::stdout(), "{all:#}")
 }
 
-fn write_tables(answers: &[Answer]) -> io::Result<()> {
+fn write_tables(answers: &[Answer], with_snippets: bool) -> io::Result<()> {
     for (index, Answer { endpoint, result }) in answers.iter().enumerate() {
         match result {
             Ok((status, _)) => {
                 if answers.len() > 1 {
                     writeln!(io::stdout(), "{}== {endpoint}", if index > 0 { "\n" } else { "" })?;
                 }
-                write_status(status, io::stdout())?;
+                write_status(status, with_snippets, io::stdout())?;
             }
             Err(error) => eprintln!("error: no status from {endpoint}: {}", printable(&error.to_string())),
         }
@@ -109,13 +113,20 @@ fn write_tables(answers: &[Answer]) -> io::Result<()> {
     Ok(())
 }
 
-fn write_status(status: &Status, mut out: impl Write) -> io::Result<()> {
+fn write_status(status: &Status, with_snippets: bool, mut out: impl Write) -> io::Result<()> {
     let assessment = Assessment::of(status);
     let (state, byline) = sections::headline(status, &assessment);
     writeln!(out, "cmr-gateway is {}: {}", state.0, printable(&byline))?;
     write_messages(&mut out, "problem", &assessment.problems)?;
     write_messages(&mut out, "warning", &assessment.warnings)?;
-    sections::all(status).try_for_each(|table| table.write(&mut out))
+    for mut table in sections::all(status) {
+        if !with_snippets && table.fold_snippets() {
+            let hint = "`cmr-gateway status --snippets` prints the lines to add to the configuration.";
+            table.advice.push((hint.into(), None));
+        }
+        table.write(&mut out)?;
+    }
+    Ok(())
 }
 
 impl Answer {
@@ -166,7 +177,7 @@ impl Gateways {
 
     fn given_token(&self) -> Result<Option<Secret>, Usage> {
         let Some(path) = &self.token_file else { return Ok(None) };
-        let text = files::read_text(path).map_err(|error| Usage(error.message))?;
+        let text = files::read_text(path).map_err(|error| Usage(error.to_string()))?;
         let token = text.trim();
         if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
             let path = path.display();

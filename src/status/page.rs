@@ -57,10 +57,10 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                     }
                 }
                 main {
-                    @for text in &assessment.problems { p.notice.bad { (printable_lines(text, "\n")) } }
-                    @for text in &assessment.warnings { p.notice.doubtful { (printable_lines(text, "\n")) } }
+                    @for text in &assessment.problems { p.notice.bad { (prose(&printable_lines(text, "\n"))) } }
+                    @for text in &assessment.warnings { p.notice.doubtful { (prose(&printable_lines(text, "\n"))) } }
                     (diagram::render(topology::of(status)))
-                    @for section in sections::all(status) { (table(&section)) }
+                    @for section in sections::all(status) { (table(&section, is_paused)) }
                 }
             }
         }
@@ -68,7 +68,7 @@ pub fn render(status: &Status, is_paused: bool) -> String {
     page.into_string()
 }
 
-fn table(section: &Table) -> Markup {
+fn table(section: &Table, is_paused: bool) -> Markup {
     html! {
         section {
             h2 { (section.title) }
@@ -76,7 +76,7 @@ fn table(section: &Table) -> Markup {
                 thead { tr { @for column in &section.columns { th scope="col" { (column) } } } }
                 tbody {
                     @for row in section.rows.iter().take(ROWS_SHOWN) {
-                        tr { @for content in row { (cell(content)) } }
+                        tr { @for (column, content) in section.columns.iter().zip(row) { (cell(column, content)) } }
                     }
                 }
             }
@@ -84,22 +84,44 @@ fn table(section: &Table) -> Markup {
                 p.advice { (section.rows.len() - ROWS_SHOWN) " more are in the JSON." }
             }
             @for (text, snippet) in section.advice.iter().take(ROWS_SHOWN) {
-                p.advice { (printable(text)) }
-                @if let Some(snippet) = snippet { pre { (printable_lines(snippet, "\n")) } }
+                p.advice { (prose(&printable(text))) }
+                @if let Some(snippet) = snippet {
+                    details open[section.needs_snippets] {
+                        summary { "Lines for the configuration" }
+                        pre { (printable_lines(snippet, "\n")) }
+                        @if !is_paused { a href={ "?" (PAUSED) } { "Pause the page to copy them" } }
+                    }
+                }
             }
         }
     }
 }
 
-fn cell(content: &Cell) -> Markup {
+/// A narrow screen has no row of headings, so each cell carries its own.
+fn cell(column: &str, content: &Cell) -> Markup {
     // Only long text may wrap, or a narrow column would break a name or a number in two.
-    let wraps = |text: &str| text.chars().count() > 40;
+    let is_long = matches!(content, Cell::Text(text) | Cell::Code(text) if text.chars().count() > 40);
     html! {
-        @match content {
-            Cell::Text(text) => td.long[wraps(text)] { (printable(text)) },
-            Cell::Code(text) => td.long[wraps(text)] { code { (printable(text)) } },
-            Cell::State(state) => td { (badge(*state)) },
-            Cell::History(probes) => td { @if !probes.is_empty() { (history(probes)) } },
+        td.long[is_long] data-column=(column) {
+            @match content {
+                Cell::Text(text) => @if !text.is_empty() { span { (prose(&printable(text))) } },
+                Cell::Code(text) => @if !text.is_empty() { code { (printable(text)) } },
+                Cell::State(state) => (badge(*state)),
+                Cell::History(probes) => @if !probes.is_empty() { (history(probes)) },
+            }
+        }
+    }
+}
+
+/// Messages put commands and keys between backticks. Text with an odd one out is shown as it is.
+fn prose(text: &str) -> Markup {
+    html! {
+        @if text.matches('`').count() % 2 == 1 {
+            (text)
+        } @else {
+            @for (index, part) in text.split('`').enumerate() {
+                @if index % 2 == 1 { code { (part) } } @else { (part) }
+            }
         }
     }
 }
@@ -130,5 +152,16 @@ fn history(probes: &[ProbeResult]) -> Markup {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backticks_become_code_and_all_else_stays_text() {
+        assert_eq!(prose("run `a <b>` & c").into_string(), "run <code>a &lt;b&gt;</code> &amp; c");
+        assert_eq!(prose("it`s <i>").into_string(), "it`s &lt;i&gt;");
     }
 }

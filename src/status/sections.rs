@@ -11,7 +11,7 @@ use crate::service::TargetState;
 
 const REFUSALS_SHOWN: usize = 20;
 
-/// Those that have something to show.
+/// Those that have something to show, and first those that show something wrong.
 pub fn all(status: &Status) -> impl Iterator<Item = Table> {
     let all = [
         controllers,
@@ -27,7 +27,9 @@ pub fn all(status: &Status) -> impl Iterator<Item = Table> {
         refusals,
         listeners,
     ];
-    all.into_iter().map(|section| section(status)).filter(|table| !table.rows.is_empty())
+    let mut tables = all.map(|section| section(status));
+    tables.sort_by_key(Table::tone);
+    tables.into_iter().filter(|table| !table.rows.is_empty())
 }
 
 /// The gateway's state, and the line that follows it.
@@ -152,15 +154,15 @@ pub fn unadmitted(status: &Status) -> Table {
 
 fn migrations(status: &Status) -> Table {
     let all = status.per_controller(|controller| &controller.traffic.migrations);
-    Table::new("Migrated models", &all, |(from, moved)| {
+    let table = Table::new("Migrated models", &all, |(from, moved)| {
         [
             ("Model", code(moved.model)),
             ("From", text(&from.name)),
             ("To", text(&moved.to)),
             ("Lacks", text(joined(&moved.lacks))),
         ]
-    })
-    .with_advice(all.iter().map(|(_, moved)| {
+    });
+    Table { needs_snippets: true, ..table }.with_advice(all.iter().map(|(_, moved)| {
         let advice = format!("For model {}, set these under [controllers.{}]:", moved.model, moved.to);
         (advice, Some(moved.lines.clone()))
     }))

@@ -3,12 +3,16 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use tabwriter::TabWriter;
+use textwrap::core::display_width;
 
 use crate::controller::upstream::ProbeResult;
 use crate::text::printable;
 
 const PROBES_IN_TERMINAL: usize = 10;
+/// Of the terminal, in columns.
+const WIDTH: usize = 120;
+const INDENT: &str = "  ";
+const GAP: &str = "  ";
 
 /// Any text in it may be a peer's, so it is made printable when it is written.
 #[derive(Default)]
@@ -18,6 +22,8 @@ pub struct Table {
     pub rows: Vec<Vec<Cell>>,
     /// What to do about the rows, each perhaps with lines for the configuration.
     pub advice: Vec<(String, Option<String>)>,
+    /// Those lines are the remedy of a problem and not a suggestion, so they are never folded away.
+    pub needs_snippets: bool,
 }
 
 pub enum Cell {
@@ -31,11 +37,12 @@ pub enum Cell {
 #[derive(Clone, Copy)]
 pub struct State(pub &'static str, pub Tone);
 
-#[derive(Clone, Copy, PartialEq)]
+/// The most pressing first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tone {
-    Good,
-    Doubtful,
     Bad,
+    Doubtful,
+    Good,
     Idle,
 }
 
@@ -68,22 +75,57 @@ impl Table {
         self
     }
 
-    /// A table with no rows is left out, and one with no title is not indented.
+    /// Leaves out the snippets that are only suggestions. Returns whether there were any.
+    pub fn fold_snippets(&mut self) -> bool {
+        !self.needs_snippets && self.advice.iter_mut().filter_map(|(_, snippet)| snippet.take()).count() > 0
+    }
+
+    /// The worst thing in it. Advice means that something is to be done.
+    pub fn tone(&self) -> Tone {
+        let is_bad = |cell: &Cell| matches!(cell, Cell::State(State(_, Tone::Bad)));
+        if self.needs_snippets || self.rows.iter().flatten().any(is_bad) {
+            Tone::Bad
+        } else if self.advice.is_empty() {
+            Tone::Good
+        } else {
+            Tone::Doubtful
+        }
+    }
+
+    /// A table with no rows is left out. One with a title is a section of a report, and fits the terminal
+    /// but for its snippets, which must stay fit to paste. One with none keeps a line for each row, for `grep`.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         if self.rows.is_empty() {
             return Ok(());
         }
-        let mut out = TabWriter::new(out).padding(2);
-        let indent = if self.title.is_empty() { "" } else { "  " };
+        let mut out = io::BufWriter::new(out);
+        let (indent, room) = if self.title.is_empty() { ("", usize::MAX) } else { (INDENT, WIDTH) };
         if !self.title.is_empty() {
-            writeln!(out, "\n{}", printable(&self.title))?;
+            writeln!(out)?;
+            write_wrapped(&mut out, "", INDENT, &printable(&self.title))?;
         }
-        writeln!(out, "{indent}{}", self.columns.join("\t").to_uppercase())?;
-        for row in &self.rows {
-            writeln!(out, "{indent}{}", row.iter().map(Cell::plain).collect::<Vec<_>>().join("\t"))?;
+        let headings = self.columns.iter().map(|heading| heading.to_uppercase()).collect();
+        let rows = self.rows.iter().map(|row| row.iter().map(Cell::plain).collect());
+        let rows: Vec<Vec<String>> = std::iter::once(headings).chain(rows).collect();
+        let Layout { beside, below } = Layout::fit(&rows, room - indent.len());
+        for (number, row) in rows.iter().enumerate() {
+            let padded = beside.iter().map(|&(column, width)| {
+                let text = if row[column].is_empty() { "-" } else { &row[column] };
+                format!("{text}{}{GAP}", " ".repeat(width.saturating_sub(display_width(text))))
+            });
+            let line = format!("{indent}{}", padded.collect::<String>().trim_end());
+            if display_width(&line) <= room {
+                writeln!(out, "{line}")?;
+            } else {
+                write_wrapped(&mut out, indent, indent, line.trim_start())?;
+            }
+            for &column in below.iter().filter(|&&column| number > 0 && !row[column].is_empty()) {
+                let label = format!("      {}: ", self.columns[column].to_lowercase());
+                write_wrapped(&mut out, &label, "        ", &row[column])?;
+            }
         }
         for (text, snippet) in &self.advice {
-            writeln!(out, "  * {}", printable(text))?;
+            write_wrapped(&mut out, "  * ", "    ", &printable(text))?;
             if let Some(snippet) = snippet {
                 writeln!(out, "      {}", printable_lines(snippet, "\n      "))?;
             }
@@ -92,17 +134,49 @@ impl Table {
     }
 }
 
+/// Where each column goes. None is cut or narrowed, so that ids and addresses can be copied whole.
+struct Layout {
+    /// On the row's line, each with its width.
+    beside: Vec<(usize, usize)>,
+    /// On lines of their own under the row, unless the cell is empty.
+    below: Vec<usize>,
+}
+
+impl Layout {
+    /// Moves columns below until the rest fit: the empty ones, then the widest. The first row is the headings.
+    fn fit(rows: &[Vec<String>], room: usize) -> Self {
+        let width = |column: usize| rows.iter().map(|row| display_width(&row[column])).fold(1, usize::max);
+        let is_empty = |column: usize| rows.iter().skip(1).all(|row| row[column].is_empty());
+        let columns = 0..rows.first().map_or(0, Vec::len);
+        let mut beside: Vec<_> = columns.map(|column| (column, width(column))).collect();
+        let mut below = Vec::new();
+        while beside.iter().map(|(_, width)| width + GAP.len()).sum::<usize>() - GAP.len() > room {
+            // The first column names the row, so it stays.
+            let moved = (1..beside.len()).max_by_key(|&index| (is_empty(beside[index].0), beside[index].1));
+            let Some(index) = moved else { break };
+            below.push(beside.remove(index).0);
+        }
+        below.sort_unstable();
+        Self { beside, below }
+    }
+}
+
+/// Breaks at spaces only, unless one word is wider than the terminal.
+fn write_wrapped(mut out: impl Write, first: &str, rest: &str, text: &str) -> io::Result<()> {
+    let options = textwrap::Options::new(WIDTH).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    writeln!(out, "{}", textwrap::fill(text, options.initial_indent(first).subsequent_indent(rest)))
+}
+
 impl Cell {
     fn plain(&self) -> String {
-        let text = match self {
+        match self {
             Self::Text(text) | Self::Code(text) => printable(text),
             Self::State(State(word, _)) => (*word).into(),
             Self::History(probes) => {
                 let recent = &probes[probes.len().saturating_sub(PROBES_IN_TERMINAL)..];
                 recent.iter().map(|probe| if probe.failed_stage.is_some() { 'x' } else { '+' }).collect()
             }
-        };
-        if text.is_empty() { "-".into() } else { text }
+        }
     }
 }
 
@@ -134,7 +208,9 @@ pub fn code(value: impl Display) -> Cell {
 
 /// Writes each as "KIND: message".
 pub fn write_messages(mut out: impl Write, kind: &str, messages: &[String]) -> io::Result<()> {
-    messages.iter().try_for_each(|message| writeln!(out, "{kind}: {}", printable_lines(message, "\n  ")))
+    let label = format!("{kind}: ");
+    let write = |message: &String| write_wrapped(&mut out, &label, INDENT, &printable_lines(message, "\n"));
+    messages.iter().try_for_each(write)
 }
 
 pub fn printable_lines(text: &str, separator: &str) -> String {
@@ -156,25 +232,4 @@ pub fn milliseconds(value: Option<f64>) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn written(table: Table) -> String {
-        let mut out = Vec::new();
-        table.write(&mut out).unwrap();
-        String::from_utf8(out).unwrap()
-    }
-
-    #[test]
-    fn a_table_is_aligned_and_printable_and_an_empty_one_is_left_out() {
-        let row = |name: &str| [("Name", text(name)), ("Open", text(1)), ("Why", text(""))];
-        let table =
-            Table::new("Things", ["a\tb", "c"], row).with_advice([("Add:".into(), Some("x\ny".into()))]);
-        assert_eq!(
-            written(table.without_columns(&["Open"])),
-            "\nThings\n  NAME  WHY\n  a\\tb  -\n  c     -\n  * Add:\n      x\n      y\n"
-        );
-        assert_eq!(written(Table::new("", ["c"], row)), "NAME  OPEN  WHY\nc     1     -\n");
-        assert_eq!(written(Table::new("Things", [], row)), "");
-    }
-}
+mod tests;

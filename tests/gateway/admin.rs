@@ -109,6 +109,8 @@ async fn off_loopback_the_status_needs_a_live_admin_token() {
     let (elsewhere, admin) = (Folder::empty(), format!("--admin={address}"));
     folder.succeed(&["status", &admin]).await;
     assert!(elsewhere.run(&["status", &admin]).await.stderr.contains("an admin token is required"));
+    let unread = elsewhere.run(&["status", &admin, "--token-file=token"]).await;
+    assert!(unread.code == Some(2) && unread.stderr.ends_with("; check the path\n"), "{unread:?}");
     elsewhere.write("token", &made.stdout);
     elsewhere.succeed(&["status", &admin, "--token-file=token"]).await;
 

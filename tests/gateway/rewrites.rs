@@ -116,8 +116,14 @@ async fn findings_are_shown_everywhere_without_secrets_and_clear_themselves() {
     assert_eq!(kinds(&scene).await, all);
 
     let folder = &scene.gateway.folder;
+    let brief = folder.run(&["status"]).await.stdout;
+    assert!(brief.contains("status --snippets") && !brief.contains("[[rewrites]]"), "{brief}");
+    assert!(brief.lines().all(|line| line.chars().count() <= 120), "{brief}");
+    assert!(brief.find("\nFindings").unwrap() < brief.find("\nControllers").unwrap(), "{brief}");
+    let page = scene.gateway.admin("/").await.1;
+    assert!(page.contains("<details><summary>") && !page.contains('`'), "{page}");
     for shown in [
-        folder.run(&["status"]).await.stdout,
+        folder.run(&["status", "--snippets"]).await.stdout,
         folder.run(&["doctor"]).await.stdout,
         scene.gateway.admin("/").await.1,
     ] {

@@ -55,7 +55,7 @@ pub fn render(mut topology: Vec<Path>) -> Markup {
         bottom += rows * ROW_HEIGHT + PATH_GAP;
     }
     html! {
-        section {
+        section.overview {
             svg.diagram viewBox={ "0 0 " (WIDTH) " " (bottom) } role="img" aria-label="Who reaches whom" {
                 rect.gateway x=(ROUTES.left - 18) y="1" width=(ROUTES.width + 36) height=(bottom - 2) rx="14" {}
                 @for column in [CALLERS, ENTRANCES, ROUTES, TARGETS] {
