@@ -1,6 +1,8 @@
 //! `check`: everything that would stop `run`, as far as it can be known without a socket.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
@@ -10,8 +12,8 @@ use super::ConfigFile;
 use crate::clock::unix_seconds;
 use crate::config::{self, Config, ConfigError, Diagnostic, ValueError};
 use crate::keys::{Keys, KeysError, tls};
-use crate::status;
 use crate::text::printable;
+use crate::{files, status};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -60,9 +62,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// What only `keys` can judge: whether keys and certificates are fit for use.
+/// What loading does not judge: whether the tables agree, and keys and certificates are fit for use.
 fn examine(config: &Config, path: &Path) -> CheckOutput {
     let mut verdict = CheckOutput { problems: Vec::new(), warnings: config.warnings.clone() };
+    verdict.warnings.extend(config::cross_check(config, path).iter().map(Diagnostic::to_string));
+    verdict.warnings.extend(exposed_keys(config));
     let mut report = |key: &[&str], error| verdict.problems.push(config::problem_at(path, key, error));
     let keys = match Keys::load(&config.keys_dir) {
         Ok(keys) => Some(keys),
@@ -88,6 +92,23 @@ fn examine(config: &Config, path: &Path) -> CheckOutput {
     let certificates = status::certificates(config, keys.as_ref());
     verdict.warnings.extend(certificates.iter().filter_map(|certificate| certificate.warning(now)));
     verdict
+}
+
+/// A group may read them, because that is how Kubernetes gives a Secret to a pod's user.
+fn exposed_keys(config: &Config) -> Vec<String> {
+    let folder = std::fs::read_dir(&config.keys_dir).into_iter().flatten().flatten();
+    let all: BTreeSet<_> = folder.map(|entry| entry.path()).chain(config.files.iter().cloned()).collect();
+    let is_exposed = |path: &&PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o004 != 0)
+            && files::read_text(path).is_ok_and(|text| text.contains("PRIVATE KEY-----"))
+    };
+    let warning = |path: &PathBuf| {
+        format!(
+            "{0} is a private key, and its mode lets every user read it; run `chmod o-r {0}`",
+            path.display()
+        )
+    };
+    all.iter().filter(is_exposed).map(warning).collect()
 }
 
 fn contents(config: &Config) -> String {

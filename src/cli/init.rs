@@ -1,30 +1,34 @@
 //! `init`: creates whatever is missing of the configuration and keys.
 
+mod link;
 mod spaces;
 mod template;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 
+use self::link::NewLink;
 use self::spaces::ReservedSpace;
 use super::login::{self, Account};
 use super::{ConfigFile, Usage};
-use crate::config::{self, Config};
+use crate::config::{self, Config, Name};
 use crate::files;
 use crate::juju::DEFAULT_PORT;
 use crate::juju::address::{Scope, scope_of};
 use crate::juju::store::{Store, StoredController};
 use crate::keys::Keys;
 use crate::net::{Host, HostPort};
+use crate::status::table::joined;
 use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
   cmr-gateway init --from-juju prod --advertise gw.example.com:17070
   cmr-gateway init --from-juju staging --advertise gw.example.com:17071
+  cmr-gateway init --from-juju prod --link public --invitation public.invite
   cmr-gateway init    # keys for a configuration that you wrote";
 
 /// Create whatever is missing of the configuration and keys
@@ -40,9 +44,15 @@ pub struct Args {
     /// Where consuming controllers reach this gateway; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_parser = advertised)]
     advertise: Vec<HostPort>,
-    /// Where the gateway listens for them [default: every interface, on the advertised port]
+    /// Where the gateway listens for them [default: every interface, on the advertised port; with --link, nowhere]
     #[arg(long, value_name = "IP:PORT", requires = "from_juju", value_parser = config::parse_listen)]
     listen: Option<SocketAddr>,
+    /// Serve the controller through a link of this name to a hub, whose port is the default for --advertise
+    #[arg(long, value_name = "NAME", requires_all = ["from_juju", "invitation"], value_parser = config::parse_name)]
+    link: Option<Name>,
+    /// The file that `invite` wrote on that hub. The configuration names it, so it must stay
+    #[arg(long, value_name = "FILE", requires = "link")]
+    invitation: Option<PathBuf>,
     /// Reach the controller here, and not where the Juju client does; may be repeated
     #[arg(long = "address", value_name = "HOST:PORT", requires = "from_juju", value_parser = login::dialled_address)]
     addresses: Vec<HostPort>,
@@ -102,10 +112,16 @@ fn create(path: &Path, body: &str) -> anyhow::Result<()> {
 async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow::Result<Option<String>> {
     let store = Store::find()?;
     let stored = store.controller(name)?;
+    let link = args.link.as_ref().zip(args.invitation.as_ref());
+    let link = link.map(|(name, file)| NewLink::read(name, file, &args.config.path, existing)).transpose()?;
     if existing.map(|config| is_configured(args, &stored, config)).transpose()? == Some(true) {
         return Ok(None);
     }
-    let Some(advertised) = args.advertise.first() else {
+    let advertise = match &link {
+        Some(link) if args.advertise.is_empty() => link.advertise(&table_name(name))?,
+        _ => args.advertise.clone(),
+    };
+    let Some(advertised) = advertise.first() else {
         bail!(Usage(
             "pass --advertise HOST:PORT, where consuming controllers will reach this gateway".into()
         ));
@@ -118,20 +134,31 @@ async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow
         uuid: stored.uuid,
         addresses: &usable(addresses, &spaces, !args.addresses.is_empty())?,
         ca_cert: account.ca_cert(),
-        advertise: &args.advertise,
-        listen: args.listen.unwrap_or_else(|| default_listen(advertised)),
+        advertise: &advertise,
+        listen: args.listen.or_else(|| link.is_none().then(|| default_listen(advertised))),
+        link: args.link.as_deref(),
         spaces: &spaces,
     };
     if stored.is_port_forwarded {
         println!("If the gateway will run inside the cluster, set `addresses` to the controller's Service:");
         println!("  controller-service.controller-{}.svc.cluster.local:17070", table.name);
     }
-    Ok(Some(table.render()))
+    if args.advertise.is_empty() {
+        println!("Consumers will dial the hub at {}, as the invitation says.", joined(&advertise));
+    }
+    Ok(Some(link.map(|link| link.table).unwrap_or_default() + &table.render()))
 }
 
 fn is_configured(args: &Args, stored: &StoredController, config: &Config) -> Result<bool, Usage> {
     let name = table_name(&stored.name);
     if let Some(found) = config.controllers.values().find(|controller| controller.uuid == stored.uuid) {
+        if let Some(link) = args.link.as_ref().filter(|&link| !found.entrances.links.contains(link)) {
+            return Err(Usage(format!(
+                "[controllers.{}] exists without that link, and `init` changes no table; add \"{link}\" to its \
+                 `links`, the hub's port to its `advertise`, and the invitation under [links.{link}]",
+                found.name
+            )));
+        }
         println!("{name} is already configured, as [controllers.{}].", found.name);
         if !args.advertise.is_empty() && args.advertise != found.advertise {
             println!("It advertises other addresses. To change them, edit the file.");

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, bail};
 
 use super::{ConfigFile, Usage};
-use crate::config::{Config, ExportInvitation, Invitation, Name};
+use crate::config::{Config, ExportInvitation, Invitation, Name, SiteInvitation};
 use crate::files;
 use crate::keys::{self, Claims, ExportToken, Keys, SiteToken};
 use crate::net::HostPort;
@@ -106,7 +106,9 @@ fn for_site(config: &Config, file: &Path, site: &str, id: &str) -> anyhow::Resul
     }
     let invitation =
         sign(config, site, &hub.advertise, &SiteToken { id: id.to_owned(), site: site.to_owned() })?;
-    Ok(Issued { kind: "site", text: invitation.render(), invitation })
+    let ports = hub.sites[site].iter().map(|(name, listen)| (name.clone(), listen.port()));
+    let file = SiteInvitation { invitation, ports: ports.filter(|&(_, port)| port != 0).collect() };
+    Ok(Issued { kind: "site", text: file.render(), invitation: file.invitation })
 }
 
 fn for_export(config: &Config, file: &Path, name: &str, id: &str) -> anyhow::Result<Issued> {

@@ -1,9 +1,11 @@
 //! The files that `invite` writes: a hub's for a site's `[links]`, and an exporter's for `[imports]`.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{ExportInvitation, Invitation, ValueError, pem, values};
+use super::{ExportInvitation, Invitation, Name, ValueError, pem, values};
 use crate::files;
 use crate::net::{Destinations, HostPort};
 use crate::secret::Secret;
@@ -95,9 +97,31 @@ impl Invitation {
         SITE.parse(&EXPORT, text).map(|(invitation, _)| invitation)
     }
 
-    /// The file's contents, which are a secret.
+    #[cfg(any(test, fuzzing))]
     pub fn render(&self) -> String {
         format!("{:#}\n", SITE.json(self))
+    }
+}
+
+/// A site's invitation, with what only `init` reads of it.
+pub struct SiteInvitation {
+    pub invitation: Invitation,
+    /// The hub's port for each of the site's names, as they were when it was written. Older hubs give none.
+    pub ports: BTreeMap<Name, u16>,
+}
+
+impl SiteInvitation {
+    pub fn parse(text: &str) -> Result<Self, ValueError> {
+        let (invitation, file) = SITE.parse(&EXPORT, text)?;
+        let ports = Option::deserialize(&file["ports"]).map_err(|_| SITE.bad("ports"))?;
+        Ok(Self { invitation, ports: ports.unwrap_or_default() })
+    }
+
+    /// The file's contents, which are a secret.
+    pub fn render(&self) -> String {
+        let mut file = SITE.json(&self.invitation);
+        file["ports"] = json!(self.ports);
+        format!("{file:#}\n")
     }
 }
 

@@ -1,6 +1,7 @@
 //! The configuration file, parsed once into types that cannot be wrong.
 
 mod controller;
+mod cross_checks;
 mod diagnostic;
 pub mod edit;
 mod invitation;
@@ -16,7 +17,9 @@ mod sockets;
 mod tunnel;
 mod values;
 
+pub use cross_checks::cross_check;
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};
+pub use invitation::SiteInvitation;
 pub use load::{DEFAULT_ADMIN_LISTEN, load, load_for_setup, parse};
 pub use locate::{locate, problem_at};
 pub use model::*;

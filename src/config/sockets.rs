@@ -87,7 +87,7 @@ fn clash(old: &Claim, new: &Claim) -> Option<(String, &'static str)> {
 }
 
 /// `[::]` takes IPv4 connections too.
-fn covers(wide: SocketAddr, narrow: SocketAddr) -> bool {
+pub fn covers(wide: SocketAddr, narrow: SocketAddr) -> bool {
     wide == narrow || wide.ip().is_unspecified() && (wide.is_ipv6() || narrow.is_ipv4())
 }
 

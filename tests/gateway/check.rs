@@ -1,5 +1,7 @@
 //! `check`, and `run` on a bad file.
 
+use std::os::unix::fs::PermissionsExt;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -76,4 +78,47 @@ async fn an_expired_certificate_is_a_warning() {
     folder.edit(|config| config["controllers"]["prod"]["ca_cert"] = expired.into());
     let report: Value = serde_json::from_str(&folder.succeed(&["check", "--json"]).await).unwrap();
     assert_eq!(report["warnings"], json!(["controllers.prod.ca_cert has expired; replace it"]));
+}
+
+async fn warnings(folder: &Folder) -> Vec<String> {
+    let report: Value = serde_json::from_str(&folder.succeed(&["check", "--json"]).await).unwrap();
+    serde_json::from_value(report["warnings"].clone()).unwrap()
+}
+
+#[tokio::test]
+async fn what_loads_but_is_not_meant_is_a_warning_with_its_line() {
+    let folder = Folder::new("[hub]\nlisten = '127.0.0.1:0'\nadvertise = 'localhost'").await;
+    let found = warnings(&folder).await;
+    assert!(
+        found[0].starts_with("cmr-gateway.toml:3: hub.advertise: localhost:443 is loopback"),
+        "{found:?}"
+    );
+    for empty in ["", "\u{feff}\r\n# nothing\r\n"] {
+        folder.write("cmr-gateway.toml", empty);
+        let found = warnings(&folder).await;
+        assert!(matches!(&found[..], [only] if only.contains("the file is empty")), "{found:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_every_user_can_read_is_a_warning() {
+    let (identity, folder) = (Identity::generate().unwrap(), Folder::new("").await);
+    folder.configure(&controller("prod", &offerer(1), r#"tls = { cert = "cert", key = "key", ca = "ca" }"#));
+    folder.write("cert", &identity.leaf_pem);
+    folder.write("key", &identity.leaf_key_pem);
+    folder.write("ca", &identity.ca_pem);
+    // As Kubernetes mounts a Secret: behind a link, and readable by the pod's group.
+    std::fs::rename(folder.path("keys/ca.key"), folder.path("mounted")).unwrap();
+    std::os::unix::fs::symlink("../mounted", folder.path("keys/ca.key")).unwrap();
+    let keys = ["key", "keys/ca.key", "keys/signing-1.key"];
+    let chmod =
+        |name, mode| std::fs::set_permissions(folder.path(name), PermissionsExt::from_mode(mode)).unwrap();
+    keys.into_iter().for_each(|name| chmod(name, 0o440));
+    assert_eq!(warnings(&folder).await, [""; 0]);
+    for name in keys {
+        chmod(name, 0o644);
+        let found = warnings(&folder).await;
+        assert!(matches!(&found[..], [only] if only.ends_with(&format!("`chmod o-r {name}`"))), "{found:?}");
+        chmod(name, 0o600);
+    }
 }

@@ -38,6 +38,10 @@ pub fn example(advertise: &[HostPort]) -> String {
     )
 }
 
+pub fn link(name: &str, invitation: &str) -> String {
+    format!("\n[links.{}]\ninvitation = {}\n", Key::new(name), toml_edit::Value::from(invitation))
+}
+
 /// A controller's table, and those of its spaces.
 pub struct Table<'a> {
     pub name: &'a str,
@@ -45,14 +49,17 @@ pub struct Table<'a> {
     pub addresses: &'a [HostPort],
     pub ca_cert: &'a CaCert,
     pub advertise: &'a [HostPort],
-    pub listen: SocketAddr,
+    pub listen: Option<SocketAddr>,
+    pub link: Option<&'a str>,
     pub spaces: &'a [ReservedSpace],
 }
 
 impl Table<'_> {
     /// The CA is inline, so that the file is all that a replica or a ConfigMap needs.
     pub fn render(&self) -> String {
-        let Self { uuid, listen, .. } = self;
+        let uuid = self.uuid;
+        let listen = self.listen.map(|listen| format!("listen = \"{listen}\"\n")).unwrap_or_default();
+        let links = self.link.map(|link| format!("links = {}\n", list([link]))).unwrap_or_default();
         let (name, addresses, advertise) = (
             Key::new(self.name),
             list(self.addresses.iter().map(HostPort::text_for_lookup)),
@@ -68,8 +75,7 @@ impl Table<'_> {
 uuid = "{uuid}"
 addresses = {addresses}  # where the gateway dials the controller
 advertise = {advertise}  # where consumers dial the gateway; they store this
-listen = "{listen}"
-# user_logins = true  # lets `juju consume` and Terraform work through the gateway
+{listen}{links}# user_logins = true  # lets `juju consume` and Terraform work through the gateway
 ca_cert = {ca_cert}
 "#
         );

@@ -141,3 +141,45 @@ async fn a_port_forward_needs_an_address() {
     succeed(&folder, &format!("{INIT_PROD} --address {address}")).await;
     assert_eq!(strings(&folder.config()["controllers"]["prod"]["addresses"]), [address]);
 }
+
+#[tokio::test]
+async fn one_command_sets_up_a_site_and_is_safe_to_repeat() {
+    let reserve = || Port::reserve(Port::ANY_ON_LOOPBACK).unwrap();
+    let (link_port, prod_port) = (reserve(), reserve());
+    let (listen, public) = (link_port.address(), prod_port.address());
+    let hub =
+        format!("[hub]\nlisten = '{listen}'\nadvertise = '{listen}'\nsites.dc1.ports.prod = '{public}'");
+    let hub = Gateway::start(&hub).await;
+    let (prod, staging, site) = (offerer(1), offerer(1), Folder::empty());
+    write_store(&site, &[("prod", &prod), ("staging", &staging)]);
+    for name in ["a.invite", "b.invite"] {
+        hub.folder.succeed(&["invite", "dc1", "--output", site.path(name).to_str().unwrap()]).await;
+    }
+    let line =
+        |controller, link, file| format!("init --from-juju {controller} --link {link} --invitation {file}");
+    fail(&site, &line("prod", "public", "absent"), 2, "check the path").await;
+    fail(&site, &line("prod", "public", "juju/accounts.yaml"), 2, "the invitation has no valid").await;
+    fail(&site, &line("staging", "public", "a.invite"), 2, "no port for staging").await;
+    assert!(!site.path(CONFIG).exists());
+
+    succeed(&site, &line("prod", "public", "./a.invite")).await;
+    let (written, config) = (site.read(CONFIG), site.config());
+    assert_eq!(config["links"]["public"]["invitation"].as_str(), Some("a.invite"));
+    assert_eq!(strings(&config["controllers"]["prod"]["advertise"]), [public.to_string()]);
+    assert!(config["controllers"]["prod"].get("listen").is_none());
+    succeed(&site, &line("prod", "public", "a.invite")).await;
+    fail(&site, &line("prod", "public", "b.invite"), 2, "has another invitation").await;
+    fail(&site, &line("prod", "other", "b.invite"), 2, "exists without that link").await;
+    assert_eq!(site.read(CONFIG), written);
+
+    succeed(&site, &(line("staging", "public", "a.invite") + " --advertise hub.test:17071")).await;
+    assert_eq!(strings(&site.config()["controllers"]["staging"]["links"]), ["public"]);
+
+    site.edit(|config| drop(config.remove("admin")));
+    site.configure(&site.read(CONFIG));
+    let _running = Gateway::start_in(site.clone(), "info").await;
+    hub.await_status("the link", |status| status["hub"]["sites"][0]["links"][0].is_object()).await;
+    let routes = Routes::default();
+    routes.add(&public.to_string(), public);
+    relate(&prod, &consumer(&routes), &site.grant("prod", OFFER_URL, &[]).await).await;
+}
