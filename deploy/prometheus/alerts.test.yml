@@ -133,3 +133,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, at: prod, reason: max_connections}
             exp_annotations: {summary: "prod keeps refusing callers over limits.max_connections."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_consumers_locked_out{controller="prod"}'
+        values: 0 0 1 1 0
+      - series: 'cmr_gateway_refusals_total{at="prod", reason="tls"}'
+        values: 0+50x4
+    alert_rule_test:
+      - {alertname: CmrGatewayConsumersLockedOut, eval_time: 1m}
+      - alertname: CmrGatewayConsumersLockedOut
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, controller: prod}
+            exp_annotations: {summary: "Consumers of prod keep failing, and none gets in. Run cmr-gateway status."}
+      - {alertname: CmrGatewayConsumersLockedOut, eval_time: 4m}

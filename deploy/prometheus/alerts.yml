@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: "{{ $labels.controller }} has no healthy address. Run cmr-gateway doctor."
 
+      - alert: CmrGatewayConsumersLockedOut
+        expr: cmr_gateway_consumers_locked_out == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Consumers of {{ $labels.controller }} keep failing, and none gets in. Run cmr-gateway status."
+
       - alert: CmrGatewayDischargesFailing
         expr: increase(cmr_gateway_discharge_failures_total[10m]) > 0
         labels: {severity: critical}

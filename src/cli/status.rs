@@ -14,7 +14,7 @@ use crate::clock::unix_seconds;
 use crate::keys::{self, AdminToken, Keys};
 use crate::secret::Secret;
 use crate::status::table::write_messages;
-use crate::status::{Assessment, Endpoint, FetchError, Status, sections};
+use crate::status::{Assessment, Endpoint, FetchError, Status, replicas, sections};
 use crate::text::printable;
 use crate::{config, files};
 
@@ -74,7 +74,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let answers = args.gateways.ask(&args.config).await?;
+    let mut answers = args.gateways.ask(&args.config).await?;
+    replicas::compare(answers.iter_mut().filter_map(|Answer { endpoint, result }| {
+        Some((endpoint.to_string(), &mut result.as_mut().ok()?.0))
+    }));
     let is_healthy = answers.iter().all(|answer| answer.problems().is_empty());
     let written =
         if args.json { write_json(&answers, is_healthy) } else { write_tables(&answers, args.snippets) };

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::lockout::Lockouts;
 use super::shared::{ProxyShared, Rate};
 use super::traffic::{self, TrafficStatus};
 use super::upstream::Upstream;
@@ -68,11 +69,17 @@ impl Backend {
     }
 
     pub fn traffic(&self) -> TrafficStatus {
-        self.traffic.status(&self.rules(), unix_seconds(SystemTime::now()))
+        let now = unix_seconds(SystemTime::now());
+        let locked_out = self.proxy.lockouts.lock().of(&self.name, now);
+        TrafficStatus { locked_out, ..self.traffic.status(&self.rules(), now) }
     }
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {
         self.proxy.refusals.record(&self.name, refusal.reason, Some(source), &refusal.detail);
+        if Lockouts::counts(refusal.reason) {
+            let now = unix_seconds(SystemTime::now());
+            self.proxy.lockouts.lock().fail(vec![self.name.clone()], source, refusal.reason, now);
+        }
     }
 
     /// The controller would not discharge a challenge that was made to the holder of `credential`.

@@ -53,7 +53,12 @@ impl ControllerPort {
         let (source, deadline) = (caller.peer.ip(), caller.trace.accepted + self.limits.handshake_timeout);
         let tls = match timeout_at(deadline, Tls::accept(self.tls.clone(), stream)).await {
             Ok(Ok(tls)) => tls,
-            Ok(Err(error)) => return explain_failed_handshake(&error).map_or(Ok(None), Err),
+            Ok(Err(error)) => {
+                if Cause::of(&error) == Cause::RejectedByPeer {
+                    self.note_rejected_certificate(source);
+                }
+                return explain_failed_handshake(&error).map_or(Ok(None), Err);
+            }
             Err(_) => return Err(Refusal::limit(Reason::HandshakeTimeout)),
         };
 

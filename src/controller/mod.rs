@@ -9,6 +9,7 @@ mod exchange;
 pub mod findings;
 mod forwarder;
 mod large;
+mod lockout;
 mod migration;
 mod port;
 mod recorder;

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustls::ServerConfig;
 
 use super::{Backend, ProxyShared};
+use crate::clock::unix_seconds;
 use crate::config::{Limits, Name};
 use crate::net::HostPort;
-use crate::telemetry::Refusal;
+use crate::telemetry::{Reason, Refusal};
 
 pub struct ControllerPort {
     /// For refusals that come before the controller is known.
@@ -36,9 +38,13 @@ impl ControllerPort {
         Arc::new(Self { label, tls, backends, by_host, limits, proxy })
     }
 
+    pub fn allows(&self, source: IpAddr) -> bool {
+        self.backends.iter().any(|backend| backend.rules().controller.allows_source(source))
+    }
+
     /// What can be refused before spending a handshake, or a slot, on the caller.
     pub fn screen(&self, source: IpAddr) -> Result<(), Refusal> {
-        if !self.backends.iter().any(|backend| backend.rules().controller.allows_source(source)) {
+        if !self.allows(source) {
             return Err(Refusal::source_not_allowed());
         }
         self.proxy.count_handshake(source, &self.limits)
@@ -50,6 +56,12 @@ impl ControllerPort {
             [only] => Some(only),
             _ => self.by_host.get(&HostPort::parse(host, Some(443)).ok()?),
         }
+    }
+
+    /// Of all that can fail in TLS, only this is what a consumer does.
+    pub(super) fn note_rejected_certificate(&self, source: IpAddr) {
+        let controllers = self.backends.iter().map(|backend| backend.name.clone()).collect();
+        self.proxy.lockouts.lock().fail(controllers, source, Reason::Tls, unix_seconds(SystemTime::now()));
     }
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {

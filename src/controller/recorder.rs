@@ -61,6 +61,9 @@ impl ConnectionRecorder {
     }
 
     fn first_use(&mut self, credential: &Credential) {
+        if self.activities.is_empty() {
+            self.backend.proxy.lockouts.lock().enter(&self.backend.name);
+        }
         let activity = self.backend.traffic.join(credential, self.source, self.last_activity);
         // Macaroons with no grant are told apart, yet several of them are one consumer.
         if self.activities.iter().any(|known| Arc::ptr_eq(known, &activity)) {
@@ -124,6 +127,9 @@ impl Observer for ConnectionRecorder {
 impl Drop for ConnectionRecorder {
     fn drop(&mut self) {
         self.backend.traffic.connections_ended.fetch_add(1, Relaxed);
+        if !self.activities.is_empty() {
+            self.backend.proxy.lockouts.lock().leave(&self.backend.name);
+        }
         self.activities.iter().for_each(|activity| self.backend.traffic.leave(activity));
     }
 }

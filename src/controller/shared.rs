@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+use super::lockout::Lockouts;
 use super::{budget, findings, large};
 use crate::config::Limits;
 use crate::net::RateLimiter;
@@ -23,6 +24,7 @@ pub struct ProxyShared {
     pub(super) rate_limiters: [Mutex<RateLimiter>; 3],
     pub(super) strangers_time: Mutex<RateLimiter>,
     pub(super) large: large::Queue,
+    pub(super) lockouts: Mutex<Lockouts>,
 }
 
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::lockout::LockoutStatus;
 use super::migration::{self, MigrationStatus};
 use crate::inspect::{Credential, Rules, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
@@ -38,6 +39,8 @@ pub struct TrafficStatus {
     pub renewals_failed_total: u64,
     pub lost_access: Vec<LostAccessStatus>,
     pub migrations: Vec<MigrationStatus>,
+    /// Present while a caller keeps failing and no consumer gets in.
+    pub locked_out: Option<LockoutStatus>,
 }
 
 /// A user for whom the controller has refused a discharge, and has given none since.
@@ -214,6 +217,7 @@ impl Traffic {
             renewals_failed_total,
             lost_access,
             migrations: migrations.collect(),
+            locked_out: None,
         }
     }
 }

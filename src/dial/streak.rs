@@ -60,6 +60,11 @@ impl Streak {
         })
     }
 
+    /// Whether it works now. Unlike the state, which ranks it among others, this holds no past against it.
+    pub fn is_working(&self) -> bool {
+        self.passes.trailing_zeros() < FALL
+    }
+
     pub fn failures_in_a_row(&self) -> u32 {
         self.failures.trailing_ones()
     }

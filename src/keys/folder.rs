@@ -41,7 +41,8 @@ impl KeysError {
         match self {
             Self::Missing(path) => ValueError::new(
                 format!("{} is missing", path.display()),
-                "run `cmr-gateway init` to create the keys, or copy them from another replica",
+                "restore the keys from a backup or another replica, because consumers trust no others; \
+                 only for a new gateway, run `cmr-gateway init`",
             ),
             Self::Lost(path) => ValueError::new(
                 format!("{} is missing, and a new key would not be trusted by consumers", path.display()),

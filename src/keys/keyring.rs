@@ -37,6 +37,11 @@ impl Keys {
         &self.caveat_key
     }
 
+    /// Of every key that verifies tokens.
+    pub fn key_ids(&self) -> impl Iterator<Item = &str> {
+        self.public.iter().map(tokens::PublicKey::kid)
+    }
+
     /// The certificate that consumers pin.
     pub fn ca_pem(&self) -> &str {
         self.authority.pem()

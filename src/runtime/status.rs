@@ -9,7 +9,7 @@ use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::keys::Keys;
 use crate::status::{ControllerStatus, ListenerStatus, Status, StatusProvider};
-use crate::telemetry::dropped_log_lines;
+use crate::telemetry::{Refusals, dropped_log_lines};
 
 impl Running {
     pub(super) fn record_reload(&self, outcome: &Result<(), ApplyError>) {
@@ -67,6 +67,10 @@ impl StatusProvider for Running {
 
     fn config(&self) -> Arc<Config> {
         self.current().config.clone()
+    }
+
+    fn refusals(&self) -> &Refusals {
+        &self.process.proxy.refusals
     }
 
     fn keys(&self) -> Arc<Keys> {

@@ -135,7 +135,7 @@ impl Service {
         ServiceStatus {
             name: config.name.to_string(),
             advertise: config.advertise.clone(),
-            healthy: targets.iter().any(|target| target.state == TargetState::Healthy),
+            healthy: pool.has_working_target(),
             connections: pool.connections(),
             connections_total: self.joined.load(Relaxed),
             failures_total: self.failed.load(Relaxed),

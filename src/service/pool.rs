@@ -113,6 +113,10 @@ impl Pool {
         self.targets.values().map(|target| target.connections).sum()
     }
 
+    pub fn has_working_target(&self) -> bool {
+        self.targets.values().any(|target| target.is_listed && target.streak.is_working())
+    }
+
     pub fn status(&self) -> Vec<TargetStatus> {
         let mut rows = Vec::new();
         for (configured, resolution) in &self.configured {

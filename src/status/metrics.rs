@@ -77,6 +77,8 @@ fn traffic(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     })
     .counter("renewals", "Macaroons that the gateway tried to renew", |count| count)?;
     all.counter("grants_issued", "Grants issued to logged-in users", |c| c.traffic.grants_issued_total)?;
+    let help = "Whether a caller keeps failing and no consumer gets in";
+    all.flag("consumers_locked_out", help, |c| c.traffic.locked_out.is_some())?;
     all.gauge("unadmitted_macaroons", "Seen with no grant", |c| c.traffic.unadmitted.len())
 }
 

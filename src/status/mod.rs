@@ -10,9 +10,11 @@ mod metrics;
 mod model;
 mod page;
 mod problems;
+pub mod replicas;
 mod routes;
 pub mod sections;
 pub mod table;
+mod trust;
 
 pub use certificates::certificates;
 pub use client::{Endpoint, FetchError};

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::certificates::{CertificateStatus, certificates};
+use super::trust::Trust;
 use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
 use crate::controller::TrafficStatus;
@@ -30,6 +31,8 @@ pub struct Status {
     /// The release of cmr-gateway.
     pub version: String,
     pub gateway_id: String,
+    /// Absent from older releases.
+    pub trust: Option<Trust>,
     /// When this was taken, by the clock that the other times are from.
     pub time: u64,
     pub started: u64,
@@ -52,6 +55,9 @@ pub struct Status {
     /// Made by `doctor` from one check of each address, so it has no traffic and no history.
     #[serde(skip)]
     pub is_from_doctor: bool,
+    /// How it differs from a replica that `status` asked too.
+    #[serde(skip)]
+    pub differences: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,6 +110,7 @@ impl Status {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             gateway_id: keys.map(Keys::gateway_id).unwrap_or_default().to_owned(),
+            trust: keys.map(|keys| Trust::new(config, keys)),
             time: unix_seconds(SystemTime::now()),
             warnings: config.warnings.clone(),
             certificates: certificates(config, keys),

@@ -34,6 +34,11 @@ fn problems(status: &Status) -> Vec<String> {
     for controller in status.controllers.iter().filter(|controller| !controller.upstream.healthy) {
         all.push(format!("controller {} has no {no_address}", controller.name));
     }
+    for ControllerStatus { name, traffic, .. } in &status.controllers {
+        let cause = traffic.locked_out.as_ref().map(|lockout| lockout.explain());
+        all.extend(cause.map(|cause| format!("no consumer gets in to controller {name}: {cause}")));
+    }
+    all.extend(status.differences.iter().cloned());
     for moved in status.controllers.iter().flat_map(|controller| &controller.traffic.migrations) {
         let (model, to, lacks) = (moved.model, &moved.to, moved.lacks.join(", "));
         all.push(format!("model {model} has moved to controller {to}, which lacks its {lacks}"));

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{
-    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -20,6 +21,7 @@ use super::{access, metrics, page};
 use crate::config::Config;
 use crate::keys::Keys;
 use crate::net::Stream;
+use crate::telemetry::{Reason, Refusals};
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,11 +32,12 @@ pub trait StatusProvider: Send + Sync {
     fn status(&self) -> Status;
     /// Listening and not draining, whatever the controllers' health.
     fn is_ready(&self) -> bool;
-    /// Whether the controller has a healthy address, or `None` if there is no such controller.
+    /// Whether the controller has an address that works, or `None` if there is no such controller.
     fn is_controller_healthy(&self, name: &str) -> Option<bool>;
     /// The configuration in force.
     fn config(&self) -> Arc<Config>;
     fn keys(&self) -> Arc<Keys>;
+    fn refusals(&self) -> &Refusals;
 }
 
 /// Answers one request and closes, so that no caller can hold a connection for long.
@@ -42,7 +45,7 @@ pub async fn serve(stream: Stream, peer: SocketAddr, gateway: Arc<dyn StatusProv
     // The peer counts too: it may have connected just before a reload moved the listener to loopback.
     let on_loopback = [gateway.config().admin_listen.ip(), peer.ip()].into_iter().all(access::is_loopback);
     let service = service_fn(|request| {
-        let response = answer(&request, &*gateway, on_loopback);
+        let response = answer(&request, &*gateway, peer, on_loopback);
         let headers = [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
         std::future::ready(Ok::<_, Infallible>(headers.into_iter().fold(response, with_header)))
     });
@@ -59,7 +62,12 @@ pub async fn serve(stream: Stream, peer: SocketAddr, gateway: Arc<dyn StatusProv
 }
 
 /// hyper leaves the body out of the answer to HEAD.
-fn answer(request: &Request<Incoming>, gateway: &dyn StatusProvider, on_loopback: bool) -> Response<String> {
+fn answer(
+    request: &Request<Incoming>,
+    gateway: &dyn StatusProvider,
+    peer: SocketAddr,
+    on_loopback: bool,
+) -> Response<String> {
     let (path, headers) = (request.uri().path(), request.headers());
     if on_loopback && !access::names_this_machine(headers) {
         let why = "this listener is on loopback: call it localhost or by a loopback address";
@@ -69,6 +77,10 @@ fn answer(request: &Request<Incoming>, gateway: &dyn StatusProvider, on_loopback
         && matches!(path, "/" | "/v1/status")
         && let Err(reason) = access::check_token(headers, &gateway.keys(), &gateway.config().revoked_ids)
     {
+        // A browser, and `status`, first ask with no token.
+        if headers.contains_key(AUTHORIZATION) {
+            gateway.refusals().record("admin", Reason::AdminToken, Some(peer.ip()), &reason);
+        }
         let scheme = if path == "/" { r#"Basic realm="cmr-gateway""# } else { "Bearer" };
         let why =
             format!("{reason}; make one with `cmr-gateway token`, and send it as a bearer token or password");

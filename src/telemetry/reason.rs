@@ -75,6 +75,7 @@ reasons! {
     /// Juju tolerates the absence of `WatchConsumedSecretsChanges`, but any other code restarts the relation.
     ForbiddenSecretsWatch: "forbidden_method", NOT_IMPLEMENTED, FORBIDDEN;
     UnknownHost: "unknown_host", UNAUTHORIZED, MISDIRECTED_REQUEST;
+    AdminToken: "admin_token", UNAUTHORIZED, UNAUTHORIZED;
     Tls: "tls", UNAUTHORIZED, BAD_REQUEST;
     ProxyHeader: "proxy_header", UNAUTHORIZED, BAD_REQUEST;
     Malformed: "malformed", UNAUTHORIZED, BAD_REQUEST;

@@ -11,6 +11,7 @@ mod commands;
 mod demo;
 mod doctor;
 mod edits;
+mod health;
 mod limits;
 mod links;
 mod migration;

@@ -73,8 +73,11 @@ impl AddressSet {
         health::order(&summaries).into_iter().map(|index| self.eligible[index].0.clone()).collect()
     }
 
+    /// With no healthy address, one that works but has yet to earn back its place.
     pub fn best(&self) -> Option<Arc<Endpoint>> {
-        self.plan().into_iter().find(|endpoint| endpoint.health.lock().state() == HealthState::Healthy)
+        let plan = self.plan();
+        let healthy = plan.iter().find(|endpoint| endpoint.health.lock().state() == HealthState::Healthy);
+        healthy.or_else(|| plan.iter().find(|endpoint| endpoint.health.lock().is_working())).cloned()
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {

@@ -95,6 +95,10 @@ impl AddressHealth {
         if self.is_other_controller { HealthState::Unhealthy } else { self.streak.state() }
     }
 
+    pub fn is_working(&self) -> bool {
+        !self.is_other_controller && self.streak.is_working()
+    }
+
     pub fn summary(&self, rank: u8) -> HealthSummary {
         HealthSummary {
             state: self.state(),

@@ -15,8 +15,9 @@ use crate::net::Host;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct UpstreamStatus {
+    /// An address works, even if it has not stayed up for long enough to be called healthy.
     pub healthy: bool,
-    /// The healthy address that new connections try first.
+    /// The working address that new connections try first.
     pub best: Option<String>,
     /// The eligible ones first, by rank.
     pub candidates: Vec<CandidateStatus>,
@@ -77,7 +78,9 @@ impl CandidateStatus {
         let state = health.map(AddressHealth::state);
         let is_on_probation = state == Some(HealthState::Unhealthy) && failure.is_none();
         let remedy = failure.map(remedy).or(match candidate.rule {
-            _ if is_on_probation => Some("It works again, and is used once it has stayed up for a while."),
+            _ if is_on_probation => {
+                Some("It works again. Until it has stayed up for a while, healthy addresses go first.")
+            }
             _ if health.is_some_and(|health| health.is_unsteady) => Some(
                 "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
             ),

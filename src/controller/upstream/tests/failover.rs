@@ -246,3 +246,20 @@ async fn a_reload_closes_only_what_it_forbids() {
         assert!(closes || upstream.is_healthy(), "{what}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_controller_is_up_as_soon_as_it_works_however_often_it_has_restarted() {
+    let world = World::new();
+    let upstream = world.start(&[BEST]);
+    pass(5.0).await;
+    for _ in 0..5 {
+        world.edit(BEST, |node| (node.link, node.closed) = (Link::Refusing, node.dials));
+        pass(6.0).await;
+        assert!(!upstream.is_healthy());
+        world.set_link(BEST, Link::Up);
+        let _lease = log_in(&upstream).await.unwrap();
+        pass(3.0).await;
+        assert!(upstream.is_healthy() && upstream.status().healthy);
+    }
+    assert_eq!(candidate(&upstream, BEST).unwrap().health, Some(HealthState::Unhealthy));
+}

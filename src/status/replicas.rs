@@ -1,0 +1,62 @@
+//! How gateways that should be replicas differ.
+
+use std::collections::BTreeSet;
+
+use super::model::Status;
+
+/// Sets each one's `differences`. Each comes with the address of its admin listener.
+pub fn compare<'a>(gateways: impl IntoIterator<Item = (String, &'a mut Status)>) {
+    let mut earlier = Vec::new();
+    for (admin, status) in gateways {
+        status.differences = differences(&earlier, &admin, status);
+        earlier.push((admin, &*status));
+    }
+}
+
+/// From the first that it is a replica of. A release that reports no `trust` is not compared.
+fn differences(earlier: &[(String, &Status)], admin: &str, status: &Status) -> Vec<String> {
+    let mut replicas = earlier.iter().filter(|(_, other)| are_replicas(status, other));
+    let first = replicas.find_map(|(admin, other)| Some((admin, other, other.trust.as_ref()?)));
+    let (Some(ours), Some((other_admin, other, theirs))) = (&status.trust, first) else { return Vec::new() };
+    let keys = [
+        ("gateway ids", status.gateway_id != other.gateway_id),
+        ("signing keys", ours.key_ids != theirs.key_ids),
+        ("CAs", ours.ca_fingerprint != theirs.ca_fingerprint),
+    ];
+    let access = [("revocations or admissions", ours.revocations_digest != theirs.revocations_digest)];
+    let describe = |(aspects, files): (&[(&str, bool)], &str)| {
+        let what: Vec<_> = aspects.iter().filter(|(_, differs)| *differs).map(|(what, _)| *what).collect();
+        let what = Some(what.join(", ")).filter(|what| !what.is_empty())?;
+        Some(format!("replicas {other_admin} and {admin} have different {what}; give both the same {files}"))
+    };
+    [(&keys[..], "keys_dir"), (&access[..], "configuration files")].into_iter().filter_map(describe).collect()
+}
+
+/// A hub and its site, say, can be asked together and are meant to differ.
+fn are_replicas(one: &Status, other: &Status) -> bool {
+    let (ours, theirs) = (served(one), served(other));
+    one.gateway_id == other.gateway_id || ours == theirs || !ours.is_disjoint(&theirs)
+}
+
+fn served(status: &Status) -> BTreeSet<(&str, String)> {
+    let controllers = status.controllers.iter().map(|controller| ("controller", controller.uuid.to_string()));
+    let services = status.services.iter().map(|service| ("service", service.advertise.to_string()));
+    controllers.chain(services).chain(status.sites().map(|site| ("site", site.name.clone()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_release_is_no_alarm_and_hides_no_difference() {
+        let status = |json: &str| serde_json::from_str::<Status>(json).unwrap();
+        let old = status(r#"{"gateway_id": "a"}"#);
+        let one = status(r#"{"gateway_id": "a", "trust": {"key_ids": ["1"]}}"#);
+        let two = status(r#"{"gateway_id": "a", "trust": {"key_ids": ["1", "2"]}}"#);
+        let mut all = [("A", old.clone()), ("B", one), ("C", old), ("D", two)];
+        compare(all.iter_mut().map(|(admin, status)| (admin.to_string(), status)));
+        let found: Vec<_> = all.into_iter().flat_map(|(_, status)| status.differences).collect();
+        assert_eq!(found, ["replicas B and D have different signing keys; give both the same keys_dir"]);
+    }
+}
