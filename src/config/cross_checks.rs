@@ -37,7 +37,7 @@ fn own_targets(config: &Config) -> Vec<Doubt<'_>> {
             let is_listened_on = |ip: IpAddr| {
                 // Of the IPs that a wildcard covers, only loopback is known to be this machine's.
                 (service.entrances.listen)
-                    .filter(|listen| listen.ip() == ip || ip.is_loopback())
+                    .filter(|listen| listen.port() == target.port && (listen.ip() == ip || ip.is_loopback()))
                     .is_some_and(|listen| covers(listen, (ip, target.port).into()))
             };
             **target == service.advertise || known_ips(&target.host).into_iter().any(is_listened_on)
