@@ -42,6 +42,8 @@ pub fn read(
     let (auth, allow_from) = read_auth(table);
     let user_logins = table.flag("user_logins");
     let renew = table.get("renew").and_then(|field| field.boolean()).unwrap_or(true);
+    let secret_backends =
+        table.get("secret_backends").and_then(|field| read_secret_backends(&field, &spaces));
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let revoked_users = table.get("revoked_users").and_then(|field| field.set(values::user));
@@ -57,6 +59,7 @@ pub fn read(
         auth,
         user_logins,
         renew,
+        secret_backends: secret_backends.unwrap_or_default(),
         allow_offers,
         allow_from,
         proxy,
@@ -93,6 +96,21 @@ fn read_addresses(table: &Table, spaces: &[Space]) -> Option<Vec<HostPort>> {
             );
         } else if let Some(flaw) = values::unusable(&address.host) {
             item.warn(format!("{address} is never dialled, because it is {flaw}"), "remove it");
+        }
+        Some(address)
+    })
+}
+
+fn read_secret_backends(field: &Field, spaces: &[Space]) -> Option<Vec<HostPort>> {
+    field.each(|item| {
+        let address = item.parse(|text| values::dialled(text, None))?;
+        if let Some(space) = never_space_of(&address, spaces) {
+            item.error(
+                format!(r#"{address} is in space {space}, which has use = "never""#),
+                "remove it, or change the space",
+            );
+        } else if let Some(flaw) = values::unusable(&address.host) {
+            item.error(format!("{address} cannot be dialled, because it is {flaw}"), "remove it");
         }
         Some(address)
     })

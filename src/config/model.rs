@@ -118,6 +118,8 @@ pub struct Controller {
     pub user_logins: bool,
     /// Whether the gateway renews macaroons, rather than pass every challenge on.
     pub renew: bool,
+    /// The Kubernetes and Vault servers from which the gateway fetches secrets' values itself.
+    pub secret_backends: Vec<HostPort>,
     /// `None` allows all.
     pub allow_offers: Option<BTreeSet<OfferUuid>>,
     /// `None` allows all.
@@ -138,6 +140,12 @@ impl Controller {
 
     pub fn allows_offer(&self, offer: OfferUuid) -> bool {
         self.allow_offers.as_ref().is_none_or(|offers| offers.contains(&offer))
+    }
+
+    /// The entry of `secret_backends` for `address`. It may differ by a name's final dot.
+    pub fn secret_backend(&self, address: &HostPort) -> Option<&HostPort> {
+        let address = address.to_string();
+        self.secret_backends.iter().find(|listed| listed.to_string() == address)
     }
 
     /// Every address that consumers may have stored for this controller.

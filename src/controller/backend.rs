@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::lockout::Lockouts;
+use super::secrets::SecretFetcher;
 use super::shared::{ProxyShared, Rate};
 use super::traffic::{self, TrafficStatus};
 use super::upstream::Upstream;
@@ -25,6 +26,7 @@ pub struct Backend {
     pub(super) state: watch::Sender<BackendState>,
     pub(super) traffic: traffic::Traffic,
     pub(super) renewals: Mutex<RenewalCache>,
+    pub(super) secrets: SecretFetcher,
 }
 
 #[derive(Clone)]
@@ -52,6 +54,7 @@ impl Backend {
             state,
             traffic: traffic::Traffic::default(),
             renewals: Mutex::default(),
+            secrets: SecretFetcher::default(),
         })
     }
 

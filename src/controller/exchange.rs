@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use super::recorder::ConnectionRecorder;
-use crate::inspect::{Discharge, Session, Verdict};
+use crate::inspect::{Session, SideRequest, SideResponse, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 use crate::telemetry::{Reason, Refusal};
 
@@ -25,7 +25,7 @@ pub enum CloseCause {
 enum Input {
     Request(Vec<u8>),
     Reply(Vec<u8>),
-    Discharge(u64, Discharge),
+    Side(u64, SideResponse),
 }
 
 /// An input that is too large to inspect on a runtime thread.
@@ -45,8 +45,8 @@ pub struct Exchange {
     pub to_controller: Outbox,
     /// The gateway's own replies since `to_consumer` was last empty. The controller puts no back-pressure on these.
     pub own_answers: usize,
-    /// The discharge requests to make: each call's id, and where to post.
-    pub to_discharger: Vec<(u64, String)>,
+    /// The requests to make beside the relay, each with its call's id.
+    pub side_requests: Vec<(u64, SideRequest)>,
     deferred: Option<Box<Deferred>>,
 }
 
@@ -60,7 +60,7 @@ impl Exchange {
             to_consumer: Outbox::new(Role::Server),
             to_controller: Outbox::new(Role::Client),
             own_answers: 0,
-            to_discharger: Vec::new(),
+            side_requests: Vec::new(),
             deferred: None,
         }
     }
@@ -69,7 +69,7 @@ impl Exchange {
     pub fn held(&self) -> usize {
         let deferred = self.deferred.as_deref().map_or(0, |deferred| match &deferred.input {
             Input::Request(message) | Input::Reply(message) => message.len() + deferred.rest.len(),
-            Input::Discharge(..) => 0,
+            Input::Side(_, response) => response.size(),
         });
         self.from_consumer.held() + self.from_controller.held() + deferred
     }
@@ -137,9 +137,9 @@ impl Exchange {
         Ok(())
     }
 
-    pub fn discharged(&mut self, id: u64, discharge: Discharge, now: SystemTime) -> Result<(), CloseCause> {
-        // The call is written again, with its new macaroons.
-        self.take(self.session.held(), Input::Discharge(id, discharge), now)
+    pub fn resume(&mut self, id: u64, response: SideResponse, now: SystemTime) -> Result<(), CloseCause> {
+        // What was held is written again, with the new macaroons or the secret's value.
+        self.take(self.session.held() + response.size(), Input::Side(id, response), now)
     }
 
     /// Keeps `bytes` for later if they must wait behind a deferred message.
@@ -165,8 +165,8 @@ impl Exchange {
                 let verdict = self.session.reply(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
             }
-            Input::Discharge(id, discharge) => {
-                let verdict = self.session.discharged(id, discharge, now, &mut self.recorder);
+            Input::Side(id, response) => {
+                let verdict = self.session.resume(id, response, now, &mut self.recorder);
                 self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
             }
         }
@@ -185,7 +185,9 @@ impl Exchange {
                 self.own_answers += 1;
                 self.to_consumer.message(text.as_bytes());
             }
-            Verdict::Renew { id, target } => self.to_discharger.push((id, target)),
+            Verdict::Hold { id, requests } => {
+                self.side_requests.extend(requests.into_iter().map(|request| (id, request)))
+            }
             Verdict::Discard => {}
             Verdict::Close(refusal) => return Err(CloseCause::Refused(refusal)),
         }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::budget::{Held, MemoryShare};
 use super::exchange::{CloseCause, Exchange};
-use super::renewals::Renewals;
+use super::side::SideRequests;
 use super::throttle::Throttle;
 use super::{BackendState, Caller, Phase, ProxyShared};
 use crate::inspect::Path;
@@ -30,7 +30,7 @@ pub struct Forwarder {
     consumer: Tls,
     controller: Tls,
     pub exchange: Exchange,
-    renewals: Renewals,
+    side: SideRequests,
     pub caller: Caller,
     share: MemoryShare,
     throttle: Throttle,
@@ -51,7 +51,7 @@ impl Forwarder {
         consumer: Tls,
         controller: Tls,
         exchange: Exchange,
-        renewals: Renewals,
+        side: SideRequests,
         caller: Caller,
     ) -> Self {
         let source = caller.peer.ip().into();
@@ -60,7 +60,7 @@ impl Forwarder {
             consumer,
             controller,
             exchange,
-            renewals,
+            side,
             caller,
             share,
             throttle,
@@ -141,13 +141,13 @@ impl Forwarder {
                     exchange.controller_sent(bytes, now)
                 })?;
             }
-            for (id, target) in std::mem::take(&mut exchange.to_discharger) {
-                self.renewals.start(id, target);
+            for (id, request) in std::mem::take(&mut exchange.side_requests) {
+                self.side.start(id, request);
             }
             if exchange.deferred_size().is_none()
-                && let Some((id, discharge)) = self.renewals.poll_next(cx)
+                && let Some((id, response)) = self.side.poll_next(cx)
             {
-                exchange.discharged(id, discharge, now)?;
+                exchange.resume(id, response, now)?;
                 has_moved = true;
             }
 
@@ -229,10 +229,8 @@ impl Forwarder {
     }
 
     pub async fn close(self, end: CloseCause) {
-        let Self {
-            mut consumer, mut controller, mut exchange, renewals, caller, share, mut throttle, ..
-        } = self;
-        drop(renewals);
+        let Self { mut consumer, mut controller, mut exchange, side, caller, share, mut throttle, .. } = self;
+        drop(side);
         let refusal = match &end {
             CloseCause::Refused(refusal) => Some(refusal.clone()),
             CloseCause::Evicted(reason) => Some(Refusal::limit(*reason)),

@@ -105,6 +105,9 @@ impl Observer for ConnectionRecorder {
                     RenewalOutcome::Failed => {}
                 }
             }
+            Event::Fetch(outcome) => {
+                self.backend.traffic.secret_fetches_total[outcome as usize].fetch_add(1, Relaxed);
+            }
             Event::Redirected(model, target) => {
                 self.backend.traffic.note_redirect(model, target, self.source)
             }

@@ -37,6 +37,9 @@ pub struct TrafficStatus {
     pub renewals_total: u64,
     pub renewals_refused_total: u64,
     pub renewals_failed_total: u64,
+    pub secret_fetches_total: u64,
+    pub secret_fetches_refused_total: u64,
+    pub secret_fetches_failed_total: u64,
     pub lost_access: Vec<LostAccessStatus>,
     pub migrations: Vec<MigrationStatus>,
     /// Present while a caller keeps failing and no consumer gets in.
@@ -93,6 +96,8 @@ pub struct Traffic {
     consumers: Mutex<BTreeMap<Consumer, (Arc<ConsumerActivity>, usize)>>,
     /// By `RenewalOutcome`.
     pub renewals_total: [AtomicU64; 3],
+    /// By `FetchOutcome`.
+    pub secret_fetches_total: [AtomicU64; 3],
     unadmitted: Recent<String, UnadmittedStatus>,
     lost_access: Recent<(Option<OfferUuid>, Option<String>), LostAccessStatus>,
     /// Where models have moved to, and the consumers that were sent there.
@@ -201,6 +206,8 @@ impl Traffic {
         });
         let [renewals_total, renewals_refused_total, renewals_failed_total] =
             self.renewals_total.each_ref().map(|count| count.load(Relaxed));
+        let [secret_fetches_total, secret_fetches_refused_total, secret_fetches_failed_total] =
+            self.secret_fetches_total.each_ref().map(|count| count.load(Relaxed));
         let ended = self.connections_ended.load(Relaxed);
         let connections_total = self.connections_total.load(Relaxed);
         TrafficStatus {
@@ -215,6 +222,9 @@ impl Traffic {
             renewals_total,
             renewals_refused_total,
             renewals_failed_total,
+            secret_fetches_total,
+            secret_fetches_refused_total,
+            secret_fetches_failed_total,
             lost_access,
             migrations: migrations.collect(),
             locked_out: None,

@@ -16,7 +16,9 @@ use super::relation_data::RULES;
 use crate::config;
 use crate::controller::findings;
 use crate::inspect::workload::FindingObserver;
-use crate::inspect::{Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Verdict};
+use crate::inspect::{
+    Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, SideResponse, Verdict,
+};
 use crate::juju::envelope::reply_id;
 use crate::keys::{Grant, Keys};
 
@@ -103,7 +105,7 @@ pub fn envelope(input: &[u8]) {
             let Some(id) = renewing.pop() else { continue };
             let discharge =
                 if answer.is_empty() { Discharge::Refused } else { Discharge::Issued(answer.to_vec()) };
-            match session.discharged(id, discharge, SystemTime::UNIX_EPOCH, &mut log) {
+            match session.resume(id, SideResponse::Discharge(discharge), SystemTime::UNIX_EPOCH, &mut log) {
                 Verdict::Rewrite(repeated) => assert!(repeated.contains(OFFER) || !enforces),
                 _ => drop(in_flight.remove(&id)),
             }
@@ -116,7 +118,7 @@ pub fn envelope(input: &[u8]) {
         let passed = match inspect(&mut session, &message, SystemTime::UNIX_EPOCH, &mut log) {
             Verdict::Close(_) => return,
             Verdict::Discard => continue,
-            Verdict::Renew { id, .. } => {
+            Verdict::Hold { id, .. } => {
                 renewing.push(id);
                 continue;
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Credential;
 use super::methods::Method;
 use super::renewal::Repeatable;
+use super::secrets::Fetching;
 use crate::juju::OfferUuid;
 
 pub(super) struct Call {
@@ -17,6 +18,7 @@ pub(super) struct Call {
     /// The relation watcher that it stops.
     pub stopped_watcher: Option<String>,
     pub repeatable: Option<Box<Repeatable>>,
+    pub fetching: Option<Box<Fetching>>,
     /// The consumer already has our answer.
     pub is_answered: bool,
 }
@@ -29,12 +31,19 @@ impl Call {
             watched_offer: None,
             stopped_watcher: None,
             repeatable: None,
+            fetching: None,
             is_answered: false,
         }
     }
 
+    /// The controller has replied, and a side request is under way.
+    pub fn is_held(&self) -> bool {
+        self.fetching.is_some() || self.repeatable.as_ref().is_some_and(|kept| kept.is_renewing())
+    }
+
     fn size(&self) -> usize {
         self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
+            + self.fetching.as_ref().map_or(0, |fetching| fetching.size())
     }
 }
 
@@ -62,7 +71,7 @@ impl Calls {
         self.by_id.len()
     }
 
-    /// The bytes of the requests that are kept to be repeated.
+    /// The bytes of the requests and replies that are kept.
     pub fn held(&self) -> usize {
         self.held
     }

@@ -13,15 +13,19 @@ mod renewal;
 mod replies;
 mod requests;
 mod rules;
+mod secrets;
 mod session;
+mod side;
 pub mod workload;
 
 pub use credential::{Credential, StoredMacaroon};
 pub use login::Path;
 pub use observer::{Event, Observer};
-pub use renewal::{Discharge, RenewalCache, RenewalOutcome};
+pub use renewal::{RenewalCache, RenewalOutcome};
 pub use rules::{Advertised, Rules, SharedRules};
+pub use secrets::FetchOutcome;
 pub use session::{Session, Verdict};
+pub use side::{Discharge, SideRequest, SideResponse};
 
 #[cfg(test)]
 mod tests;

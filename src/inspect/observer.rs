@@ -1,7 +1,7 @@
 //! What a session needs from the connection that owns it.
 
 use super::workload::FindingObserver;
-use super::{Credential, RenewalCache, RenewalOutcome, StoredMacaroon};
+use super::{Credential, FetchOutcome, RenewalCache, RenewalOutcome, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid};
 use crate::keys::Grant;
 use crate::telemetry::Refusal;
@@ -19,6 +19,8 @@ pub enum Event<'a> {
     /// The address answered as another controller.
     WrongController,
     Renewal(RenewalOutcome, &'a Credential),
+    /// A secret's value was asked of its backend.
+    Fetch(FetchOutcome),
     /// The consumer was sent on to another controller of this gateway.
     Redirected(ModelUuid, ControllerUuid),
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::calls::Call;
 use super::methods::Reply;
 use super::offers::{self, Terms};
-use super::{Credential, Event, Observer, Session, Verdict, addresses, workload};
+use super::{Credential, Event, Observer, Session, SideResponse, Verdict, addresses, workload};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
@@ -25,24 +25,56 @@ impl Session {
             Ok(identified) => identified,
             Err(malformed) => return Verdict::Close(unreadable(malformed.into())),
         };
-        let is_renewing = |call: &Call| call.repeatable.as_ref().is_some_and(|kept| kept.is_renewing());
-        if self.in_flight.get(id).is_some_and(is_renewing) {
+        if self.in_flight.get(id).is_some_and(Call::is_held) {
             return Verdict::Discard;
         }
         let Some(mut call) = self.in_flight.remove(id).filter(|call| !call.is_answered) else {
             return Verdict::Discard;
         };
-        let Some(verdict) = self.intercept_challenge(id, &mut call, text, now, observer) else {
+        let intercepted = self.intercept_challenge(id, &mut call, text, now, observer);
+        let Some(verdict) =
+            intercepted.or_else(|| self.intercept_secrets(id, &mut call, text, now, observer))
+        else {
             return self.pass_on(id, text, &call, now, observer);
         };
-        if is_renewing(&call) {
+        if call.is_held() {
             self.in_flight.insert(id, call);
         }
         verdict
     }
 
+    /// Goes on with what [`Verdict::Hold`] began. The verdict is as on a request.
+    pub fn resume(
+        &mut self,
+        id: u64,
+        response: SideResponse,
+        now: SystemTime,
+        observer: &mut dyn Observer,
+    ) -> Verdict {
+        match response {
+            SideResponse::Discharge(discharge) => self.discharged(id, discharge, now, observer),
+            SideResponse::Secret(index, answer) => self.fetched(id, index, answer, now, observer),
+        }
+    }
+
+    /// [`Self::pass_on`] for a reply that was held back.
+    pub(super) fn answer_with(
+        &mut self,
+        id: u64,
+        reply: String,
+        call: &Call,
+        now: SystemTime,
+        observer: &mut dyn Observer,
+    ) -> Verdict {
+        match self.pass_on(id, &reply, call, now, observer) {
+            Verdict::Rewrite(edited) => Verdict::Answer(edited),
+            Verdict::Forward => Verdict::Answer(reply),
+            other => other,
+        }
+    }
+
     /// Edits a reply for the consumer.
-    pub(super) fn pass_on(
+    fn pass_on(
         &mut self,
         id: u64,
         text: &str,

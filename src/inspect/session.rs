@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use super::calls::Calls;
 use super::login::{Login, Path};
 use super::methods::Reply;
-use super::{Credential, Rules, grants, workload};
+use super::{Credential, Rules, SideRequest, grants, workload};
 use crate::config::Auth;
 use crate::juju::{OfferUuid, envelope};
 use crate::keys::Grant;
@@ -22,10 +22,10 @@ pub enum Verdict {
     Rewrite(String),
     /// Pass nothing on, and send this to the consumer.
     Answer(String),
-    /// Pass nothing on. Post to this path and query on the controller, then call [`Session::discharged`].
-    Renew {
+    /// Pass nothing on. Make these requests, and call [`Session::resume`] as each ends.
+    Hold {
         id: u64,
-        target: String,
+        requests: Vec<SideRequest>,
     },
     Discard,
     /// There is no call to answer, so the connection must end.
@@ -101,7 +101,7 @@ impl Session {
         self.in_flight.any(|call| !call.method.reply.waits())
     }
 
-    /// The bytes of the requests that are kept in case they must be repeated.
+    /// The bytes of the requests that may have to be repeated, and of the replies that wait for secrets.
     pub fn held(&self) -> usize {
         self.in_flight.held()
     }

@@ -8,6 +8,7 @@ pub mod json;
 pub mod kubernetes;
 pub mod macaroon;
 pub mod offer_url;
+pub mod secret_backend;
 pub mod store;
 
 pub use ids::{ControllerUuid, ModelUuid, OfferUuid};

@@ -33,6 +33,8 @@ pub enum TlsError {
     NoCertificate(&'static str),
     #[error("tls.key holds no unencrypted private key in PEM form")]
     NoKey,
+    #[error("client-key holds no unencrypted private key in PEM form")]
+    NoClientKey,
     #[error("tls.key is not the key of the first certificate in tls.cert")]
     WrongKey,
     #[error("tls.cert lacks the DNS name {SERVER_NAME}, which Juju verifies whatever address it dials")]
@@ -100,12 +102,28 @@ pub fn client_config(ca: &CaCert) -> Result<Arc<ClientConfig>, TlsError> {
     Ok(Arc::new(config))
 }
 
-/// The name to send as SNI and to verify when dialling `host`.
+/// As [`client_config`], and shows a certificate. Both it and its key are PEM.
+pub fn client_config_as(ca: &CaCert, certificate: &str, key: &str) -> Result<Arc<ClientConfig>, TlsError> {
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| TlsError::NoClientKey)?;
+    let config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots(ca)?)
+        .with_client_auth_cert(certificates(certificate, "client-cert")?, key)?;
+    Ok(Arc::new(config))
+}
+
+/// The name to send as SNI and to verify when dialling a controller at `host`.
 pub fn server_name(ca: &CaCert, host: &Host) -> ServerName<'static> {
-    let name = match (ca, host) {
-        (CaCert::System, Host::Ip(ip)) => return ServerName::from(*ip),
-        (CaCert::System, Host::Name(name)) => name.clone(),
-        (CaCert::Pinned { .. }, _) => SERVER_NAME.to_owned(),
+    match ca {
+        CaCert::System => name_of(host),
+        CaCert::Pinned { .. } => name_of(&Host::Name(SERVER_NAME.to_owned())),
+    }
+}
+
+pub fn name_of(host: &Host) -> ServerName<'static> {
+    let name = match host {
+        Host::Ip(ip) => return ServerName::from(*ip),
+        Host::Name(name) => name.clone(),
     };
     // Every `Host` is a valid name. If one were not, verification must fail, and no certificate has this address.
     ServerName::try_from(name).unwrap_or_else(|_| std::net::Ipv4Addr::UNSPECIFIED.into())

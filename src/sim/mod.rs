@@ -20,7 +20,8 @@ pub use data::{Data, Settings};
 pub use fault::Fault;
 pub use macaroon::Macaroon;
 pub use offerer::{
-    Call, History, Identity, Joined, Model, Offer, Offerer, Redirect, Release, Secret, Space, World,
+    Call, ExternalSecret, History, Identity, Joined, Model, Offer, Offerer, Redirect, Release, Secret, Space,
+    World,
 };
 pub use tcp::{Port, Server};
 

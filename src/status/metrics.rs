@@ -76,6 +76,12 @@ fn traffic(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         [("renewed", c.traffic.renewals_total), ("refused", refused), ("failed", failed)]
     })
     .counter("renewals", "Macaroons that the gateway tried to renew", |count| count)?;
+    all.split("result", |c| {
+        let (refused, failed) =
+            (c.traffic.secret_fetches_refused_total, c.traffic.secret_fetches_failed_total);
+        [("fetched", c.traffic.secret_fetches_total), ("refused", refused), ("failed", failed)]
+    })
+    .counter("secret_fetches", "Secrets that the gateway tried to read from a backend", |count| count)?;
     all.counter("grants_issued", "Grants issued to logged-in users", |c| c.traffic.grants_issued_total)?;
     let help = "Whether a caller keeps failing and no consumer gets in";
     all.flag("consumers_locked_out", help, |c| c.traffic.locked_out.is_some())?;

@@ -106,6 +106,7 @@ reasons! {
     UnreadableReply: "unreadable_reply", TRY_AGAIN, SERVICE_UNAVAILABLE;
     UnknownRedirect: "unknown_redirect", TRY_AGAIN, SERVICE_UNAVAILABLE;
     RenewalFailed: "renewal_failed", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    SecretFetchFailed: "secret_fetch_failed", TRY_AGAIN, SERVICE_UNAVAILABLE;
     NotRegistered: "not_registered", TRY_AGAIN, SERVICE_UNAVAILABLE;
     Signing: "signing", TRY_AGAIN, SERVICE_UNAVAILABLE;
     Reconfigured: "reconfigured", TRY_AGAIN, SERVICE_UNAVAILABLE;

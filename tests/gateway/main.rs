@@ -24,6 +24,7 @@ mod replay;
 mod replicas;
 mod rewrites;
 mod routing;
+mod secrets;
 mod services;
 mod soak;
 mod users;

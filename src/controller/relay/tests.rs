@@ -15,7 +15,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use super::*;
 use crate::config;
 use crate::controller::upstream::{Resolver, Upstream};
-use crate::controller::{Phase, renewals};
+use crate::controller::{Phase, side};
 use crate::inspect::{Discharge, Rules, SharedRules};
 use crate::juju::SERVER_NAME;
 use crate::keys::{Keys, tls};
@@ -187,7 +187,7 @@ async fn the_end_of_a_drain_answers_the_call_in_flight() {
 async fn a_renewal_gives_a_silent_controller_ten_seconds() {
     let fixture = Fixture::start(model()).await;
     let host = HeaderValue::from_static("gw.test:443");
-    let outcome = renewals::discharge(&fixture.backend.upstream, None, host, "/offeraccess/discharge").await;
+    let outcome = side::discharge(&fixture.backend.upstream, None, host, "/offeraccess/discharge").await;
     assert!(matches!(outcome, Discharge::Unanswered));
     assert_eq!(fixture.accepted.elapsed().as_secs(), 10);
 }

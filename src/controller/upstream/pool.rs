@@ -178,6 +178,11 @@ impl Upstream {
         self.addresses.lock().best().is_some()
     }
 
+    /// The way into the controller's network: its resolver, and its proxy if it has one.
+    pub fn dialer(&self) -> crate::dial::Dialer {
+        self.context.settings().dialer.tcp.clone()
+    }
+
     pub fn status(&self) -> UpstreamStatus {
         let (addresses, counters) = (self.addresses.lock(), &self.context.counters);
         let best = addresses.best();

@@ -8,5 +8,5 @@ mod state;
 mod steps;
 
 pub use cache::RenewalCache;
+pub use state::RenewalOutcome;
 pub(super) use state::Repeatable;
-pub use state::{Discharge, RenewalOutcome};

@@ -9,14 +9,6 @@ use crate::juju::ModelUuid;
 use crate::juju::json::{JsonError, Object};
 use crate::juju::macaroon::Challenge;
 
-/// How a discharge request ended.
-pub enum Discharge {
-    /// With the body of the answer.
-    Issued(Vec<u8>),
-    Refused,
-    Unanswered,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RenewalOutcome {
     Renewed,

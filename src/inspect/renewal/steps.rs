@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::cache::{self, Renewed};
-use super::state::{Discharge, RenewalOutcome, RenewalState};
+use super::state::{RenewalOutcome, RenewalState};
 use crate::inspect::calls::Call;
-use crate::inspect::{Event, Observer, Path, Session, Verdict, grants};
+use crate::inspect::{Discharge, Event, Observer, Path, Session, SideRequest, Verdict, grants};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED};
 use crate::juju::json::{Json, JsonError};
@@ -77,11 +77,11 @@ impl Session {
         }
         let target = challenge.caveat.discharge_target();
         repeatable.state = RenewalState::Renewing(challenge, reply.to_owned());
-        Some(Verdict::Renew { id, target })
+        Some(Verdict::Hold { id, requests: vec![SideRequest::Discharge(target)] })
     }
 
-    /// Ends what [`Verdict::Renew`] began. The verdict is as on a request.
-    pub fn discharged(
+    /// Repeats the call with the discharge, or answers it.
+    pub(in crate::inspect) fn discharged(
         &mut self,
         id: u64,
         discharge: Discharge,
@@ -128,11 +128,7 @@ impl Session {
                 Some(Verdict::Answer(refusal.reply_to(id)))
             }
         };
-        verdict.unwrap_or_else(|| match self.pass_on(id, &reply, &call, now, observer) {
-            Verdict::Rewrite(edited) => Verdict::Answer(edited),
-            Verdict::Forward => Verdict::Answer(reply),
-            other => other,
-        })
+        verdict.unwrap_or_else(|| self.answer_with(id, reply, &call, now, observer))
     }
 
     /// Returns the request to send again.

@@ -1,6 +1,7 @@
 mod ambiguity;
 mod go;
 mod renewal;
+mod secrets;
 mod sessions;
 mod transcripts;
 

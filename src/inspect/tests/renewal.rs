@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::inspect::Discharge;
+use crate::inspect::{Discharge, SideRequest};
 use crate::juju::macaroon::ThirdPartyCaveat;
 
 const TRY_AGAIN: &str = "try again";
@@ -54,7 +54,10 @@ impl Conversation {
     fn challenged(&mut self, recorded: &Recorded) -> (u64, String) {
         assert!(!matches!(self.request(&recorded.request), Verdict::Answer(_)));
         match self.reply(&recorded.challenge) {
-            Verdict::Renew { id, target } => (id, target),
+            Verdict::Hold { id, requests } => match &requests[..] {
+                [SideRequest::Discharge(target)] => (id, target.clone()),
+                other => panic!("not a discharge: {other:?}"),
+            },
             other => panic!("not renewed: {other:?}"),
         }
     }

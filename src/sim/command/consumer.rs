@@ -8,7 +8,7 @@ use anyhow::Context;
 
 use super::flags::{Network, Writes};
 use super::timer::WriteTimer;
-use crate::sim::{Consumer, Counts, Data, Relation, Release, Routes, Saas, SaasStatus};
+use crate::sim::{Consumer, Counts, Data, Relation, Release, Routes, Saas, SaasStatus, text};
 use crate::text::printable;
 
 /// A consuming controller. Exits with 1 if a relation was suspended, terminated or lost, or never formed
@@ -29,6 +29,9 @@ pub struct Args {
     /// Connect to the HOST:PORT in this application setting whenever an offer's data changes
     #[arg(long, value_name = "KEY")]
     greet: Option<String>,
+    /// Read this secret of the offering model once a relation has formed, and print the result
+    #[arg(long, value_name = "ID")]
+    read_secret: Vec<String>,
     #[command(flatten)]
     network: Network,
     #[command(flatten)]
@@ -41,6 +44,8 @@ struct Watched {
     saas: Saas,
     relations: Vec<(Relation, Data)>,
     status: String,
+    /// The URIs of the secrets that are still to be read.
+    unread: Vec<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -79,7 +84,9 @@ fn consume(consumer: &Consumer, path: &Path, args: &Args) -> anyhow::Result<Watc
     let relations =
         (0..args.relations).map(|_| (saas.relate(args.writes.data(0)), Data::default())).collect();
     let name = printable(details["offer"]["offer-name"].as_str().unwrap_or_default());
-    Ok(Watched { name, saas, relations, status: String::new() })
+    let model = text(&details["offer"]["source-model-tag"]).trim_start_matches("model-");
+    let unread = args.read_secret.iter().map(|id| format!("secret://{model}/{id}")).collect();
+    Ok(Watched { name, saas, relations, status: String::new(), unread })
 }
 
 impl Watched {
@@ -96,6 +103,15 @@ impl Watched {
         if status != self.status {
             println!("status offer={name} {}", printable(&status));
             self.status = status;
+        }
+
+        if let Some((relation, _)) = self.relations.iter().find(|(relation, _)| relation.view().joins > 0) {
+            for uri in std::mem::take(&mut self.unread) {
+                let result = relation.read_secret(&uri).await.unwrap_or_else(
+                    |fault| serde_json::json!({"error": {"code": fault.code, "message": fault.message}}),
+                );
+                println!("secret offer={name} {uri} {result}");
+            }
         }
 
         let mut workload = None;

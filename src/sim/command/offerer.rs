@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::flags::Writes;
 use super::timer::WriteTimer;
 use crate::files;
-use crate::sim::{Identity, Joined, Offerer, Release, World};
+use crate::sim::{ExternalSecret, Identity, Joined, Offerer, Release, World};
 
 /// An offering controller, with the users admin and alice (password: NAME-password)
 #[derive(clap::Args)]
@@ -39,6 +39,9 @@ pub struct Args {
     macaroon_lifetime: Duration,
     #[arg(long, value_name = "VERSION", default_value = "3.6")]
     juju: Release,
+    /// Secrets of every offer that a backend holds, as JSON: {ID: {"revision-id", "config": {"type", "params"}}}
+    #[arg(long, value_name = "FILE")]
+    secrets: Option<PathBuf>,
     #[command(flatten)]
     writes: Writes,
 }
@@ -102,9 +105,17 @@ fn world(args: &Args, controller_uuid: &str, serial: u64) -> anyhow::Result<Worl
     world.release = args.juju;
     world.macaroon_lifetime = args.macaroon_lifetime;
     world.addresses = args.lists.iter().map(|node| node.split(',').map(String::from).collect()).collect();
+    let secrets: BTreeMap<String, ExternalSecret> = match &args.secrets {
+        Some(path) => read(path)?.with_context(|| format!("{} does not exist", path.display()))?,
+        None => BTreeMap::new(),
+    };
     for offer in &args.offer {
         let (model, name) = offer.split_once('.').context("write --offer as MODEL.NAME")?;
-        world.add_offer(model, name).data = args.writes.data(serial);
+        let offer = world.add_offer(model, name);
+        offer.data = args.writes.data(serial);
+        for (id, secret) in &secrets {
+            offer.external_secrets.insert(format!("secret://{}/{id}", offer.model_uuid), secret.clone());
+        }
     }
     Ok(world)
 }

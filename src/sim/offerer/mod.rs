@@ -16,4 +16,4 @@ pub use self::controller::Offerer;
 pub use self::identity::Identity;
 pub use self::state::{Call, History, Joined};
 use self::state::{Origin, State};
-pub use self::world::{Model, Offer, Redirect, Release, Secret, Space, World};
+pub use self::world::{ExternalSecret, Model, Offer, Redirect, Release, Secret, Space, World};

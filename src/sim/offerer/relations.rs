@@ -206,12 +206,25 @@ fn watch_secrets(item: &mut Item) -> Result<Value, Fault> {
 
 fn secret_scope(item: &mut Item) -> Result<Value, Fault> {
     let relation = item.relation_of_application()?;
-    relation.offer.secrets.get(item.field("uri")).ok_or_else(|| Fault::not_found("secret"))?;
+    let (Offer { secrets, external_secrets, .. }, uri) = (relation.offer, item.field("uri"));
+    if !secrets.contains_key(uri) && !external_secrets.contains_key(uri) {
+        return Err(Fault::not_found("secret"));
+    }
     Ok(json!({"result": relation.token}))
 }
 
 fn secret_content(item: &mut Item) -> Result<Value, Fault> {
     let relation = item.relation_of_application()?;
+    if let Some(secret) = relation.offer.external_secrets.get(item.field("uri")) {
+        item.judge(relation.offer, Some(&relation.key))?;
+        let Offer { url, model_uuid, .. } = relation.offer;
+        let model_name = url.split(['/', '.']).nth(1);
+        return Ok(json!({
+            "content": {"value-ref": {"backend-id": "external", "revision-id": secret.revision_id}},
+            "latest-revision": 1,
+            "backend-config": {"model-uuid": model_uuid, "model-name": model_name, "draining": false, "config": secret.config},
+        }));
+    }
     let secret = relation.offer.secrets.get(item.field("uri")).ok_or_else(|| Fault::not_found("secret"))?;
     item.judge(relation.offer, Some(&relation.key))?;
     Ok(match &secret.vault {

@@ -81,8 +81,18 @@ pub struct Offer {
     pub egress: Vec<String>,
     /// By URI.
     pub secrets: BTreeMap<String, Secret>,
+    /// By URI: the secrets whose values a backend holds.
+    pub external_secrets: BTreeMap<String, ExternalSecret>,
     /// Relation tokens.
     pub suspended: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct ExternalSecret {
+    pub revision_id: String,
+    /// The backend's `type` and `params`, passed as they are.
+    pub config: serde_json::Value,
 }
 
 #[derive(Clone, Debug)]
@@ -159,6 +169,7 @@ impl World {
             data,
             egress: vec!["10.0.0.20/32".to_owned()],
             secrets: BTreeMap::new(),
+            external_secrets: BTreeMap::new(),
             suspended: BTreeSet::new(),
         };
         self.offers.push_mut(offer)

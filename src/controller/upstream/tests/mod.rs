@@ -42,6 +42,7 @@ fn controller(addresses: &[&str]) -> Controller {
         auth: Auth::Enforce,
         user_logins: false,
         renew: true,
+        secret_backends: Vec::new(),
         allow_offers: None,
         allow_from: None,
         proxy: None,
