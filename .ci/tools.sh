@@ -11,6 +11,7 @@ debian_packages=(
 )
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
 cloud_packages=(coredns mongodb=8.0)
+vault_packages=(vault)
 python_linters=(ruff==0.17.8 mypy==2.5.0)
 cargo_deb_version=3.8.0
 
@@ -35,13 +36,19 @@ install_conda_packages() {
     echo "${conda_packages[*]}" >"$tools/conda/installed"
 }
 
-# In a prefix of their own, so that MongoDB's libraries constrain nothing else.
-install_cloud_packages() {
-    [ "$(cat "$tools/clouds/installed" 2>&1)" != "${cloud_packages[*]}" ] || return 0
-    micromamba create --quiet --yes --prefix "$tools/clouds" --channel conda-forge "${cloud_packages[@]}"
-    ln -sf ../clouds/bin/{coredns,mongod} "$tools/bin"
-    echo "${cloud_packages[*]}" >"$tools/clouds/installed"
+# install_apart PREFIX PROGRAMS PACKAGE...: in a prefix of their own, so that their libraries constrain nothing else.
+install_apart() {
+    local prefix=$1 programs=$2 packages=("${@:3}") program
+    [ "$(cat "$tools/$prefix/installed" 2>&1)" != "${packages[*]}" ] || return 0
+    micromamba create --quiet --yes --prefix "$tools/$prefix" --channel conda-forge "${packages[@]}"
+    for program in $programs; do
+        ln -sf "../$prefix/bin/$program" "$tools/bin"
+    done
+    echo "${packages[*]}" >"$tools/$prefix/installed"
 }
+
+install_cloud_packages() { install_apart clouds "coredns mongod" "${cloud_packages[@]}"; }
+install_vault() { install_apart vault vault "${vault_packages[@]}"; }
 
 install_python_packages() {
     [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
