@@ -17,6 +17,8 @@ mod runtime;
 
 mod status;
 
+mod tunnel;
+
 mod controller;
 mod link;
 mod service;

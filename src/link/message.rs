@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::Malformed;
 
-/// The request with which a hub opens a stream.
+/// The request with which a hub or an importer opens a stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Opening {
     /// The first stream, which carries [`Notice`]s for as long as the link lasts.
@@ -15,6 +15,10 @@ pub enum Opening {
     Caller {
         target: String,
         peer: SocketAddr,
+    },
+    /// From an importer: whether a host exists, or a port answers.
+    Probe {
+        target: String,
     },
 }
 
@@ -28,20 +32,23 @@ impl Opening {
                 .header("cmr-target", target)
                 .header("cmr-caller", SocketAddr::new(peer.ip().to_canonical(), peer.port()).to_string())
                 .body(()),
+            Self::Probe { target } => request.uri("https://site/probe").header("cmr-target", target).body(()),
         }
     }
 
     pub fn parse<B>(request: &Request<B>) -> Result<Self, Malformed> {
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let target = || header("cmr-target").map(str::to_owned).ok_or(Malformed("a stream names no target"));
         match (request.method(), request.uri().path()) {
             (&Method::POST, "/control") => Ok(Self::Control),
             (&Method::POST, "/caller") => {
-                let target = header("cmr-target").ok_or(Malformed("a stream names no target"))?;
+                let target = target()?;
                 let peer = header("cmr-caller").and_then(|peer| peer.parse::<SocketAddr>().ok());
                 let peer = peer.ok_or(Malformed("a stream has no caller's address"))?;
                 let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-                Ok(Self::Caller { target: target.to_owned(), peer })
+                Ok(Self::Caller { target, peer })
             }
+            (&Method::POST, "/probe") => Ok(Self::Probe { target: target()? }),
             _ => Err(Malformed("a stream is of a kind that this release does not know")),
         }
     }

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_rustls::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 use super::SessionStatus;
 use super::channel::{Channel, MAX_OUTBOUND};
 use super::message::Notice;
-use super::meter::{LastHeard, LinkCounters, Meter};
+use super::meter::{LastHeard, LinkCounters, Meter, Wire};
 use crate::clock::unix_seconds;
 use crate::text::excerpt;
 
@@ -23,6 +24,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const OVERDUE: Duration = Duration::from_millis(2500);
 /// After this much it is closed.
 const DEAD: Duration = Duration::from_secs(6);
+
+/// For each step between the hello and the first notice.
+pub const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Callers on one link.
 pub const MAX_STREAMS: u32 = 65_536;
@@ -46,6 +50,28 @@ pub(super) use configured;
 
 /// Fits the largest data record and the few that travel with it.
 pub const MAX_FRAME: usize = MAX_OUTBOUND + 64;
+
+/// What messages call the two ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Roles {
+    pub listener: &'static str,
+    pub dialler: &'static str,
+    /// The key that holds the listener's socket.
+    pub listen_key: &'static str,
+}
+
+impl Roles {
+    pub const HUB: Self = Self { listener: "hub", dialler: "site", listen_key: "hub.listen" };
+    pub const TUNNEL: Self = Self { listener: "exporter", dialler: "importer", listen_key: "exports.NAME.listen" };
+}
+
+/// A connection whose hello was accepted, at either end.
+pub struct Upgraded {
+    pub(super) tls: TlsStream<Wire>,
+    pub(super) heard: LastHeard,
+    pub(super) version: u32,
+    pub(super) peer_release: String,
+}
 
 pub struct LinkConnection {
     pub meter: Arc<Meter>,

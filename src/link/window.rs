@@ -55,8 +55,8 @@ impl Window {
     }
 
     pub fn on_return(&mut self, bytes: usize) -> Result<(), Malformed> {
-        let addresses = self.credit.checked_sub(bytes).filter(|&addresses| addresses >= INITIAL);
-        self.credit = addresses.ok_or(Malformed("too much credit was returned"))?;
+        let kept = self.credit.checked_sub(bytes).filter(|&kept| kept >= INITIAL);
+        self.credit = kept.ok_or(Malformed("too much credit was returned"))?;
         let unclaimed = std::mem::take(&mut self.read);
         self.shrink(bytes + unclaimed);
         Ok(())

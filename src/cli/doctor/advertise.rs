@@ -185,7 +185,7 @@ async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<A
         let token = Secret::new(keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()?);
         let invitation =
             Invitation { name: site, addresses: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
-        link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone())
+        link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone(), link::Roles::HUB)
             .await
             .ok()
     };

@@ -44,7 +44,7 @@ impl Checks {
             anyhow::Ok(ControllerStatus::new(controller, upstream_status(found), Default::default()))
         });
         let links = stream::iter(config.links.values()).map(async |link| {
-            let hubs = link::diagnose(link.clone(), resolver.clone()).await?;
+            let hubs = link::diagnose(link.clone(), resolver.clone(), link::Roles::HUB).await?;
             tick("link", &link.name);
             anyhow::Ok((link_status(link, &hubs), hubs))
         });

@@ -44,31 +44,9 @@ impl Hub {
         state.set_sites(&config.sites);
         for link in state.sites.values().flat_map(|site| &site.links) {
             if let Err(denied) = state.verify(&link.token) {
-                link.session.close(&denied.to_string());
+                link.opener.connection.close(&denied.to_string());
             }
         }
-    }
-}
-
-/// Both steps at once, for tests that have no reload to plan.
-#[cfg(test)]
-impl Hub {
-    pub fn new(
-        config: Arc<config::Hub>,
-        keys: Arc<Keys>,
-        revoked: Revoked,
-        refusals: Refusals,
-    ) -> Result<Arc<Self>, TlsError> {
-        Self::server_config(&config, &keys).map(|tls| Self::start(&config, tls, keys, revoked, refusals))
-    }
-
-    pub fn reconfigure(
-        &self,
-        config: Arc<config::Hub>,
-        keys: Arc<Keys>,
-        revoked: Revoked,
-    ) -> Result<(), TlsError> {
-        Self::server_config(&config, &keys).map(|tls| self.apply(&config, tls, keys, revoked))
     }
 }
 

@@ -5,8 +5,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
-use h2::client::SendRequest;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::sync::watch;
@@ -16,7 +14,7 @@ use tokio_util::task::TaskTracker;
 use crate::config::Name;
 use crate::keys::Keys;
 use crate::link::meter::LinkCounters;
-use crate::link::session::LinkConnection;
+use crate::link::opener::Opener;
 use crate::link::{HubStatus, PortStatus, SiteLinkStatus, SiteStatus};
 use crate::secret::Secret;
 use crate::telemetry::Refusals;
@@ -49,8 +47,7 @@ pub(super) struct Link {
     /// Kept so that new keys can judge it again.
     pub(super) token: Secret,
     pub(super) token_id: String,
-    pub(super) requests: SendRequest<Bytes>,
-    pub(super) session: Arc<LinkConnection>,
+    pub(super) opener: Arc<Opener>,
 }
 
 #[derive(Default)]
@@ -97,7 +94,7 @@ impl Hub {
 
 impl SiteState {
     pub(super) fn close(self, why: &str) {
-        self.links.iter().for_each(|link| link.session.close(why));
+        self.links.iter().for_each(|link| link.opener.connection.close(why));
         self.ports.values().for_each(|(_, port)| port.removed.cancel());
     }
 
@@ -105,7 +102,7 @@ impl SiteState {
         let links = self.links.iter().map(|link| SiteLinkStatus {
             source: link.source,
             token_id: link.token_id.clone(),
-            session: link.session.status(),
+            session: link.opener.connection.status(),
         });
         let ports = self.ports.iter().map(|(target, (listen, port))| PortStatus {
             target: target.to_string(),

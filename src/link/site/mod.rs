@@ -2,9 +2,6 @@
 
 mod arrival;
 mod connection;
-mod diagnosis;
-mod dial;
-mod verify;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,10 +13,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::arrival::{Arrival, HubDrain};
 use self::connection::HubLinks;
-pub use self::diagnosis::{Diagnosis, diagnose};
-use self::dial::{HubClient, LinkError};
-pub use self::verify::client_config;
-use super::status::{HubAddressStatus, LinkStatus};
+use super::client::LinkClient;
+use super::session::Roles;
+use super::status::LinkStatus;
 use crate::config;
 use crate::dial::{Peers, Resolver};
 use crate::telemetry::Refusals;
@@ -34,7 +30,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// `tls` is [`client_config`] of the invitation's CA.
+    /// `tls` is [`super::client_config`] of the invitation's CA.
     ///
     /// `deliver` must not block. If it drops a stream before it returns, the hub is told that the
     /// caller was declined, and tries the site's other replicas.
@@ -45,7 +41,7 @@ impl Site {
         refusals: Refusals,
         deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
     ) -> Self {
-        let (hubs, client) = (link.invitation.addresses.clone(), HubClient::new(link, tls, &resolver));
+        let (hubs, client) = (link.invitation.addresses.clone(), LinkClient::new(link, tls, &resolver, Roles::HUB));
         let links = Arc::new(HubLinks {
             client,
             peers: Peers::new(),
@@ -83,22 +79,12 @@ impl Site {
     }
 
     pub fn status(&self) -> LinkStatus {
-        let (link, peers) = (&self.links.client.link, &self.links.peers);
-        let addresses = peers.all().into_iter().map(|peer| HubAddressStatus {
-            hub: peer.route.host,
-            address: peer.route.target,
-            session: peer.session.map(|session| session.status()),
-            error: peer.error,
-        });
-        let unresolved = peers.unresolved().into_iter().map(|(hub, failure)| {
-            let error = failure.map(|failure| LinkError::Dial(hub.host.clone(), failure).to_string());
-            HubAddressStatus { hub: hub.clone(), address: hub, session: None, error }
-        });
+        let HubLinks { client, peers, counters, .. } = &*self.links;
         LinkStatus {
-            name: link.name.to_string(),
-            site: link.invitation.name.to_string(),
-            hubs: addresses.chain(unresolved).collect(),
-            totals: self.links.counters.totals(),
+            name: client.link.name.to_string(),
+            site: client.link.invitation.name.to_string(),
+            hubs: client.statuses(peers, |session| session.status()),
+            totals: counters.totals(),
         }
     }
 }

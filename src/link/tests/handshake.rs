@@ -134,7 +134,8 @@ async fn a_reload_closes_what_it_forbids_and_nothing_else() {
     assert!(refusal(&sites[0].refusals, "link_refused").await.contains("no site dc1"));
     eventually("the pardoned site", || sites[1].site.status().is_up()).await;
 
-    hub.hub.reconfigure(hub_config(fewer_ports), new_keys(), Arc::default()).unwrap();
+    let (config, keys) = (hub_config(fewer_ports), new_keys());
+    hub.hub.apply(&config, crate::link::Hub::server_config(&config, &keys).unwrap(), keys, Arc::default());
     refusal(&sites[1].refusals, "link_hub_certificate").await;
 }
 
@@ -142,7 +143,7 @@ async fn a_reload_closes_what_it_forbids_and_nothing_else() {
 async fn a_diagnosis_makes_no_link() {
     let hub = TestHub::start(&new_keys()).await;
     let check =
-        async |site| diagnose(Arc::new(hub.invite(site)), resolver()).await.unwrap().remove(0).outcome;
+        async |site| diagnose(Arc::new(hub.invite(site)), resolver(), crate::link::Roles::HUB).await.unwrap().remove(0).outcome;
     assert_eq!(check("dc1").await.unwrap().targets, ["pg", "prod", "unserved"]);
     assert_eq!(check("dc3").await.unwrap_err().stage, "hello");
     assert_eq!(hub.hub.status().sites[0].totals.links_total, 0);

@@ -64,7 +64,9 @@ impl TestHub {
     pub async fn start(keys: &Arc<Keys>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, refusals) = (listener.local_addr().unwrap(), Refusals::default());
-        let hub = Hub::new(hub_config(Self::SITES), keys.clone(), Arc::default(), refusals.clone()).unwrap();
+        let config = hub_config(Self::SITES);
+        let tls = Hub::server_config(&config, keys).unwrap();
+        let hub = Hub::start(&config, tls, keys.clone(), Arc::default(), refusals.clone());
         let serving = hub.clone();
         tokio::spawn(async move {
             while let Ok((socket, peer)) = listener.accept().await {
@@ -77,7 +79,8 @@ impl TestHub {
 
     pub fn reconfigure(&self, sites: &[(&str, &[&str])], revoked: &[&str]) {
         let revoked: BTreeSet<String> = revoked.iter().map(|&id| id.to_owned()).collect();
-        self.hub.reconfigure(hub_config(sites), self.keys.clone(), revoked.into()).unwrap();
+        let config = hub_config(sites);
+        self.hub.apply(&config, Hub::server_config(&config, &self.keys).unwrap(), self.keys.clone(), revoked.into());
     }
 
     /// The token's id is `id-SITE`.

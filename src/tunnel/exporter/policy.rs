@@ -1,0 +1,110 @@
+//! What one export may dial, and dialling it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tokio::net::TcpStream;
+
+use crate::config::{self, Config, SpaceUse};
+use crate::dial::{self, LookupError, Resolver};
+use crate::net::{Host, HostPort, Networks, forbidden};
+use crate::tunnel::probe::{Outcome, Probe, Reply};
+
+/// Less than a stub resolver waits for the importer.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
+/// Of one name, no more are dialled.
+const MAX_IPS: usize = 32;
+
+pub struct Policy {
+    pub export: Arc<config::Export>,
+    /// Besides the [`forbidden`] kinds.
+    pub(in crate::tunnel) never: Networks,
+    resolver: Resolver,
+    timeout: Duration,
+}
+
+impl Policy {
+    pub fn new(export: Arc<config::Export>, config: &Config, resolver: Resolver) -> Self {
+        let spaces = config.controllers.values().flat_map(|controller| &controller.spaces);
+        let never = spaces.filter(|space| space.usage == SpaceUse::Never).flat_map(|space| space.cidrs.0.clone());
+        // 0.0.0.0/8 and the broadcast address lead to this machine or its whole network.
+        let local = [
+            IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8),
+            IpNet::new_assert(Ipv4Addr::UNSPECIFIED.into(), 8),
+            IpAddr::from(Ipv4Addr::BROADCAST).into(),
+            IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+        ];
+        Self { export, never: Networks(never.chain(local).collect()), resolver, timeout: config.health.timeout }
+    }
+
+    /// By the name as asked, before `search`.
+    pub fn lists(&self, host: &Host, port: Option<u16>) -> Result<(), Reply> {
+        let (listed, name) = (&self.export.destinations, &self.export.name);
+        match port {
+            _ if !listed.has_host(host) => Err(format!("{host} is not in the hosts of export {name}")),
+            Some(port) if !listed.has_port(port) => Err(format!("{port} is not in the ports of export {name}")),
+            _ => Ok(()),
+        }
+        .map_err(|detail| Reply::new(Outcome::NotExported, detail))
+    }
+
+    pub fn may_dial(&self, ip: IpAddr) -> bool {
+        forbidden(ip).is_none() && !self.never.contains(ip)
+    }
+
+    pub async fn answer(&self, probe: &Probe) -> Reply {
+        let outcome = match probe {
+            Probe::Resolve(host) => self.resolve(host, None).await.map(drop),
+            Probe::Connect(target) => self.connect(target).await.map(drop),
+        };
+        outcome.err().unwrap_or_else(|| Reply::new(Outcome::Found, ""))
+    }
+
+    pub async fn connect(&self, target: &HostPort) -> Result<TcpStream, Reply> {
+        let ips = self.resolve(&target.host, Some(target.port)).await?;
+        let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, target.port)).collect();
+        let unreachable = |failure: dial::Failure| Reply::new(Outcome::Unreachable, format!("{target}: {}", failure.detail));
+        dial::tcp_any(&addresses, self.timeout).await.map_err(unreachable)
+    }
+
+    /// The IPs that may be dialled. A name that has none does not exist.
+    async fn resolve(&self, host: &Host, port: Option<u16>) -> Result<Vec<IpAddr>, Reply> {
+        self.lists(host, port)?;
+        let found = match host {
+            Host::Ip(ip) => Ok(Ok(vec![*ip])),
+            Host::Name(name) => tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name)).await,
+        };
+        let mut ips = match found.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned()))) {
+            Ok(ips) => ips,
+            Err(error @ LookupError::NoSuchName) => return Err(Reply::new(Outcome::NoSuchName, format!("{host}: {error}"))),
+            Err(outage) => return Err(Reply::new(Outcome::Unknown, format!("{host}: {outage}"))),
+        };
+        ips.retain(|&ip| self.may_dial(ip));
+        if ips.is_empty() {
+            let detail = format!("{host} is loopback, link-local, multicast or in a `never` space, so it is never dialled");
+            return Err(Reply::new(Outcome::NoSuchName, detail));
+        }
+        // So that connections spread over a name's IPs, as they would with the client's own resolver.
+        fastrand::shuffle(&mut ips);
+        ips.sort_by_key(IpAddr::is_ipv6);
+        ips.truncate(MAX_IPS);
+        Ok(ips)
+    }
+
+    /// The system's search list does not apply, so that a name reaches only what the export says.
+    async fn look_up(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
+        let searched = self.export.search.iter().map(|domain| format!("{name}.{domain}."));
+        let mut failure = LookupError::NoSuchName;
+        for candidate in [format!("{name}.")].into_iter().chain(searched) {
+            match self.resolver.lookup(&candidate).await {
+                Ok(ips) => return Ok(ips),
+                Err(LookupError::NoSuchName) => {}
+                // A cluster's DNS often fails a short name for want of an upstream, and knows the long one.
+                Err(outage) => failure = outage,
+            }
+        }
+        Err(failure)
+    }
+}

@@ -1,0 +1,93 @@
+//! The importer's DNS server. It answers for imported names alone, and is no resolver.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UdpSocket;
+use tokio::time::timeout;
+
+use super::question::{Answer, BadQuestion, MAX_QUESTION, Question};
+use super::state::Importer;
+use crate::net::{Capacity, Host, Stream};
+use crate::telemetry::{Reason, Refusal};
+use crate::tunnel::probe::{Outcome, Probe};
+
+/// Questions that may wait for an exporter at once.
+const WAITING: Capacity = Capacity { total: 8192, per_source: 4096, strangers: 8192 };
+/// A name that has an address keeps it while the exporter is silent. Forwarders wait two seconds.
+const KNOWN_NAME_TIMEOUT: Duration = Duration::from_secs(1);
+/// Stub resolvers wait five.
+const NEW_NAME_TIMEOUT: Duration = Duration::from_millis(4500);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Importer {
+    pub fn serve_datagram(self: Arc<Self>, socket: Arc<UdpSocket>, packet: Vec<u8>, asker: SocketAddr) {
+        tokio::spawn(async move {
+            if let Some(reply) = self.reply_to(&packet, asker.ip()).await {
+                let _ = socket.send_to(&reply, asker).await;
+            }
+        });
+    }
+
+    /// Answers the questions of one TCP connection in turn.
+    pub async fn serve_dns(&self, mut stream: Stream, asker: SocketAddr) {
+        let mut exchange = async || {
+            let length = usize::from(stream.read_u16().await?);
+            // An overlong one is cut short, and so is found to be malformed.
+            let mut packet = vec![0; length.min(MAX_QUESTION)];
+            stream.read_exact(&mut packet).await?;
+            let reply = self.reply_to(&packet, asker.ip()).await.ok_or(io::ErrorKind::InvalidData)?;
+            stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).await?;
+            io::Result::Ok(length <= MAX_QUESTION)
+        };
+        while let Ok(Ok(true)) = timeout(IDLE_TIMEOUT, exchange()).await {}
+    }
+
+    pub(in crate::tunnel) async fn reply_to(&self, packet: &[u8], source: IpAddr) -> Option<Vec<u8>> {
+        let question = match Question::parse(packet) {
+            Ok(question) => question,
+            Err(BadQuestion(reply)) => {
+                self.refuse("importer", &Refusal::new(Reason::Malformed, "not a DNS question"), source);
+                return reply;
+            }
+        };
+        let answer = self.look_up(question.name(), source).await.unwrap_or_else(|refusal| {
+            self.refuse("importer", &refusal, source);
+            if refusal.reason.is_temporary() { Answer::Failure } else { Answer::Refused }
+        });
+        let counts = &mut *self.answers.lock();
+        *match answer {
+            Answer::Address(_) => &mut counts.noerror,
+            Answer::NoSuchName => &mut counts.nxdomain,
+            Answer::Failure => &mut counts.servfail,
+            Answer::Refused => &mut counts.refused,
+        } += 1;
+        question.answer(answer)
+    }
+
+    async fn look_up(&self, host: Option<Host>, source: IpAddr) -> Result<Answer, Refusal> {
+        let settings = self.settings();
+        settings.check_source(source)?;
+        let imported = host.as_ref().and_then(|host| Some((host.name()?, host, settings.import_of(host)?.1)));
+        let Some((name, host, import)) = imported else {
+            let asked = host.map_or_else(|| "what was asked of DNS".to_owned(), |host| host.to_string());
+            return Err(Refusal::new(Reason::NotImported, format!("{asked} is in no import")));
+        };
+        let known = settings.names.address_of(name).await;
+        let Ok(mut slot) = self.questions.open_slot(source, WAITING) else {
+            let busy = Refusal::new(Reason::DnsBusy, "too many DNS questions are waiting for an exporter");
+            return known.map(Answer::Address).ok_or(busy);
+        };
+        slot.trust();
+        let limit = if known.is_some() { KNOWN_NAME_TIMEOUT } else { NEW_NAME_TIMEOUT };
+        let reply = timeout(limit, import.probe(&Probe::Resolve(host.clone()), Duration::ZERO)).await;
+        Ok(match reply.map_or(Outcome::Unknown, |reply| reply.outcome) {
+            Outcome::Found => Answer::Address(settings.names.assign(name).await?),
+            Outcome::NoSuchName | Outcome::NotExported => Answer::NoSuchName,
+            Outcome::Unreachable | Outcome::Unknown => known.map_or(Answer::Failure, Answer::Address),
+        })
+    }
+}

@@ -1,0 +1,19 @@
+//! Exports and imports: workloads in one cloud reach those of another under their own names, IPs and ports.
+//!
+//! An importer keeps a link to every address of an exporter, and opens one stream on it for each connection
+//! and each DNS question. The exporter alone decides what is dialled.
+
+mod diagnosis;
+mod exporter;
+mod importer;
+pub mod probe;
+mod status;
+#[cfg(test)]
+mod tests;
+
+pub use diagnosis::{Check, diagnose_export, diagnose_import};
+pub use exporter::{Export, ExportPort, ExportSettings, Policy};
+#[cfg(any(test, fuzzing))]
+pub use importer::question;
+pub use importer::{Import, Importer, MAX_QUESTION};
+pub use status::{ExportStatus, ImportStatus, ImporterStatus};

@@ -1,0 +1,65 @@
+//! What exports and imports report.
+
+use std::net::SocketAddr;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::link::{HubAddressStatus, SiteLinkStatus, Totals};
+use crate::net::Destinations;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExportStatus {
+    pub name: String,
+    #[serde(flatten)]
+    pub destinations: Destinations,
+    pub importers: Vec<SiteLinkStatus>,
+    /// Why a link last ended or was refused.
+    pub last_error: Option<String>,
+    /// Connections whose target did not resolve or answer.
+    pub failures_total: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImportStatus {
+    pub name: String,
+    /// The exporter's name for it.
+    pub export: String,
+    #[serde(flatten)]
+    pub destinations: Destinations,
+    pub exporters: Vec<HubAddressStatus>,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+impl ImportStatus {
+    pub fn is_up(&self) -> bool {
+        self.exporters.iter().any(|exporter| exporter.session.is_some())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImporterStatus {
+    pub listen: SocketAddr,
+    pub dns_listen: Option<SocketAddr>,
+    pub pool: Ipv4Net,
+    /// How many names have an address, and how many could.
+    pub names: u64,
+    pub capacity: u64,
+    /// Why the latest new name got no address.
+    pub table_error: Option<String>,
+    /// What was lost of the table when it was read.
+    pub table_warning: Option<String>,
+    pub dns_answers: DnsAnswers,
+}
+
+/// Counts by response code.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct DnsAnswers {
+    pub noerror: u64,
+    pub nxdomain: u64,
+    pub servfail: u64,
+    pub refused: u64,
+}
