@@ -115,6 +115,8 @@ fn contents(config: &Config) -> String {
     let counts = [
         (config.controllers.len(), "controller"),
         (config.services.len(), "service"),
+        (config.exports.len(), "export"),
+        (config.imports.len(), "import"),
         (config.rewrites.len(), "rewrite"),
         (config.links.len(), "link"),
         (config.hub.as_ref().map_or(0, |hub| hub.sites.len()), "site"),

@@ -9,12 +9,14 @@ mod relation_data;
 mod session;
 mod streams;
 mod tls;
+mod tunnel;
 
 pub use formats::{address, macaroon, offer_url};
 pub use relation_data::rewrite;
 pub use session::envelope;
 pub use streams::{frames, link, proxy_header};
 pub use tls::tls_records;
+pub use tunnel::tunnel;
 
 #[cfg(test)]
 mod tests {
@@ -36,6 +38,7 @@ mod tests {
             ("proxy_header", proxy_header),
             ("rewrite", rewrite),
             ("tls_records", tls_records),
+            ("tunnel", tunnel),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
         assert_eq!(seeds.read_dir().unwrap().count(), targets.len());

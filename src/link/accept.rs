@@ -38,16 +38,24 @@ pub async fn accept<T>(
                 );
                 return Err(Refusal::new(Reason::LinkTls, detail));
             }
-            Err(error) => return Err(Refusal::new(Reason::LinkTls, format!("the TLS handshake failed: {error}"))),
+            Err(error) => {
+                return Err(Refusal::new(Reason::LinkTls, format!("the TLS handshake failed: {error}")));
+            }
         };
         let head = hello::read_head(&mut tls).await.map_err(left)?;
-        let verdict = read_hello(&head, roles).and_then(|(hello, version)| Ok((verify(&hello.token)?, hello, version)));
+        let verdict =
+            read_hello(&head, roles).and_then(|(hello, version)| Ok((verify(&hello.token)?, hello, version)));
         let ((verified, targets), Hello { purpose, release, .. }, version) = match verdict {
             Ok(accepted) => accepted,
             Err(refusal) => {
-                let (status, code) = (refusal.reason.http_status().as_u16(), refusal.reason.label().to_owned());
+                let (status, code) =
+                    (refusal.reason.http_status().as_u16(), refusal.reason.label().to_owned());
                 // The refusal stands whether or not the caller stays to hear it.
-                let _ = write_head(&mut tls, &Answer::Refusal { status, code, detail: refusal.detail.clone() }.render()).await;
+                let _ = write_head(
+                    &mut tls,
+                    &Answer::Refusal { status, code, detail: refusal.detail.clone() }.render(),
+                )
+                .await;
                 let _ = tls.shutdown().await;
                 return Err(refusal);
             }
@@ -60,14 +68,16 @@ pub async fn accept<T>(
         }
         Ok(Some((Upgraded { tls, heard: heard.clone(), version, peer_release: release }, verified)))
     };
-    let timed_out = |_| Refusal::new(Reason::HandshakeTimeout, "no hello came within `limits.handshake_timeout`");
+    let timed_out =
+        |_| Refusal::new(Reason::HandshakeTimeout, "no hello came within `limits.handshake_timeout`");
     timeout_at(deadline, handshake).await.map_err(timed_out)?
 }
 
 /// Also returns the version to speak.
 fn read_hello(head: &[u8], Roles { listener, dialler, .. }: Roles) -> Result<(Hello, u32), Refusal> {
-    let hello = Hello::parse(head)
-        .map_err(|error| Refusal::new(Reason::LinkHello, format!("{error}; this port is for {dialler}s' links")))?;
+    let hello = Hello::parse(head).map_err(|error| {
+        Refusal::new(Reason::LinkHello, format!("{error}; this port is for {dialler}s' links"))
+    })?;
     let Some(version) = hello.best_version(VERSIONS) else {
         let offered = &hello.versions[..hello.versions.len().min(16)];
         let detail = format!(

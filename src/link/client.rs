@@ -38,11 +38,17 @@ impl LinkError {
         };
         match stage {
             Stage::Dns => format!("{host} does not resolve: {detail}"),
-            Stage::Proxy if *cause == Cause::Timeout => format!("the connection to the proxy failed: {detail}"),
+            Stage::Proxy if *cause == Cause::Timeout => {
+                format!("the connection to the proxy failed: {detail}")
+            }
             Stage::Proxy => detail.clone(),
             Stage::Tcp => format!("cannot connect: {detail}"),
-            _ if *cause == Cause::OutOfDate => format!("the {listener}'s certificate is not valid at this time"),
-            _ if cause.is_certificate() => format!("the {listener}'s certificate is not from the CA in the invitation"),
+            _ if *cause == Cause::OutOfDate => {
+                format!("the {listener}'s certificate is not valid at this time")
+            }
+            _ if cause.is_certificate() => {
+                format!("the {listener}'s certificate is not from the CA in the invitation")
+            }
             Stage::Tls => format!("the TLS handshake failed: {detail}"),
             _ => format!("the {listener} did not answer the hello: {detail}"),
         }
@@ -78,7 +84,11 @@ impl LinkClient {
     }
 
     /// One for each address of the invitation, as DNS has them.
-    pub fn statuses<T: Clone>(&self, peers: &Peers<T>, status: impl Fn(T) -> SessionStatus) -> Vec<HubAddressStatus> {
+    pub fn statuses<T: Clone + Send + Sync + 'static>(
+        &self,
+        peers: &Peers<T>,
+        status: impl Fn(T) -> SessionStatus,
+    ) -> Vec<HubAddressStatus> {
         let addresses = peers.all().into_iter().map(|peer| HubAddressStatus {
             hub: peer.route.host,
             address: peer.route.target,
@@ -86,23 +96,35 @@ impl LinkClient {
             error: peer.error,
         });
         let unresolved = peers.unresolved().into_iter().map(|(hub, failure)| {
-            let error = failure.map(|failure| LinkError::Dial(hub.host.clone(), failure).describe(self.roles));
+            let error =
+                failure.map(|failure| LinkError::Dial(hub.host.clone(), failure).describe(self.roles));
             HubAddressStatus { hub: hub.clone(), address: hub, session: None, error }
         });
         addresses.chain(unresolved).collect()
     }
 
     /// Also returns what the other end says that the token reaches.
-    pub(super) async fn dial(&self, route: &Route, purpose: Purpose) -> Result<(Upgraded, Vec<String>), LinkError> {
+    pub(super) async fn dial(
+        &self,
+        route: &Route,
+        purpose: Purpose,
+    ) -> Result<(Upgraded, Vec<String>), LinkError> {
         let failed = |failure| LinkError::Dial(route.host.host.clone(), failure);
         let (tls, heard, head) = self.say_hello(route, purpose).await.map_err(failed)?;
         match Answer::parse(&head).map_err(LinkError::NotAGateway)? {
             Answer::Refusal { code, detail, .. } => Err(LinkError::Refused { code, detail }),
             Answer::Welcome(welcome) if welcome.purpose == purpose && VERSIONS.contains(&welcome.version) => {
-                let upgraded = Upgraded { tls: tls.into(), heard, version: welcome.version, peer_release: welcome.release };
+                let upgraded = Upgraded {
+                    tls: tls.into(),
+                    heard,
+                    version: welcome.version,
+                    peer_release: welcome.release,
+                };
                 Ok((upgraded, welcome.targets))
             }
-            Answer::Welcome(_) => Err(LinkError::NotAGateway(Malformed("the other end agreed to something that was not asked"))),
+            Answer::Welcome(_) => {
+                Err(LinkError::NotAGateway(Malformed("the other end agreed to something that was not asked")))
+            }
         }
     }
 

@@ -47,7 +47,11 @@ pub struct Rejected {
 }
 
 /// Asks each address whether it would accept a link, and makes none, so no caller is disturbed.
-pub async fn diagnose(link: Arc<config::Link>, resolver: Resolver, roles: Roles) -> Result<Vec<Diagnosis>, TlsError> {
+pub async fn diagnose(
+    link: Arc<config::Link>,
+    resolver: Resolver,
+    roles: Roles,
+) -> Result<Vec<Diagnosis>, TlsError> {
     let client = LinkClient::new(link.clone(), client_config(&link.invitation.ca_pem)?, &resolver, roles);
     Ok(join_all(link.invitation.addresses.iter().map(|hub| check_hub(&client, hub))).await.concat())
 }
@@ -83,23 +87,41 @@ impl Rejected {
             LinkError::Dial(_, failure) => match (failure.stage, failure.cause) {
                 (_, Cause::Unresolved) => ("dns", "check the name's records and `dns.servers`".to_owned()),
                 (Stage::Proxy, _) => ("proxy", failure.remedy().to_owned()),
-                (Stage::Tcp, _) => ("tcp", format!("check that the {listener} runs and the firewall lets this host out, or set `proxy`")),
+                (Stage::Tcp, _) => (
+                    "tcp",
+                    format!(
+                        "check that the {listener} runs and the firewall lets this host out, or set `proxy`"
+                    ),
+                ),
                 (_, Cause::OutOfDate) => ("tls", format!("set the clocks of this host and the {listener}")),
                 (_, Cause::Untrusted | Cause::WrongName) => (
                     "tls",
-                    format!("get an invitation from this {listener}, and exempt it from any TLS inspection on the way"),
+                    format!(
+                        "get an invitation from this {listener}, and exempt it from any TLS inspection on the way"
+                    ),
                 ),
-                (Stage::Tls, _) if roles == Roles::TUNNEL => ("tls", format!("{wrong_port}, and that its `allow_from` admits this host")),
+                (Stage::Tls, _) if roles == Roles::TUNNEL => {
+                    ("tls", format!("{wrong_port}, and that its `allow_from` admits this host"))
+                }
                 (Stage::Tls, _) => ("tls", wrong_port),
                 _ => no_gateway,
             },
             LinkError::NotAGateway(_) => no_gateway,
             LinkError::Refused { code, .. } => match code.as_str() {
-                "link_token" | "link_revoked" => ("hello", format!("ask the {listener}'s operator for a new invitation")),
-                "link_version" => ("hello", format!("upgrade the older of the {listener} and this {dialler}")),
+                "link_token" | "link_revoked" => {
+                    ("hello", format!("ask the {listener}'s operator for a new invitation"))
+                }
+                "link_version" => {
+                    ("hello", format!("upgrade the older of the {listener} and this {dialler}"))
+                }
                 _ => ("hello", format!("pass the {listener}'s reason on to its operator")),
             },
         };
-        Self { stage, error: error.describe(roles), remedy, is_refusal: matches!(error, LinkError::Refused { .. }) }
+        Self {
+            stage,
+            error: error.describe(roles),
+            remedy,
+            is_refusal: matches!(error, LinkError::Refused { .. }),
+        }
     }
 }

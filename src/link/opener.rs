@@ -53,7 +53,10 @@ impl Opener {
             Ok(Err(error)) => return ended(Err(error)),
             Err(_) => return "the other end did not start HTTP/2".to_owned(),
         };
-        let opener = Arc::new(Self { requests, connection: LinkConnection::new(version, peer_release, heard, counters) });
+        let opener = Arc::new(Self {
+            requests,
+            connection: LinkConnection::new(version, peer_release, heard, counters),
+        });
         let control = async {
             let Ok(Ok(control)) = timeout(SETUP_TIMEOUT, opener.clone().ask(&Opening::Control)).await else {
                 return "the other end did not accept the control stream".to_owned();
@@ -73,7 +76,9 @@ impl Opener {
     /// None of the caller's bytes is sent before the other end accepts, so another link can still take it.
     async fn ask(self: Arc<Self>, opening: &Opening) -> Result<Channel, Unserved> {
         // Only callers count as traffic.
-        let meter = matches!(opening, Opening::Caller { .. }).then(|| self.connection.meter.clone()).unwrap_or_default();
+        let meter = matches!(opening, Opening::Caller { .. })
+            .then(|| self.connection.meter.clone())
+            .unwrap_or_default();
         let (channel, pump) = Channel::new(meter.clone());
         let request = opening.render().map_err(|_| Unserved::Declined)?;
         let mut requests = self.requests.clone().ready().await.map_err(|_| Unserved::NoLink)?;
@@ -111,14 +116,21 @@ pub async fn open(
     let outcome = Box::pin(timeout(GIVE_UP, raced)).await;
     match outcome.map_err(|_| Unserved::Unanswered)? {
         Ok((_, channel)) => Ok(channel),
-        Err(failures) if failures.iter().any(|(_, why)| *why == Unserved::Declined) => Err(Unserved::Declined),
+        Err(failures) if failures.iter().any(|(_, why)| *why == Unserved::Declined) => {
+            Err(Unserved::Declined)
+        }
         Err(_) => Err(why_no_more),
     }
 }
 
 /// The best link that has not been `asked`: responsive, then not draining, then least busy.
-pub fn best(links: impl IntoIterator<Item = Arc<Opener>>, asked: &[Arc<Opener>]) -> Result<Arc<Opener>, Unserved> {
-    let is_usable = |link: &Arc<Opener>| !link.connection.is_closed() && !asked.iter().any(|asked| Arc::ptr_eq(asked, link));
+pub fn best(
+    links: impl IntoIterator<Item = Arc<Opener>>,
+    asked: &[Arc<Opener>],
+) -> Result<Arc<Opener>, Unserved> {
+    let is_usable = |link: &Arc<Opener>| {
+        !link.connection.is_closed() && !asked.iter().any(|asked| Arc::ptr_eq(asked, link))
+    };
     let best = links.into_iter().filter(is_usable).min_by_key(|link| {
         let (connection, streams) = (&link.connection, link.connection.open_streams());
         let is_draining = connection.peer().is_some_and(|peer| peer.draining);

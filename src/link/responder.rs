@@ -55,13 +55,15 @@ pub async fn respond(
     mut on_stream: impl FnMut(&LinkConnection, Result<Opening, Malformed>, Incoming),
 ) -> String {
     // The opening end counts callers; the margin is for the control stream and those that are closing.
-    let handshake = configured!(h2::server::Builder::new()).max_concurrent_streams(2 * MAX_STREAMS).handshake(tls);
+    let handshake =
+        configured!(h2::server::Builder::new()).max_concurrent_streams(2 * MAX_STREAMS).handshake(tls);
     let mut driver = match timeout(SETUP_TIMEOUT, handshake).await {
         Ok(Ok(driver)) => driver,
         Ok(Err(error)) => return ended(Err(error)),
         Err(_) => return "the other end did not start HTTP/2".to_owned(),
     };
-    let (connection, pings) = (LinkConnection::new(version, peer_release, heard, counters), driver.ping_pong());
+    let (connection, pings) =
+        (LinkConnection::new(version, peer_release, heard, counters), driver.ping_pong());
     let (control_opened, control) = oneshot::channel();
     let streams = async {
         let mut control_opened = Some(control_opened);
@@ -70,7 +72,8 @@ pub async fn respond(
                 Ok(Some(stream)) => stream,
                 outcome => return ended(outcome.map(drop)),
             };
-            let (opening, incoming) = (Opening::parse(&request), Incoming { request: Some(request), respond });
+            let (opening, incoming) =
+                (Opening::parse(&request), Incoming { request: Some(request), respond });
             if opening != Ok(Opening::Control) {
                 on_stream(&connection, opening, incoming);
             } else if let Some(opened) = control_opened.take() {

@@ -62,7 +62,8 @@ pub struct Roles {
 
 impl Roles {
     pub const HUB: Self = Self { listener: "hub", dialler: "site", listen_key: "hub.listen" };
-    pub const TUNNEL: Self = Self { listener: "exporter", dialler: "importer", listen_key: "exports.NAME.listen" };
+    pub const TUNNEL: Self =
+        Self { listener: "exporter", dialler: "importer", listen_key: "exports.NAME.listen" };
 }
 
 /// A connection whose hello was accepted, at either end.

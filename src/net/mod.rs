@@ -15,7 +15,7 @@ mod tls;
 pub use address::{BadAddress, Host, HostPort, Networks, Proxy, forbidden};
 pub use connections::{Capacity, Slot, SlotTable};
 pub use destinations::{Destinations, HostSet, PortRange};
-pub use listener::{bind, close};
+pub use listener::{bind, bind_udp, close};
 pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};
 pub use tls::Tls;

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::Running;
 use super::generation::Generation;
 use super::plan::AcceptTarget;
-use super::sockets::OnAccept;
+use super::sockets::{Accepted, OnAccept};
 use crate::config::Name;
 use crate::controller::Caller;
 use crate::link::{Arrival, HubDrain};
@@ -25,11 +25,16 @@ pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
     Arc::new(move |configured, accepted| {
         let Some(running) = running.upgrade() else { return };
         match accepted {
-            Ok((socket, peer)) => running.accept_from_socket(configured, socket, peer),
+            Ok(Accepted::Connection(socket, peer)) => running.accept_from_socket(configured, socket, peer),
+            Ok(Accepted::Datagram(socket, packet, peer)) => {
+                if let Some(importer) = running.current().tunnels.importer.clone() {
+                    importer.serve_datagram(socket, packet, peer);
+                }
+            }
             Err(error) => {
                 let (at, detail) = (configured.to_string(), format!("cannot accept a connection: {error}"));
                 running.process.proxy.refusals.record(&at, Reason::AcceptFailed, None, &detail);
-                running.connections.evict_one();
+                running.process.connections.evict_one();
             }
         }
     })
@@ -85,7 +90,7 @@ impl Running {
         let generation = self.current();
         match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
             // Only a controller's caller can be asking for a discharge, which no other hub would get.
-            Some(AcceptTarget::Service(..)) if hub.is_replaced() => {
+            Some(AcceptTarget::Service(..) | AcceptTarget::Exports { .. }) if hub.is_replaced() => {
                 let detail = "a caller came through a hub that is draining, and this site has another";
                 self.refuse(&link, &Refusal::new(Reason::Draining, detail), peer);
             }
@@ -93,7 +98,7 @@ impl Running {
             None => {
                 let name = excerpt(&target, 64);
                 let detail = format!(
-                    "the hub asked for \"{name}\", but no controller or service of that name lists this link"
+                    "the hub asked for \"{name}\", but no controller, service or export of that name lists this link"
                 );
                 self.refuse(&link, &Refusal::new(Reason::NotLinked, detail), peer);
             }
@@ -124,7 +129,8 @@ impl Running {
     ) -> Result<(), Refusal> {
         let trace = ConnectionSpan::open(target.role(), peer, link.as_ref().map(|(link, _)| &**link));
         let limits = generation.config.limits;
-        let open_slot = || self.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
+        let open_slot =
+            || self.process.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
         match target {
             AcceptTarget::Admin => {
                 let permit = self.admin_slots.clone().try_acquire_owned();
@@ -152,14 +158,52 @@ impl Running {
                 // One that the service will refuse must not evict another first.
                 let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
                 slot.iter_mut().for_each(|slot| slot.trust());
-                self.forwards.spawn(trace.run(slot, async move { service.serve(stream, peer).await }));
+                self.process
+                    .forwards
+                    .spawn(trace.run(slot, async move { service.serve(stream, peer).await }));
+            }
+            AcceptTarget::Exports { label, index } => {
+                let (port, running) = (generation.tunnels.ports[index].clone(), self.clone());
+                port.screen(peer.ip())?;
+                self.process.proxy.count_handshake(peer.ip(), &limits)?;
+                let mut slot = open_slot()?;
+                let (evicted, deadline) = (slot.evicted(), Instant::now() + limits.handshake_timeout);
+                tokio::spawn(trace.run((), async move {
+                    let on_verified = |_id: &str| slot.trust();
+                    tokio::select! {
+                        outcome = port.serve(stream, peer, link.map(|(link, _)| link), deadline, on_verified) => {
+                            outcome.unwrap_or_else(|refusal| running.refuse(&label, &refusal, peer));
+                        }
+                        _ = evicted => {}
+                    }
+                }));
+            }
+            AcceptTarget::Importer | AcceptTarget::Dns => {
+                let Some(importer) = generation.tunnels.importer.clone() else { return Ok(()) };
+                // One that the importer will refuse must not evict another first.
+                let slot = importer.check_source(peer.ip()).and_then(|()| open_slot());
+                if let (Err(_), Stream::Tcp(socket)) = (&slot, &stream) {
+                    // A clean close would look like an empty answer from the workload.
+                    let _ = socket.set_zero_linger();
+                }
+                let mut slot = slot?;
+                slot.trust();
+                match (target, stream) {
+                    (AcceptTarget::Importer, Stream::Tcp(socket)) => self
+                        .process
+                        .forwards
+                        .spawn(trace.run(slot, async move { importer.serve(socket, peer).await })),
+                    (_, stream) => {
+                        tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }))
+                    }
+                };
             }
             AcceptTarget::SitePort { site, name } => {
                 let Some(hub) = generation.hub.clone() else { return Ok(()) };
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
                 let mut slot = open_slot()?;
                 slot.trust();
-                self.forwards.spawn(
+                self.process.forwards.spawn(
                     trace.run(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }),
                 );
             }

@@ -25,16 +25,20 @@ impl Gateway {
         let limit = generation.config.limits.drain_timeout;
         let deadline = Instant::now() + limit;
         let had_consumers = !proxy.relays.is_empty();
-        tracing::info!(connections = running.connections.open(), "draining");
+        tracing::info!(connections = running.process.connections.open(), "draining");
 
         generation.hub.iter().for_each(|hub| hub.drain());
         generation.sites.values().for_each(|site| site.drain());
+        generation.tunnels.exports.values().for_each(|export| export.drain());
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
-        let is_service = |address| {
-            matches!(generation.listeners.get(&address).map(|d| &d.target), Some(AcceptTarget::Service(..)))
+        let is_for_workloads = |address| {
+            matches!(
+                generation.listeners.get(&address).map(|d| &d.target),
+                Some(AcceptTarget::Service(..) | AcceptTarget::Exports { .. } | AcceptTarget::Importer)
+            )
         };
-        running.sockets.close_where(is_service).await;
-        for tracker in [&proxy.relays, &proxy.requests, &running.forwards] {
+        running.sockets.close_where(is_for_workloads).await;
+        for tracker in [&proxy.relays, &proxy.requests, &running.process.forwards] {
             tracker.close();
         }
         let reserve = CLOSE_RESERVE.min(limit / 2);
@@ -44,16 +48,18 @@ impl Gateway {
         };
         let forwards = timeout_at(deadline - reserve, async {
             running.close_site_ports(&generation).await;
-            running.forwards.wait().await;
+            running.process.forwards.wait().await;
         });
         let ((relays_have_ended, last_challenge), forwards) = tokio::join!(relays, forwards);
         let has_finished = relays_have_ended && forwards.is_ok();
 
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
         generation.services.values().for_each(|service| service.close());
+        generation.tunnels.exports.values().for_each(|export| export.close());
+        generation.tunnels.importer.iter().for_each(|importer| importer.close());
         generation.hub.iter().for_each(|hub| hub.close());
         let rest = async {
-            tokio::join!(proxy.relays.wait(), running.forwards.wait());
+            tokio::join!(proxy.relays.wait(), running.process.forwards.wait());
             if had_consumers {
                 sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - reserve / 2)).await;
             }

@@ -39,8 +39,12 @@ impl Gateway {
         let opened = sockets.open(&plan).await?;
         let running = blocking(move || {
             Arc::new_cyclic(|running| {
-                let process =
-                    ProcessState { proxy: Arc::default(), on_arrival: accept::from_links(running.clone()) };
+                let process = ProcessState {
+                    proxy: Arc::default(),
+                    on_arrival: accept::from_links(running.clone()),
+                    connections: SlotTable::default(),
+                    forwards: TaskTracker::new(),
+                };
                 Running {
                     path,
                     started: SystemTime::now(),
@@ -50,9 +54,7 @@ impl Gateway {
                     changing: Arc::default(),
                     reloads: Mutex::default(),
                     is_draining: AtomicBool::new(false),
-                    connections: SlotTable::default(),
                     admin_slots: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
-                    forwards: TaskTracker::new(),
                 }
             })
         })

@@ -5,18 +5,25 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::plan::{Plan, PortPlan, Step};
+use tokio_util::task::TaskTracker;
+
+use super::plan::{ExportPortPlan, Plan, PortPlan, Step};
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
 use crate::inspect::{Rules, SharedRules};
 use crate::link::{Arrival, Hub, Site};
+use crate::net::SlotTable;
 use crate::service::Service;
+use crate::tunnel::{Export, ExportPort, ExportSettings, Import, Importer, Policy};
 
 /// What every generation shares.
 pub struct ProcessState {
     pub proxy: Arc<ProxyShared>,
     pub on_arrival: Arc<dyn Fn(Arrival) + Send + Sync>,
+    pub connections: SlotTable,
+    /// Workloads' connections, and those to a hub's ports.
+    pub forwards: TaskTracker,
 }
 
 pub struct Generation {
@@ -27,6 +34,15 @@ pub struct Generation {
     pub services: BTreeMap<Name, Arc<Service>>,
     pub hub: Option<Arc<Hub>>,
     pub sites: BTreeMap<Name, Arc<Site>>,
+    pub tunnels: Tunnels,
+}
+
+pub struct Tunnels {
+    pub exports: BTreeMap<Name, Arc<Export>>,
+    /// One for each of [`Plan::export_port_plans`].
+    pub ports: Vec<Arc<ExportPort>>,
+    pub imports: BTreeMap<Name, Arc<Import>>,
+    pub importer: Option<Arc<Importer>>,
 }
 
 impl Deref for Generation {
@@ -116,11 +132,62 @@ impl Generation {
             |_| {},
         );
 
+        let tunnels = Tunnels::commit(&plan, old.map(|old| &old.tunnels), process);
+
         let known = old.map(|old| old.warnings()).unwrap_or_default();
         for warning in plan.warnings().iter().filter(|warning| !known.contains(warning)) {
             tracing::warn!("{warning}");
         }
-        Arc::new(Self { plan, backends, ports, services, hub, sites })
+        Arc::new(Self { plan, backends, ports, services, hub, sites, tunnels })
+    }
+}
+
+impl Tunnels {
+    fn commit(plan: &Plan, old: Option<&Self>, process: &ProcessState) -> Self {
+        let (Plan { config, keys, resolver, steps, .. }, refusals) = (plan, &process.proxy.refusals);
+        let configure_export = |name: &Name, running: Option<Arc<Export>>| {
+            let policy = Policy::new(config.exports[name].clone(), config, resolver.clone());
+            let settings = ExportSettings {
+                policy,
+                keys: keys.clone(),
+                revoked: config.revoked_ids.clone(),
+                capacity: plan.capacity,
+            };
+            let Some(export) = running else {
+                return Export::start(
+                    settings,
+                    refusals.clone(),
+                    process.connections.clone(),
+                    process.forwards.clone(),
+                );
+            };
+            export.reconfigure(settings);
+            export
+        };
+        let exports =
+            take_steps(&steps.exports, old.map(|old| &old.exports), configure_export, Export::close);
+        let ports = plan.export_port_plans.iter().map(|ExportPortPlan { tls, exports: names }| {
+            let exports = names.iter().map(|name| (name.clone(), exports[name].clone())).collect();
+            Arc::new(ExportPort { tls: tls.clone(), keys: keys.clone(), exports })
+        });
+        let start_import = |name: &Name, _| {
+            Import::start(
+                config.imports[name].link.clone(),
+                plan.import_tls[name].clone(),
+                resolver,
+                refusals.clone(),
+            )
+        };
+        // An import ends when the old generation is dropped.
+        let imports = take_steps(&steps.imports, old.map(|old| &old.imports), start_import, |_| {});
+        let importer = match (old.and_then(|old| old.importer.clone()), config.importer.clone()) {
+            (running, Some(new)) => Some(Importer::configure(running, new, config, &imports, refusals)),
+            (running, None) => running.and_then(|importer| {
+                importer.close();
+                None
+            }),
+        };
+        Self { ports: ports.collect(), exports, imports, importer }
     }
 }
 

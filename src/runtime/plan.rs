@@ -34,8 +34,10 @@ pub struct Plan {
     /// For dialling, by controller and by link.
     pub controller_tls: BTreeMap<Name, Arc<ClientConfig>>,
     pub link_tls: BTreeMap<Name, Arc<ClientConfig>>,
+    pub import_tls: BTreeMap<Name, Arc<ClientConfig>>,
     pub hub_tls: Option<Arc<ServerConfig>>,
     pub port_plans: Vec<PortPlan>,
+    pub export_port_plans: Vec<ExportPortPlan>,
     /// By the address as configured.
     pub listeners: BTreeMap<SocketAddr, Listener>,
     /// What links may ask for, by link and name.
@@ -49,6 +51,9 @@ pub struct Steps {
     pub controllers: BTreeMap<Name, Step>,
     pub services: BTreeMap<Name, Step>,
     pub links: BTreeMap<Name, Step>,
+    pub exports: BTreeMap<Name, Step>,
+    /// For their links. Their hosts are the importer's to follow.
+    pub imports: BTreeMap<Name, Step>,
     pub bind: Vec<SocketAddr>,
     pub close: Vec<SocketAddr>,
 }
@@ -70,6 +75,12 @@ pub struct PortPlan {
     pub controllers: Vec<Arc<config::Controller>>,
 }
 
+/// The exports that share one socket, or the one behind a name on a link.
+pub struct ExportPortPlan {
+    pub tls: Arc<ServerConfig>,
+    pub exports: Vec<Name>,
+}
+
 pub struct Listener {
     pub target: AcceptTarget,
     pub proxy_protocol_from: Networks,
@@ -85,6 +96,14 @@ pub enum AcceptTarget {
         index: usize,
     },
     Service(Name),
+    /// `index` is into [`Plan::export_port_plans`].
+    Exports {
+        label: Name,
+        index: usize,
+    },
+    Importer,
+    /// The importer's, on UDP too.
+    Dns,
     Hub,
     SitePort {
         site: Name,
@@ -99,6 +118,9 @@ impl AcceptTarget {
             Self::Admin => ("admin", "admin"),
             Self::Controllers { label, .. } => ("controller", label),
             Self::Service(name) => ("service", name),
+            Self::Exports { label, .. } => ("export", label),
+            Self::Importer => ("importer", "importer"),
+            Self::Dns => ("dns", "importer"),
             Self::Hub => ("hub", "hub"),
             Self::SitePort { site, .. } => ("site", site),
         }
@@ -132,7 +154,9 @@ impl Plan {
             config: Arc::new(config),
             controller_tls: BTreeMap::new(),
             link_tls: BTreeMap::new(),
+            import_tls: BTreeMap::new(),
             hub_tls: None,
+            export_port_plans: Vec::new(),
             port_plans: Vec::new(),
             listeners: BTreeMap::new(),
             linked: BTreeMap::new(),
@@ -147,6 +171,8 @@ impl Plan {
                 plan.add_listener(listen, target, &entrances.proxy_protocol_from);
             }
         }
+        plan.add_exports(&config)?;
+        plan.add_importer(&config)?;
         plan.add_hub(&config)?;
         for (name, link) in &config.links {
             plan.link_tls.insert(name.clone(), link::client_config(&link.invitation.ca_pem)?);
@@ -154,6 +180,13 @@ impl Plan {
         let (wanted, bound) = (&plan.listeners, &machine.bound);
         plan.steps.bind = wanted.keys().copied().filter(|address| !bound.contains(address)).collect();
         plan.steps.close = bound.iter().copied().filter(|address| !wanted.contains_key(address)).collect();
+        // A socket that comes to serve DNS is opened anew, because it has no UDP.
+        let dns = |config: &Config| config.importer.as_ref()?.dns_listen;
+        let new_dns = dns(&config).filter(|&address| old.and_then(|old| dns(&old.config)) != Some(address));
+        if let Some(address) = new_dns.filter(|address| bound.contains(address)) {
+            plan.steps.bind.push(address);
+            plan.steps.close.push(address);
+        }
         Ok(plan)
     }
 
@@ -200,6 +233,50 @@ impl Plan {
         Ok(AcceptTarget::Controllers { label, index: self.port_plans.len() - 1 })
     }
 
+    fn add_exports(&mut self, config: &Config) -> Result<(), TlsError> {
+        let mut by_socket = BTreeMap::<SocketAddr, Vec<&config::Export>>::new();
+        for (name, export) in &config.exports {
+            if let Some(listen) = export.entrances.listen {
+                by_socket.entry(listen).or_default().push(export);
+            }
+            if !export.entrances.links.is_empty() {
+                let target = self.add_export_port(name.clone(), &[export])?;
+                self.add_linked(name, &export.entrances, &target);
+            }
+        }
+        for (listen, exports) in by_socket {
+            let label = if let [only] = exports[..] { only.name.clone() } else { listen.to_string().into() };
+            let target = self.add_export_port(label, &exports)?;
+            self.add_listener(listen, target, &exports[0].entrances.proxy_protocol_from);
+        }
+        Ok(())
+    }
+
+    fn add_export_port(
+        &mut self,
+        label: Name,
+        exports: &[&config::Export],
+    ) -> Result<AcceptTarget, TlsError> {
+        let addresses = exports.iter().flat_map(|export| &export.advertise);
+        let tls =
+            tls::server_config(&self.keys, &Vec::from_iter(addresses.map(|address| address.host.clone())))?;
+        let exports = exports.iter().map(|export| export.name.clone()).collect();
+        self.export_port_plans.push(ExportPortPlan { tls, exports });
+        Ok(AcceptTarget::Exports { label, index: self.export_port_plans.len() - 1 })
+    }
+
+    fn add_importer(&mut self, config: &Config) -> Result<(), TlsError> {
+        let Some(importer) = &config.importer else { return Ok(()) };
+        self.add_listener(importer.listen, AcceptTarget::Importer, &Networks::default());
+        if let Some(listen) = importer.dns_listen {
+            self.add_listener(listen, AcceptTarget::Dns, &Networks::default());
+        }
+        for (name, import) in &config.imports {
+            self.import_tls.insert(name.clone(), link::client_config(&import.link.invitation.ca_pem)?);
+        }
+        Ok(())
+    }
+
     fn add_hub(&mut self, config: &Config) -> Result<(), TlsError> {
         let Some(hub) = &config.hub else { return Ok(()) };
         self.hub_tls = Some(Hub::server_config(hub, &self.keys)?);
@@ -242,11 +319,21 @@ impl Steps {
     fn between(old: Option<&Config>, new: &Config) -> Self {
         let same_dns = old.is_some_and(|old| old.dns_servers == new.dns_servers);
         let same_checks = same_dns && old.is_some_and(|old| old.health == new.health);
+        let links_of_imports = |config: &Config| -> BTreeMap<_, _> {
+            config.imports.iter().map(|(name, import)| (name.clone(), import.link.clone())).collect()
+        };
         Self {
             // Never kept as it is: its rules also hold the keys, limits, revocations and rewrites.
             controllers: compare(old.map(|old| &old.controllers), &new.controllers, false, Step::Reconfigure),
             services: compare(old.map(|old| &old.services), &new.services, same_checks, Step::Reconfigure),
             links: compare(old.map(|old| &old.links), &new.links, same_dns, Step::Start),
+            exports: compare(old.map(|old| &old.exports), &new.exports, false, Step::Reconfigure),
+            imports: compare(
+                old.map(links_of_imports).as_ref(),
+                &links_of_imports(new),
+                same_dns,
+                Step::Start,
+            ),
             ..Self::default()
         }
     }

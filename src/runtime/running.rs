@@ -7,11 +7,9 @@ use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
 
 use super::generation::{Generation, ProcessState};
 use super::sockets::Sockets;
-use crate::net::SlotTable;
 use crate::status::ReloadStatus;
 
 pub struct Running {
@@ -24,10 +22,7 @@ pub struct Running {
     pub changing: Arc<tokio::sync::Mutex<()>>,
     pub reloads: Mutex<ReloadStatus>,
     pub is_draining: AtomicBool,
-    pub connections: SlotTable,
     pub admin_slots: Arc<Semaphore>,
-    /// Connections to services and to a hub's ports.
-    pub forwards: TaskTracker,
 }
 
 impl Running {

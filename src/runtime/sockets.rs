@@ -8,18 +8,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::ApplyError;
-use super::plan::Plan;
+use super::plan::{AcceptTarget, Plan};
 use crate::net;
+use crate::tunnel::MAX_QUESTION;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(10);
 
 /// Takes a socket's address as configured, and the outcome of one `accept` on it.
-pub type OnAccept = Arc<dyn Fn(SocketAddr, io::Result<(TcpStream, SocketAddr)>) + Send + Sync>;
+pub type OnAccept = Arc<dyn Fn(SocketAddr, io::Result<Accepted>) + Send + Sync>;
+
+/// Each with its sender.
+pub enum Accepted {
+    Connection(TcpStream, SocketAddr),
+    Datagram(Arc<UdpSocket>, Vec<u8>, SocketAddr),
+}
 
 /// By the address as configured.
 #[derive(Default)]
@@ -32,7 +39,21 @@ struct Socket {
 }
 
 /// Bound, but not yet accepting.
-pub struct Opened(Vec<(SocketAddr, TcpListener)>);
+pub struct Opened(Vec<(SocketAddr, Bound)>);
+
+struct Bound {
+    tcp: TcpListener,
+    udp: Option<UdpSocket>,
+}
+
+impl Bound {
+    fn to(address: SocketAddr, plan: &Plan) -> io::Result<Self> {
+        let tcp = net::bind(address)?;
+        let is_dns = matches!(plan.listeners[&address].target, AcceptTarget::Dns);
+        let udp = is_dns.then(|| net::bind_udp(tcp.local_addr()?)).transpose()?;
+        Ok(Self { tcp, udp })
+    }
+}
 
 impl Sockets {
     pub fn bound(&self, configured: SocketAddr) -> Option<SocketAddr> {
@@ -47,11 +68,11 @@ impl Sockets {
     pub async fn open(&self, plan: &Plan) -> Result<Opened, ApplyError> {
         let mut opened = Vec::new();
         for &address in &plan.steps.bind {
-            let mut socket = net::bind(address);
+            let mut socket = Bound::to(address, plan);
             // Between a wildcard and a single address of one port, our own old socket is in the way.
             if socket.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
                 self.close_where(|old| old.port() == address.port() && plan.steps.close.contains(&old)).await;
-                socket = net::bind(address);
+                socket = Bound::to(address, plan);
             }
             let (kind, name) = plan.listeners[&address].target.role();
             let role = if kind == name { format!("the {kind}") } else { format!("{kind} {name}") };
@@ -65,7 +86,7 @@ impl Sockets {
         let mut sockets = self.0.lock();
         sockets.retain(|address, _| plan.listeners.contains_key(address));
         for (configured, socket) in opened.0 {
-            let bound = socket.local_addr().unwrap_or(configured);
+            let bound = socket.tcp.local_addr().unwrap_or(configured);
             let (role, name) = plan.listeners[&configured].target.role();
             tracing::info!(role, name, %configured, address = %bound, "listening");
             let closing = CancellationToken::new();
@@ -79,7 +100,7 @@ impl Sockets {
     pub fn resume(&self, plan: &Plan, on_accept: &OnAccept) {
         let missing = plan.listeners.keys().filter(|address| self.bound(**address).is_none());
         let reopened = missing.filter_map(|&address| {
-            let socket = net::bind(address)
+            let socket = Bound::to(address, plan)
                 .inspect_err(|error| tracing::error!(%address, %error, "cannot listen again"));
             Some((address, socket.ok()?))
         });
@@ -96,12 +117,19 @@ impl Sockets {
 }
 
 async fn accept(
-    socket: TcpListener,
+    Bound { tcp, udp }: Bound,
     configured: SocketAddr,
     on_accept: OnAccept,
     closing: CancellationToken,
 ) {
-    while let Some(accepted) = closing.run_until_cancelled(socket.accept()).await {
+    let udp = udp.map(Arc::new);
+    let next = async || {
+        tokio::select! {
+            accepted = tcp.accept() => accepted.map(|(socket, peer)| Accepted::Connection(socket, peer)),
+            Some(received) = receive(udp.as_ref()) => received,
+        }
+    };
+    while let Some(accepted) = closing.run_until_cancelled(next()).await {
         match accepted {
             Ok(_) => on_accept(configured, accepted),
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -111,5 +139,13 @@ async fn accept(
             }
         }
     }
-    net::close(socket).into_iter().for_each(|waiting| on_accept(configured, Ok(waiting)));
+    for (socket, peer) in net::close(tcp) {
+        on_accept(configured, Ok(Accepted::Connection(socket, peer)));
+    }
+}
+
+async fn receive(socket: Option<&Arc<UdpSocket>>) -> Option<io::Result<Accepted>> {
+    let (socket, mut packet) = (socket?, Vec::with_capacity(MAX_QUESTION));
+    let received = socket.recv_buf_from(&mut packet).await;
+    Some(received.map(|(_, peer)| Accepted::Datagram(socket.clone(), packet, peer)))
 }

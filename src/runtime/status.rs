@@ -39,6 +39,7 @@ impl StatusProvider for Running {
         let controllers = generation.backends.values().map(|backend| {
             ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
         });
+        let imports = generation.tunnels.imports.iter();
         Status {
             draining: self.is_draining.load(Relaxed),
             listeners: listeners.collect(),
@@ -46,6 +47,11 @@ impl StatusProvider for Running {
             warnings: generation.warnings(),
             controllers: controllers.collect(),
             services: generation.services.values().map(|service| service.status()).collect(),
+            exports: generation.tunnels.exports.values().map(|export| export.status()).collect(),
+            imports: imports
+                .map(|(name, import)| import.status(&generation.config.imports[name].destinations))
+                .collect(),
+            importer: generation.tunnels.importer.as_ref().map(|importer| importer.status()),
             links: generation.sites.values().map(|site| site.status()).collect(),
             hub: generation.hub.as_ref().map(|hub| hub.status()),
             findings: self.process.proxy.findings.status(SystemTime::now()),

@@ -87,6 +87,8 @@ fn a_plan_names_each_difference_and_starts_nothing() {
             ("added", Step::Start),
         ]),
         links: named([]),
+        exports: named([]),
+        imports: named([]),
         bind: vec![port(5)],
         close: vec![port(4)],
     };

@@ -28,7 +28,9 @@ struct Snapshot(Status);
 
 impl Collector for Snapshot {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
-        [gateway, traffic, controllers, services, links].iter().try_for_each(|part| part(&mut out, &self.0))
+        [gateway, traffic, controllers, services, links, tunnels]
+            .iter()
+            .try_for_each(|part| part(&mut out, &self.0))
     }
 }
 
@@ -131,7 +133,7 @@ fn services(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("sent_bytes", "To callers", |service| service.bytes_to_callers)
 }
 
-/// A site's link or a hub's site, which are counted alike.
+/// A site's link, a hub's site, an import or an export, which are counted alike.
 struct LinkEnd<'a> {
     name: &'a str,
     sessions: Vec<&'a SessionStatus>,
@@ -147,11 +149,24 @@ fn links(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         let sessions = site.links.iter().map(|link| &link.session).collect();
         LinkEnd { name: &site.name, sessions, totals: site.totals }
     });
-    for (prefix, label, ends) in
-        [("link_", "link", Vec::from_iter(links)), ("site_", "site", sites.collect())]
-    {
+    let imports = status.imports.iter().map(|import| {
+        let sessions = import.exporters.iter().filter_map(|exporter| exporter.session.as_ref()).collect();
+        LinkEnd { name: &import.name, sessions, totals: import.totals }
+    });
+    let exports = status.exports.iter().map(|export| {
+        let sessions = export.importers.iter().map(|link| &link.session).collect();
+        LinkEnd { name: &export.name, sessions, totals: export.totals }
+    });
+    for (prefix, label, ends) in [
+        ("link_", "link", Vec::from_iter(links)),
+        ("site_", "site", sites.collect()),
+        ("import_", "import", imports.collect()),
+        ("export_", "export", exports.collect()),
+    ] {
         let mut all = Series::new(out, prefix, &ends, |end| vec![(label, end.name)]);
-        all.gauge("open_sessions", "Connections between site and hub that are up", |end| end.sessions.len())?;
+        all.gauge("open_sessions", "Connections between the two gateways that are up", |end| {
+            end.sessions.len()
+        })?;
         all.counter("sessions", "Times that one came up", |end| end.totals.links_total)?;
         let streams = |end: &LinkEnd| end.sessions.iter().map(|session| session.streams).sum::<u64>();
         all.gauge("open_streams", "Callers carried now", streams)?;
@@ -160,6 +175,29 @@ fn links(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         all.counter("received_bytes", "Callers' bytes received", |end| end.totals.received_bytes_total)?;
     }
     Ok(())
+}
+
+fn tunnels(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let mut all = Series::new(out, "export_", &status.exports, |export| vec![("export", &export.name)]);
+    all.counter("failures", "Connections whose target did not resolve or answer", |export| {
+        export.failures_total
+    })?;
+    let mut one = Series::new(out, "importer_", &status.importer, |_| Vec::new());
+    one.gauge("names", "Names that have an address from the pool", |importer| importer.names)?;
+    one.gauge("pool_size", "Addresses in the pool", |importer| importer.capacity)?;
+    one.flag("table_healthy", "Whether the latest new name got an address", |importer| {
+        importer.table_error.is_none()
+    })?;
+    one.split("code", |importer| {
+        let answers = importer.dns_answers;
+        [
+            ("noerror", answers.noerror),
+            ("nxdomain", answers.nxdomain),
+            ("servfail", answers.servfail),
+            ("refused", answers.refused),
+        ]
+    })
+    .counter("dns_answers", "Answers to DNS questions", |count| count)
 }
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;

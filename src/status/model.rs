@@ -19,6 +19,7 @@ use crate::link::{HubStatus, LinkStatus, SiteStatus};
 use crate::net::HostPort;
 use crate::service::ServiceStatus;
 use crate::telemetry::{RecentRefusal, RefusalCount};
+use crate::tunnel::{ExportStatus, ImportStatus, ImporterStatus};
 
 /// Raised only when a field goes or changes its meaning. Readers skip fields that they do not know.
 pub const FORMAT_VERSION: u32 = 1;
@@ -43,7 +44,10 @@ pub struct Status {
     pub certificates: Vec<CertificateStatus>,
     pub controllers: Vec<ControllerStatus>,
     pub services: Vec<ServiceStatus>,
-    /// By the name of a controller or service.
+    pub exports: Vec<ExportStatus>,
+    pub imports: Vec<ImportStatus>,
+    pub importer: Option<ImporterStatus>,
+    /// By the name of a controller, service or export.
     pub entrances: BTreeMap<String, Entrances>,
     pub links: Vec<LinkStatus>,
     pub hub: Option<HubStatus>,
@@ -62,9 +66,9 @@ pub struct Status {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListenerStatus {
-    /// `admin`, `controller`, `service`, `hub` or `site`.
+    /// `admin`, `controller`, `service`, `export`, `importer`, `dns`, `hub` or `site`.
     pub role: String,
-    /// Of that controller, service or site. A socket that controllers share is named by its address.
+    /// Of that controller, service, export or site. A socket that several share is named by its address.
     pub name: String,
     pub configured: SocketAddr,
     /// What is bound, which differs from `configured` if that has port 0.
@@ -90,7 +94,7 @@ pub struct ControllerStatus {
     pub traffic: TrafficStatus,
 }
 
-/// Where the configuration lets callers reach a controller or service.
+/// Where the configuration lets callers reach a controller, service or export.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entrances {
     pub listen: Option<SocketAddr>,
@@ -102,10 +106,13 @@ impl Status {
     pub fn new(config: &Config, keys: Option<&Keys>) -> Self {
         let controllers = config.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
         let services = config.services.iter().map(|(name, service)| (name, &service.entrances));
-        let entrances = controllers.chain(services).map(|(name, config::Entrances { listen, links, .. })| {
-            let links = links.iter().map(ToString::to_string).collect();
-            (name.to_string(), Entrances { listen: *listen, links })
-        });
+        let exports = config.exports.iter().map(|(name, export)| (name, &export.entrances));
+        let entrances = controllers.chain(services).chain(exports).map(
+            |(name, config::Entrances { listen, links, .. })| {
+                let links = links.iter().map(ToString::to_string).collect();
+                (name.to_string(), Entrances { listen: *listen, links })
+            },
+        );
         Self {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),

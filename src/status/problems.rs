@@ -55,6 +55,15 @@ fn problems(status: &Status) -> Vec<String> {
     for site in status.sites().filter(|site| site.links.is_empty()) {
         all.push(format!("site {} is not linked", site.name));
     }
+    for export in status.exports.iter().filter(|export| export.importers.is_empty()) {
+        all.push(format!("export {} has no importer", export.name));
+    }
+    for import in status.imports.iter().filter(|import| !import.is_up()) {
+        all.push(format!("import {} has no link to its exporter", import.name));
+    }
+    if let Some(error) = status.importer.as_ref().and_then(|importer| importer.table_error.as_ref()) {
+        all.push(format!("the importer gives new names no address: {error}"));
+    }
     let expired = status.certificates.iter().filter(|certificate| certificate.has_expired(status.time));
     all.extend(expired.filter_map(|certificate| certificate.warning(status.time)));
     all
@@ -73,6 +82,7 @@ fn warnings(status: &Status) -> Vec<String> {
         }
         all.extend(upstream.cache_warning.iter().map(|warning| format!("controller {name}: {warning}")));
     }
+    all.extend(status.importer.iter().filter_map(|importer| importer.table_warning.clone()));
     if status.is_from_doctor {
         add_warnings_about_addresses(status, &mut all);
     }

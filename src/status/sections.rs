@@ -7,6 +7,7 @@ use crate::config::Auth;
 use crate::controller::UnadmittedStatus;
 use crate::controller::upstream::{AddressOrigin, CandidateStatus, Eligibility, HealthState, Stage};
 use crate::link::SessionStatus;
+use crate::net::Destinations;
 use crate::service::TargetState;
 
 const REFUSALS_SHOWN: usize = 20;
@@ -21,6 +22,9 @@ pub fn all(status: &Status) -> impl Iterator<Item = Table> {
         unadmitted,
         migrations,
         services,
+        exports,
+        imports,
+        importer,
         links,
         sites,
         findings,
@@ -214,6 +218,54 @@ fn sites(status: &Status) -> Table {
         let why = ("Token, or why", link.map_or(text(joined(&site.last_error)), |link| code(&link.token_id)));
         [("Site", text(&site.name)), ("Ports", ports), from, state, since, round_trip, streams, why]
     })
+}
+
+fn exports(status: &Status) -> Table {
+    let all = status.exports.iter().flat_map(|export| {
+        let unlinked = export.importers.is_empty().then_some(None);
+        export.importers.iter().map(Some).chain(unlinked).map(move |link| (export, link))
+    });
+    Table::new("Exports", all, |(export, link)| {
+        let [state, since, round_trip, streams] = session_cells(status, link.map(|link| &link.session));
+        let [hosts, ports] = destination_cells(&export.destinations);
+        let from = ("Importer", code(joined(link.map(|link| link.source))));
+        let why =
+            ("Token, or why", link.map_or(text(joined(&export.last_error)), |link| code(&link.token_id)));
+        [("Export", text(&export.name)), from, state, since, round_trip, streams, ports, hosts, why]
+    })
+}
+
+fn imports(status: &Status) -> Table {
+    let all =
+        status.imports.iter().flat_map(|import| import.exporters.iter().map(move |link| (import, link)));
+    Table::new("Imports", all, |(import, link)| {
+        let [state, since, round_trip, streams] = session_cells(status, link.session.as_ref());
+        let [hosts, ports] = destination_cells(&import.destinations);
+        let (exporter, why) = (("Exporter", code(&link.address)), ("Why", text(joined(&link.error))));
+        [("Import", text(&import.name)), exporter, state, since, round_trip, streams, ports, hosts, why]
+    })
+}
+
+fn importer(status: &Status) -> Table {
+    Table::new(
+        "Imported names",
+        status.importer.iter().filter(|importer| importer.dns_listen.is_some()),
+        |importer| {
+            let answers = importer.dns_answers;
+            [
+                ("Pool", code(importer.pool)),
+                ("In use", text(format!("{} of {}", importer.names, importer.capacity))),
+                ("Answered", text(answers.noerror)),
+                ("No such name", text(answers.nxdomain)),
+                ("Failed", text(answers.servfail)),
+                ("Refused", text(answers.refused)),
+            ]
+        },
+    )
+}
+
+fn destination_cells(Destinations { hosts, ports }: &Destinations) -> [(&'static str, Cell); 2] {
+    [("Hosts", text(joined(hosts))), ("Ports", text(joined(ports)))]
 }
 
 fn session_cells(status: &Status, session: Option<&SessionStatus>) -> [(&'static str, Cell); 4] {

@@ -40,7 +40,11 @@ impl Check {
     }
 
     fn failed(stage: &'static str, subject: impl ToString, error: impl ToString, remedy: &str) -> Self {
-        Self { error: Some(error.to_string()), remedy: Some(remedy.to_owned()), ..Self::passed(stage, subject) }
+        Self {
+            error: Some(error.to_string()),
+            remedy: Some(remedy.to_owned()),
+            ..Self::passed(stage, subject)
+        }
     }
 }
 
@@ -57,7 +61,9 @@ pub async fn diagnose_import(
         is_linked |= hello.outcome.is_ok();
         checks.extend(match hello.outcome {
             Ok(_) => vec![Check::passed("link", address), Check::passed("token", address)],
-            Err(why) if why.is_refusal => vec![Check::passed("link", address), Check::failed("token", address, why.error, &why.remedy)],
+            Err(why) if why.is_refusal => {
+                vec![Check::passed("link", address), Check::failed("token", address, why.error, &why.remedy)]
+            }
             Err(why) => vec![Check::failed("link", address, why.error, &why.remedy)],
         });
     }
@@ -66,7 +72,10 @@ pub async fn diagnose_import(
         let tls = link::client_config(&import.link.invitation.ca_pem)?;
         let links = Import::start(import.link.clone(), tls, resolver, Refusals::default());
         let answered = timeout(2 * TIMEOUT, links.probe(&Probe::Connect(target.clone()), TIMEOUT)).await;
-        reply = Some((target, answered.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer"))));
+        reply = Some((
+            target,
+            answered.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer")),
+        ));
     }
     let mut remote = reply.map(|(target, reply)| exporters_checks(target, reply)).unwrap_or_default();
     let at_target = remote.pop_if(|check| check.stage == "target");
@@ -99,12 +108,20 @@ fn exporters_checks(target: &HostPort, reply: Reply) -> Vec<Check> {
     let (failed, remedy) = match reply.outcome {
         Outcome::Found => ("", ""),
         Outcome::NotExported => ("export", "Add the host and port to the export, on the exporter."),
-        Outcome::NoSuchName => ("dns", "Check the name, and on the exporter its `search` and `servers` under [dns]."),
+        Outcome::NoSuchName => {
+            ("dns", "Check the name, and on the exporter its `search` and `servers` under [dns].")
+        }
         Outcome::Unknown => ("dns", "Check the exporter's DNS servers, and see its log."),
-        Outcome::Unreachable => ("target", "Check that the workload listens there, and that its firewall admits the exporter."),
+        Outcome::Unreachable => {
+            ("target", "Check that the workload listens there, and that its firewall admits the exporter.")
+        }
     };
     let mut checks = Vec::new();
-    for (stage, subject) in [("export", target.to_string()), ("dns", format!("{} at the exporter", target.host)), ("target", target.to_string())] {
+    for (stage, subject) in [
+        ("export", target.to_string()),
+        ("dns", format!("{} at the exporter", target.host)),
+        ("target", target.to_string()),
+    ] {
         if stage == failed {
             checks.push(Check::failed(stage, subject, &reply.detail, remedy));
             break;
@@ -136,12 +153,16 @@ async fn check_redirect(address: IpAddr) -> Check {
     let connect = async {
         // With one hop to live, a packet that the rule misses gets no further than the first router.
         let socket = match address {
-            IpAddr::V4(_) => TcpSocket::new_v4().and_then(|socket| SockRef::from(&socket).set_ttl_v4(1).map(|()| socket)),
-            IpAddr::V6(_) => TcpSocket::new_v6().and_then(|socket| SockRef::from(&socket).set_unicast_hops_v6(1).map(|()| socket)),
+            IpAddr::V4(_) => {
+                TcpSocket::new_v4().and_then(|socket| SockRef::from(&socket).set_ttl_v4(1).map(|()| socket))
+            }
+            IpAddr::V6(_) => TcpSocket::new_v6()
+                .and_then(|socket| SockRef::from(&socket).set_unicast_hops_v6(1).map(|()| socket)),
         };
         socket?.connect((address, CHECK_PORT).into()).await
     };
-    let outcome = timeout(REDIRECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
+    let outcome =
+        timeout(REDIRECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
     let remedy = match outcome.as_ref().map_err(std::io::Error::kind) {
         // The importer resets this port at once.
         Ok(_) | Err(ErrorKind::ConnectionReset) => return Check::passed("redirect", address),

@@ -9,11 +9,11 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::config::{CaCert, Config, Controller, Hub, Invitation, Link};
+use crate::config::{CaCert, Config, Controller, Invitation, Link, Name};
 use crate::dial::{self, Cause, Dialer, Failure, Resolver};
 use crate::juju::client::{Client, ClientError, Credentials};
-use crate::keys::{self, Keys, SiteToken, tls};
-use crate::link;
+use crate::keys::{self, ExportToken, Keys, SiteToken, tls};
+use crate::link::{self, Roles};
 use crate::net::{Host, HostPort, Stream, forbidden};
 use crate::secret::Secret;
 
@@ -22,7 +22,7 @@ const AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct AdvertiseCheck {
-    /// `controller`, `service` or `hub`.
+    /// `controller`, `service`, `export` or `hub`.
     pub kind: &'static str,
     /// Empty for the hub.
     pub name: String,
@@ -86,7 +86,25 @@ pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver
     });
     let mut rows: Vec<AdvertiseCheck> = checks.buffered(AT_ONCE).concat().await;
     if let Some(hub) = &config.hub {
-        rows.extend(check_hub(hub, keys, resolver).await);
+        let site = hub.sites.keys().next();
+        let token = keys.zip(site).and_then(|(keys, site)| {
+            keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()
+        });
+        rows.extend(
+            check_link_port(("hub", ""), &hub.advertise, keys.zip(token), Roles::HUB, resolver).await,
+        );
+    }
+    for (name, export) in &config.exports {
+        let token = keys
+            .and_then(|keys| keys.sign(&ExportToken { id: keys::new_id(), export: name.to_string() }).ok());
+        let mut found =
+            check_link_port(("export", name), &export.advertise, keys.zip(token), Roles::TUNNEL, resolver)
+                .await;
+        // The gateway closes on a source that it does not allow, before TLS.
+        let closed =
+            found.iter_mut().filter(|row| row.outcome == Outcome::Elsewhere && export.allow_from.is_some());
+        closed.for_each(|row| row.outcome = Outcome::NotAllowed);
+        rows.extend(found);
     }
     rows
 }
@@ -178,19 +196,22 @@ async fn visit(
     }
 }
 
-/// Asks as one of the hub's sites would, with a token that is used for this alone.
-async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<AdvertiseCheck> {
-    let as_site = async {
-        let (keys, site) = (keys?, hub.sites.keys().next()?.clone());
-        let token = Secret::new(keys.sign(&SiteToken { id: keys::new_id(), site: site.to_string() }).ok()?);
-        let invitation =
-            Invitation { name: site, addresses: hub.advertise.clone(), ca_pem: keys.ca_pem().into(), token };
-        link::diagnose(Arc::new(Link { name: "doctor".into(), invitation, proxy: None }), resolver.clone(), link::Roles::HUB)
-            .await
-            .ok()
+/// Asks as a site or an importer would, with a token that is used for this alone.
+async fn check_link_port(
+    (kind, name): (&'static str, &str),
+    addresses: &[HostPort],
+    signed: Option<(&Keys, String)>,
+    roles: Roles,
+    resolver: &Resolver,
+) -> Vec<AdvertiseCheck> {
+    let as_caller = async {
+        let ((keys, token), name) = (signed?, Name::from("doctor"));
+        let (addresses, ca_pem) = (addresses.to_vec(), keys.ca_pem().into());
+        let invitation = Invitation { name: name.clone(), addresses, ca_pem, token: Secret::new(token) };
+        link::diagnose(Arc::new(Link { name, invitation, proxy: None }), resolver.clone(), roles).await.ok()
     };
-    let Some(found) = as_site.await else {
-        return join_all(hub.advertise.iter().map(|address| resolve("hub", "", address, resolver)))
+    let Some(found) = as_caller.await else {
+        return join_all(addresses.iter().map(|address| resolve(kind, name, address, resolver)))
             .await
             .concat();
     };
@@ -204,7 +225,7 @@ async fn check_hub(hub: &Hub, keys: Option<&Keys>, resolver: &Resolver) -> Vec<A
         };
         let ip = if let Host::Ip(ip) = found.address.host { Some(ip) } else { None };
         let detail = failure.map(|failure| failure.error);
-        AdvertiseCheck { kind: "hub", name: String::new(), address: found.hub, ip, outcome, detail }
+        AdvertiseCheck { kind, name: name.into(), address: found.hub, ip, outcome, detail }
     };
     found.into_iter().map(row).collect()
 }

@@ -7,12 +7,14 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::AT_ONCE;
 use super::advertise::{self, AdvertiseCheck, Outcome};
+use super::tunnels::{self, TunnelCheck};
 use crate::cli::status::Answer;
 use crate::config::{self, Config};
 use crate::controller::upstream::UpstreamStatus;
 use crate::controller::upstream::{self, Resolver};
 use crate::keys::Keys;
 use crate::link::{self, HubAddressStatus, LinkStatus, SessionStatus};
+use crate::net::HostPort;
 use crate::service::{self, ServiceStatus, TargetDiagnosis, TargetState, TargetStatus};
 use crate::status::{Assessment, ControllerStatus, Status};
 
@@ -23,6 +25,7 @@ pub struct Checks {
     pub hubs: Vec<Vec<link::Diagnosis>>,
     /// More about each of `status.services`, in the same order.
     pub targets: Vec<Vec<TargetDiagnosis>>,
+    pub tunnels: Vec<TunnelCheck>,
     pub advertised: Vec<AdvertiseCheck>,
     /// What the running gateways say of the controllers that were checked.
     pub gateways: Vec<Answer>,
@@ -30,7 +33,8 @@ pub struct Checks {
 }
 
 impl Checks {
-    pub async fn run(config: &Config) -> anyhow::Result<Self> {
+    /// `config` is the part of `whole` that is to be checked.
+    pub async fn run(config: &Config, whole: &Config, target: Option<&HostPort>) -> anyhow::Result<Self> {
         let (keys, resolver) = (Keys::load(&config.keys_dir), &Resolver::new(&config.dns_servers));
         let total = config.controllers.len() + config.links.len() + config.services.len();
         let done = AtomicUsize::new(0);
@@ -53,10 +57,11 @@ impl Checks {
             tick("service", &service.name);
             anyhow::Ok((service_status(service, &targets), targets))
         });
-        let (controllers, (links, hubs), (services, targets)) = tokio::try_join!(
+        let (controllers, (links, hubs), (services, targets), tunnels) = tokio::try_join!(
             controllers.buffered(AT_ONCE).try_collect(),
             links.buffered(AT_ONCE).try_collect::<(Vec<_>, Vec<_>)>(),
             services.buffered(AT_ONCE).try_collect::<(Vec<_>, Vec<_>)>(),
+            tunnels::check_all(config, whole, target, resolver),
         )?;
         progress("Checking the advertised addresses...");
         let advertised = advertise::check_all(config, keys.as_ref().ok(), resolver).await;
@@ -64,7 +69,7 @@ impl Checks {
         let from_files = Status::new(config, keys.as_ref().ok());
         let mut status = Status { is_from_doctor: true, controllers, links, services, ..from_files };
         status.warnings.extend(keys.err().map(|error| error.to_string()));
-        Ok(Self { status, hubs, targets, advertised, gateways: Vec::new(), notes: Vec::new() })
+        Ok(Self { status, hubs, targets, tunnels, advertised, gateways: Vec::new(), notes: Vec::new() })
     }
 
     pub fn add_gateways(&mut self, answers: anyhow::Result<Vec<Answer>>, config: &Config) {
@@ -95,6 +100,7 @@ impl Checks {
                 all.warnings.push(format!("the hub of link {name} gives {target} no port; {remedy}"));
             }
         }
+        self.tunnels.iter().for_each(|tunnel| tunnel.assess(&mut all));
         let is_running = self.gateways.iter().any(Answer::is_running);
         self.advertised.iter().for_each(|check| assess_advertised(check, is_running, &mut all));
         self.gateways.iter().for_each(|answer| assess_gateway(answer, &mut all));

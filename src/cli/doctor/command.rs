@@ -7,12 +7,14 @@ use super::checks::Checks;
 use super::output;
 use crate::cli::status::{Gateways, exit_code};
 use crate::cli::{ConfigFile, Usage};
-use crate::config::{Config, Name};
+use crate::config::{self, Config, Name};
+use crate::net::HostPort;
 
 const EXAMPLES: &str = "\
 Examples:
   cmr-gateway doctor
   cmr-gateway doctor prod
+  cmr-gateway doctor --target pg-primary.db.svc.cluster.local:5432
   cmr-gateway doctor --json | jq '.problems'";
 
 /// Check every address afresh, and say what is wrong and how to fix it
@@ -23,9 +25,12 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
-    /// Only these controllers, services or links [default: all]
+    /// Only these controllers, services, links, exports or imports [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
+    /// Also follow this workload through the import or export that lists it
+    #[arg(long, value_name = "HOST:PORT", value_parser = |text: &str| config::parse_address(text, None))]
+    target: Option<HostPort>,
     #[command(flatten)]
     gateways: Gateways,
     /// Print JSON
@@ -34,8 +39,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = narrow(args.config.load()?, &args.names)?;
-    let mut checks = Checks::run(&config).await?;
+    let whole = args.config.load()?;
+    let config = narrow(whole.clone(), &args.names)?;
+    let mut checks = Checks::run(&config, &whole, args.target.as_ref()).await?;
     checks.add_gateways(args.gateways.ask(&args.config).await, &config);
     let assessment = checks.assess();
     let written = if args.json {
@@ -52,12 +58,14 @@ fn narrow(mut config: Config, names: &[String]) -> Result<Config, Usage> {
         .keys()
         .chain(config.services.keys())
         .chain(config.links.keys())
+        .chain(config.exports.keys())
+        .chain(config.imports.keys())
         .map(|name| &**name)
         .collect();
     if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
         return Err(Usage(format!(
-            "no controller, service or link is named {unknown}; the configuration has: {known}"
+            "no controller, service, link, export or import is named {unknown}; the configuration has: {known}"
         )));
     }
     if !names.is_empty() {
@@ -65,6 +73,8 @@ fn narrow(mut config: Config, names: &[String]) -> Result<Config, Usage> {
         config.controllers.retain(|name, _| is_named(name));
         config.services.retain(|name, _| is_named(name));
         config.links.retain(|name, _| is_named(name));
+        config.exports.retain(|name, _| is_named(name));
+        config.imports.retain(|name, _| is_named(name));
         config.hub = None;
     }
     Ok(config)

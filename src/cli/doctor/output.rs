@@ -6,6 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde_json::{Value, json};
 
 use super::checks::Checks;
+use super::tunnels;
 use crate::cli::status::Answer;
 use crate::link;
 use crate::net::Host;
@@ -31,6 +32,7 @@ pub fn write_tables(checks: &Checks, assessment: &Assessment, mut out: impl Writ
         sections::links(status)
             .without_columns(&["Since", "Round trip", "Streams"])
             .with_advice(hub_remedies),
+        tunnels::table(&checks.tunnels),
         versions(checks),
         advertised(checks),
         certificates(status),
@@ -109,12 +111,15 @@ pub fn json(checks: &Checks, Assessment { problems, warnings, notes }: &Assessme
     let services = (status.services.iter().zip(&checks.targets)).map(
         |(service, targets)| json!({ "name": service.name, "healthy": service.healthy, "targets": targets }),
     );
+    let tunnels = |kind| Vec::from_iter(checks.tunnels.iter().filter(|tunnel| tunnel.kind == kind));
     json!({
         "format_version": FORMAT_VERSION, "healthy": problems.is_empty(),
         "problems": problems, "warnings": warnings, "notes": notes,
         "controllers": Value::from_iter(controllers),
         "links": Value::from_iter(links),
         "services": Value::from_iter(services),
+        "imports": tunnels("import"),
+        "exports": tunnels("export"),
         "advertised": checks.advertised,
         "certificates": status.certificates,
         "gateways": Value::from_iter(checks.gateways.iter().map(gateway_json)),
@@ -129,7 +134,7 @@ fn hub_json(hub: &link::Diagnosis) -> Value {
         "targets": accepted.map_or(&[][..], |accepted| &accepted.targets),
         "failed_stage": failure.map(|failure| failure.stage),
         "error": failure.map(|failure| &failure.error),
-        "remedy": failure.map(|failure| failure.remedy),
+        "remedy": failure.map(|failure| &failure.remedy),
     })
 }
 

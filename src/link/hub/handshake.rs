@@ -73,12 +73,22 @@ impl Hub {
         }
     }
 
-    async fn keep_link(&self, upgraded: Upgraded, Accepted { token, claims, counters }: Accepted, source: SocketAddr) {
+    async fn keep_link(
+        &self,
+        upgraded: Upgraded,
+        Accepted { token, claims, counters }: Accepted,
+        source: SocketAddr,
+    ) {
         let own = || Notice { draining: self.draining.load(Relaxed), ..Notice::default() };
         let mut registration = None;
         let on_notice = |opener: &Arc<Opener>| {
             registration.get_or_insert_with(|| {
-                let link = Link { source, token: token.clone(), token_id: claims.id.clone(), opener: opener.clone() };
+                let link = Link {
+                    source,
+                    token: token.clone(),
+                    token_id: claims.id.clone(),
+                    opener: opener.clone(),
+                };
                 Registration::enter(self, &claims.site, Arc::new(link))
             });
         };
@@ -102,7 +112,9 @@ impl<'a> Registration<'a> {
         // A reload may have come since the hello.
         let entered = hub.state.lock().enter(&link);
         match entered {
-            Ok(()) => tracing::info!(target: "audit", site, source = %link.source, id = link.token_id, "link up"),
+            Ok(()) => {
+                tracing::info!(target: "audit", site, source = %link.source, id = link.token_id, "link up")
+            }
             Err(denied) => link.opener.connection.close(&denied.to_string()),
         }
         Self { hub, site, link }
@@ -123,7 +135,10 @@ impl State {
         let denied = match self.site_with_room(token) {
             Ok((claims, site)) => {
                 let targets = site.ports.keys().map(|target| target.to_string()).collect();
-                return Ok((Accepted { token: token.clone(), claims, counters: site.counters.clone() }, targets));
+                return Ok((
+                    Accepted { token: token.clone(), claims, counters: site.counters.clone() },
+                    targets,
+                ));
             }
             Err(denied) => denied,
         };

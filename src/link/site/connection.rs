@@ -41,14 +41,19 @@ impl Protocol for HubLinks {
     }
 
     async fn serve(&self, route: &Route, upgraded: Upgraded) -> String {
-        let own = || Notice { draining: self.draining.load(Relaxed), other_hubs: self.has_other_hubs(route), ends_relays: true };
+        let own = || Notice {
+            draining: self.draining.load(Relaxed),
+            other_hubs: self.has_other_hubs(route),
+            ends_relays: true,
+        };
         let on_notice = |session: &Arc<LinkConnection>| {
             if self.peers.set_up(route, session.clone()) {
                 self.counters.links.fetch_add(1, Relaxed);
                 tracing::info!(link = &*self.client.link.name, address = %route.target, "link up");
             }
         };
-        let on_stream = |session: &LinkConnection, opening, incoming| self.answer(route, session, opening, incoming);
+        let on_stream =
+            |session: &LinkConnection, opening, incoming| self.answer(route, session, opening, incoming);
         respond(upgraded, self.counters.clone(), self.peers.changes(), own, on_notice, on_stream).await
     }
 
@@ -66,7 +71,13 @@ impl Protocol for HubLinks {
 }
 
 impl HubLinks {
-    fn answer(&self, route: &Route, session: &LinkConnection, opening: Result<Opening, Malformed>, incoming: Incoming) {
+    fn answer(
+        &self,
+        route: &Route,
+        session: &LinkConnection,
+        opening: Result<Opening, Malformed>,
+        incoming: Incoming,
+    ) {
         let link = &self.client.link.name;
         let (target, peer) = match opening {
             Ok(Opening::Caller { .. }) if self.is_closed.load(Relaxed) => return,
@@ -76,14 +87,25 @@ impl HubLinks {
                 return self.refusals.record(link, Reason::LinkStream, None, &error.to_string());
             }
         };
-        let ((channel, pump), (is_relay, relayed)) = (Channel::new(session.meter.clone()), oneshot::channel());
-        let hub = HubDrain { is_replaced: session.peer_draining.is_cancelled() && self.has_other_hubs(route), is_relay };
-        (self.deliver)(Arrival { link: link.clone(), target, peer, stream: Stream::Other(Box::new(channel)), hub });
+        let ((channel, pump), (is_relay, relayed)) =
+            (Channel::new(session.meter.clone()), oneshot::channel());
+        let hub = HubDrain {
+            is_replaced: session.peer_draining.is_cancelled() && self.has_other_hubs(route),
+            is_relay,
+        };
+        (self.deliver)(Arrival {
+            link: link.clone(),
+            target,
+            peer,
+            stream: Stream::Other(Box::new(channel)),
+            hub,
+        });
         if !pump.is_wanted() {
             return;
         }
         self.counters.streams.fetch_add(1, Relaxed);
-        let (reset, hub_draining, carry) = (pump.resetter(), session.peer_draining.clone(), incoming.accept(pump));
+        let (reset, hub_draining, carry) =
+            (pump.resetter(), session.peer_draining.clone(), incoming.accept(pump));
         tokio::spawn(async move {
             let reset_on_drain = async {
                 if relayed.await.is_ok() {
@@ -101,6 +123,7 @@ impl HubLinks {
     }
 
     fn has_other_hubs(&self, route: &Route) -> bool {
-        self.peers.any(|address, other| *address != route.target && other.peer().is_some_and(|hub| !hub.draining))
+        self.peers
+            .any(|address, other| *address != route.target && other.peer().is_some_and(|hub| !hub.draining))
     }
 }

@@ -41,7 +41,8 @@ impl Site {
         refusals: Refusals,
         deliver: Arc<dyn Fn(Arrival) + Send + Sync>,
     ) -> Self {
-        let (hubs, client) = (link.invitation.addresses.clone(), LinkClient::new(link, tls, &resolver, Roles::HUB));
+        let (hubs, client) =
+            (link.invitation.addresses.clone(), LinkClient::new(link, tls, &resolver, Roles::HUB));
         let links = Arc::new(HubLinks {
             client,
             peers: Peers::new(),

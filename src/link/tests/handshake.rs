@@ -142,8 +142,13 @@ async fn a_reload_closes_what_it_forbids_and_nothing_else() {
 #[tokio::test]
 async fn a_diagnosis_makes_no_link() {
     let hub = TestHub::start(&new_keys()).await;
-    let check =
-        async |site| diagnose(Arc::new(hub.invite(site)), resolver(), crate::link::Roles::HUB).await.unwrap().remove(0).outcome;
+    let check = async |site| {
+        diagnose(Arc::new(hub.invite(site)), resolver(), crate::link::Roles::HUB)
+            .await
+            .unwrap()
+            .remove(0)
+            .outcome
+    };
     assert_eq!(check("dc1").await.unwrap().targets, ["pg", "prod", "unserved"]);
     assert_eq!(check("dc3").await.unwrap_err().stage, "hello");
     assert_eq!(hub.hub.status().sites[0].totals.links_total, 0);

@@ -80,7 +80,12 @@ impl TestHub {
     pub fn reconfigure(&self, sites: &[(&str, &[&str])], revoked: &[&str]) {
         let revoked: BTreeSet<String> = revoked.iter().map(|&id| id.to_owned()).collect();
         let config = hub_config(sites);
-        self.hub.apply(&config, Hub::server_config(&config, &self.keys).unwrap(), self.keys.clone(), revoked.into());
+        self.hub.apply(
+            &config,
+            Hub::server_config(&config, &self.keys).unwrap(),
+            self.keys.clone(),
+            revoked.into(),
+        );
     }
 
     /// The token's id is `id-SITE`.

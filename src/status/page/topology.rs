@@ -9,7 +9,8 @@ use crate::link::{PortStatus, SiteStatus};
 use crate::service::ServiceStatus;
 use crate::status::model::{ControllerStatus, Status};
 use crate::status::sections::{address_state, link_state, target_state};
-use crate::status::table::{State, Tone, counted, milliseconds};
+use crate::status::table::{State, Tone, counted, joined, milliseconds};
+use crate::tunnel::{ExportStatus, ImportStatus};
 
 pub struct Path {
     pub callers: Vec<Node>,
@@ -55,7 +56,9 @@ pub fn of(status: &Status) -> Vec<Path> {
     let controllers = status.controllers.iter().map(|controller| of_controller(status, controller));
     let services = status.services.iter().map(|service| of_service(status, service));
     let ports = status.sites().flat_map(|site| site.ports.iter().map(|port| of_port(site, port)));
-    controllers.chain(services).chain(ports).collect()
+    let exports = status.exports.iter().map(|export| of_export(status, export));
+    let imports = status.imports.iter().map(|import| of_import(status, import));
+    controllers.chain(services).chain(exports).chain(imports).chain(ports).collect()
 }
 
 fn of_controller(status: &Status, controller: &ControllerStatus) -> Path {
@@ -104,6 +107,43 @@ fn of_service(status: &Status, service: &ServiceStatus) -> Path {
         callers: vec![Node::caller("workloads", service.connections)],
         entrances: entrances(status, &service.name, service.connections),
         route: Node::new(&service.name, "service", State::of_health(service.healthy).1),
+        targets: targets.collect(),
+    }
+}
+
+fn of_export(status: &Status, export: &ExportStatus) -> Path {
+    let connections = export.importers.iter().map(|link| link.session.streams).sum();
+    let mut callers = Vec::from_iter(export.importers.iter().map(|link| {
+        let session = &link.session;
+        Node::live(link.source.ip(), link_state(Some(session)), session.round_trip_ms, session.streams)
+    }));
+    if callers.is_empty() {
+        callers.push(Node::new("importers", "none is linked", Tone::Bad));
+    }
+    let ports = format!("on {}", joined(&export.destinations.ports));
+    Path {
+        callers,
+        entrances: entrances(status, &export.name, connections),
+        route: Node::new(&export.name, "export", State::of_health(!export.importers.is_empty()).1),
+        targets: export.destinations.hosts.iter().map(|hosts| Node::new(hosts, &ports, Tone::Idle)).collect(),
+    }
+}
+
+fn of_import(status: &Status, import: &ImportStatus) -> Path {
+    let connections =
+        import.exporters.iter().flat_map(|link| &link.session).map(|session| session.streams).sum();
+    let sockets = status.listeners.iter().filter(|listener| listener.role == "importer");
+    let socket = |address| Node { is_busy: connections > 0, ..Node::new(address, "importer", Tone::Good) };
+    let targets = import.exporters.iter().map(|link| {
+        let session = link.session.as_ref();
+        let (round_trip, streams) =
+            session.map_or((None, 0), |session| (session.round_trip_ms, session.streams));
+        Node::live(&link.address, link_state(session), round_trip, streams)
+    });
+    Path {
+        callers: vec![Node::caller("workloads", connections)],
+        entrances: sockets.map(|listener| socket(listener.address)).collect(),
+        route: Node::new(&import.name, "import", State::of_health(import.is_up()).1),
         targets: targets.collect(),
     }
 }

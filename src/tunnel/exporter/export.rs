@@ -67,7 +67,10 @@ impl ExportSettings {
     fn check(&self, peer: &Peer) -> Result<(), Refusal> {
         let (export, claims) = (&self.policy.export, verify(&self.keys, &peer.token)?);
         if self.revoked.contains(&claims.id) {
-            let detail = format!("invitation {} is revoked; run `cmr-gateway invite --export {}` for a new one", claims.id, export.name);
+            let detail = format!(
+                "invitation {} is revoked; run `cmr-gateway invite --export {}` for a new one",
+                claims.id, export.name
+            );
             return Err(Refusal::new(Reason::LinkRevoked, detail));
         }
         if peer.link.as_ref().is_some_and(|link| !export.entrances.links.contains(link)) {
@@ -79,13 +82,21 @@ impl ExportSettings {
 
 pub fn verify(keys: &Keys, token: &Secret) -> Result<ExportToken, Refusal> {
     keys.verify(token.expose()).map_err(|error| {
-        Refusal::new(Reason::LinkToken, format!("{error}; run `cmr-gateway invite --export NAME` on the exporter"))
+        Refusal::new(
+            Reason::LinkToken,
+            format!("{error}; run `cmr-gateway invite --export NAME` on the exporter"),
+        )
     })
 }
 
 impl Export {
     /// Each workload's connection takes one of `slots`, and is one of the `forwards` that a drain waits for.
-    pub fn start(settings: ExportSettings, refusals: Refusals, slots: SlotTable, forwards: TaskTracker) -> Arc<Self> {
+    pub fn start(
+        settings: ExportSettings,
+        refusals: Refusals,
+        slots: SlotTable,
+        forwards: TaskTracker,
+    ) -> Arc<Self> {
         Arc::new(Self {
             name: settings.policy.export.name.clone(),
             settings: watch::Sender::new(Arc::new(settings)),
@@ -160,7 +171,15 @@ impl Export {
             };
             outcome.unwrap_or_else(|refusal| self.refuse(&refusal, &peer));
         };
-        let reason = link::respond(upgraded, self.counters.clone(), self.changes.subscribe(), own, on_notice, on_stream).await;
+        let reason = link::respond(
+            upgraded,
+            self.counters.clone(),
+            self.changes.subscribe(),
+            own,
+            on_notice,
+            on_stream,
+        )
+        .await;
         tracing::warn!(export = &*self.name, source = %peer.source, reason, "link down");
         let mut state = self.state.lock();
         state.links.retain(|(other, _)| !Arc::ptr_eq(other, &peer));
@@ -191,7 +210,8 @@ impl Export {
             Opening::Caller { target, .. } => {
                 let target = HostPort::parse(&target, None).map_err(|error| malformed(&error))?;
                 settings.policy.lists(&target.host, Some(target.port)).map_err(refusal_of)?;
-                let (slot, (channel, pump)) = (self.slot(peer, &settings)?, Channel::new(connection.meter.clone()));
+                let (slot, (channel, pump)) =
+                    (self.slot(peer, &settings)?, Channel::new(connection.meter.clone()));
                 self.counters.streams.fetch_add(1, Relaxed);
                 // Accepted before the dial, so that a slow target is not taken for a dead link.
                 tokio::spawn(incoming.accept(pump));
@@ -229,7 +249,8 @@ impl Export {
         };
         let (ip, mut settings) = (socket.peer_addr().map(|address| address.ip()), self.settings.subscribe());
         let is_forbidden = |ExportSettings { policy, .. }: &ExportSettings| {
-            policy.lists(&target.host, Some(target.port)).is_err() || ip.as_ref().is_ok_and(|&ip| !policy.may_dial(ip))
+            policy.lists(&target.host, Some(target.port)).is_err()
+                || ip.as_ref().is_ok_and(|&ip| !policy.may_dial(ip))
         };
         tokio::select! {
             biased;
@@ -263,5 +284,8 @@ impl Export {
 }
 
 fn refusal_of(reply: Reply) -> Refusal {
-    Refusal::new(if reply.outcome == Outcome::NotExported { Reason::NotExported } else { Reason::NoTarget }, reply.detail)
+    Refusal::new(
+        if reply.outcome == Outcome::NotExported { Reason::NotExported } else { Reason::NoTarget },
+        reply.detail,
+    )
 }

@@ -28,7 +28,8 @@ pub struct Policy {
 impl Policy {
     pub fn new(export: Arc<config::Export>, config: &Config, resolver: Resolver) -> Self {
         let spaces = config.controllers.values().flat_map(|controller| &controller.spaces);
-        let never = spaces.filter(|space| space.usage == SpaceUse::Never).flat_map(|space| space.cidrs.0.clone());
+        let never =
+            spaces.filter(|space| space.usage == SpaceUse::Never).flat_map(|space| space.cidrs.0.clone());
         // 0.0.0.0/8 and the broadcast address lead to this machine or its whole network.
         let local = [
             IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8),
@@ -36,7 +37,12 @@ impl Policy {
             IpAddr::from(Ipv4Addr::BROADCAST).into(),
             IpAddr::from(Ipv6Addr::LOCALHOST).into(),
         ];
-        Self { export, never: Networks(never.chain(local).collect()), resolver, timeout: config.health.timeout }
+        Self {
+            export,
+            never: Networks(never.chain(local).collect()),
+            resolver,
+            timeout: config.health.timeout,
+        }
     }
 
     /// By the name as asked, before `search`.
@@ -44,7 +50,9 @@ impl Policy {
         let (listed, name) = (&self.export.destinations, &self.export.name);
         match port {
             _ if !listed.has_host(host) => Err(format!("{host} is not in the hosts of export {name}")),
-            Some(port) if !listed.has_port(port) => Err(format!("{port} is not in the ports of export {name}")),
+            Some(port) if !listed.has_port(port) => {
+                Err(format!("{port} is not in the ports of export {name}"))
+            }
             _ => Ok(()),
         }
         .map_err(|detail| Reply::new(Outcome::NotExported, detail))
@@ -65,7 +73,9 @@ impl Policy {
     pub async fn connect(&self, target: &HostPort) -> Result<TcpStream, Reply> {
         let ips = self.resolve(&target.host, Some(target.port)).await?;
         let addresses: Vec<_> = ips.into_iter().map(|ip| SocketAddr::new(ip, target.port)).collect();
-        let unreachable = |failure: dial::Failure| Reply::new(Outcome::Unreachable, format!("{target}: {}", failure.detail));
+        let unreachable = |failure: dial::Failure| {
+            Reply::new(Outcome::Unreachable, format!("{target}: {}", failure.detail))
+        };
         dial::tcp_any(&addresses, self.timeout).await.map_err(unreachable)
     }
 
@@ -78,12 +88,16 @@ impl Policy {
         };
         let mut ips = match found.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned()))) {
             Ok(ips) => ips,
-            Err(error @ LookupError::NoSuchName) => return Err(Reply::new(Outcome::NoSuchName, format!("{host}: {error}"))),
+            Err(error @ LookupError::NoSuchName) => {
+                return Err(Reply::new(Outcome::NoSuchName, format!("{host}: {error}")));
+            }
             Err(outage) => return Err(Reply::new(Outcome::Unknown, format!("{host}: {outage}"))),
         };
         ips.retain(|&ip| self.may_dial(ip));
         if ips.is_empty() {
-            let detail = format!("{host} is loopback, link-local, multicast or in a `never` space, so it is never dialled");
+            let detail = format!(
+                "{host} is loopback, link-local, multicast or in a `never` space, so it is never dialled"
+            );
             return Err(Reply::new(Outcome::NoSuchName, detail));
         }
         // So that connections spread over a name's IPs, as they would with the client's own resolver.

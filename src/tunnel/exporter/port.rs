@@ -24,7 +24,8 @@ pub struct ExportPort {
 impl ExportPort {
     /// What can be refused before spending a handshake on the caller.
     pub fn screen(&self, source: IpAddr) -> Result<(), Refusal> {
-        let is_allowed = self.exports.values().any(|export| export.settings().policy.export.allows_source(source));
+        let is_allowed =
+            self.exports.values().any(|export| export.settings().policy.export.allows_source(source));
         if is_allowed { Ok(()) } else { Err(Refusal::source_not_allowed()) }
     }
 
@@ -40,14 +41,19 @@ impl ExportPort {
         let judge = |token: &Secret| {
             let claims = verify(&self.keys, token)?;
             let export = self.exports.get(claims.export.as_str()).ok_or_else(|| {
-                Refusal::new(Reason::UnknownExport, format!("there is no export {} at this address", claims.export))
+                Refusal::new(
+                    Reason::UnknownExport,
+                    format!("there is no export {} at this address", claims.export),
+                )
             })?;
             let peer = Peer { source, link, token: token.clone(), token_id: claims.id };
             export.check(&peer)?;
             on_verified(&peer.token_id);
             Ok(((export, peer), vec![claims.export]))
         };
-        if let Some((upgraded, (export, peer))) = link::accept(stream, self.tls.clone(), Roles::TUNNEL, deadline, judge).await? {
+        if let Some((upgraded, (export, peer))) =
+            link::accept(stream, self.tls.clone(), Roles::TUNNEL, deadline, judge).await?
+        {
             export.serve(upgraded, peer).await;
         }
         Ok(())

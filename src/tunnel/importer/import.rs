@@ -36,9 +36,16 @@ struct ExporterLinks {
 }
 
 impl Import {
-    pub fn start(link: Arc<config::Link>, tls: Arc<ClientConfig>, resolver: &Resolver, refusals: Refusals) -> Arc<Self> {
-        let (addresses, client) = (link.invitation.addresses.clone(), LinkClient::new(link, tls, resolver, Roles::TUNNEL));
-        let links = Arc::new(ExporterLinks { client, peers: Peers::new(), counters: Arc::default(), refusals });
+    pub fn start(
+        link: Arc<config::Link>,
+        tls: Arc<ClientConfig>,
+        resolver: &Resolver,
+        refusals: Refusals,
+    ) -> Arc<Self> {
+        let (addresses, client) =
+            (link.invitation.addresses.clone(), LinkClient::new(link, tls, resolver, Roles::TUNNEL));
+        let links =
+            Arc::new(ExporterLinks { client, peers: Peers::new(), counters: Arc::default(), refusals });
         let task = tokio::spawn(Peers::keep(links.clone(), links.client.dialer.clone(), addresses));
         Arc::new(Self { links, _task: AbortOnDropHandle::new(task) })
     }
@@ -68,7 +75,8 @@ impl Import {
         let (peers, deadline) = (&self.links.peers, Instant::now() + relink);
         let mut changes = peers.changes();
         loop {
-            let choose = |asked: &[_]| link::best(peers.all().into_iter().filter_map(|peer| peer.session), asked);
+            let choose =
+                |asked: &[_]| link::best(peers.all().into_iter().filter_map(|peer| peer.session), asked);
             match link::open(opening, choose).await {
                 Err(Unserved::NoLink) if timeout_at(deadline, changes.changed()).await.is_ok() => {}
                 outcome => return outcome,
@@ -93,7 +101,9 @@ fn explain(why: Unserved) -> (Reason, &'static str) {
         Unserved::NoLink | Unserved::Draining => (Reason::LinkDown, "no link to the exporter is up"),
         Unserved::Unanswered => (Reason::LinkDown, "the exporter did not answer"),
         Unserved::Full => (Reason::LinkFull, "every link to the exporter is full"),
-        Unserved::Declined => (Reason::LinkDeclined, "the exporter does not list that host and port, or is at a limit"),
+        Unserved::Declined => {
+            (Reason::LinkDeclined, "the exporter does not list that host and port, or is at a limit")
+        }
     }
 }
 

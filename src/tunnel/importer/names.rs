@@ -76,7 +76,8 @@ impl Names {
         let (mut file, this, name) = (self.file.clone().lock_owned().await, self.clone(), name.to_owned());
         // A task of its own, so that the file and the table agree even if the caller gives up.
         let assigned = spawn_blocking(move || this.assign_blocking(&mut file, name)).await;
-        let assigned = assigned.unwrap_or_else(|_| Err(Refusal::new(Reason::Draining, "this gateway is shutting down")));
+        let assigned =
+            assigned.unwrap_or_else(|_| Err(Refusal::new(Reason::Draining, "this gateway is shutting down")));
         *self.error.lock() = assigned.as_ref().err().map(ToString::to_string);
         assigned
     }
@@ -212,7 +213,9 @@ mod tests {
         fs::write(folder.path().join("importer-198.18.0.0-24.jsonl"), text).unwrap();
         let names = open(folder.path());
         assert_eq!(names.address_of("a.db").await, Some([198, 18, 0, 7].into()));
-        assert!(names.damage().unwrap().contains("importer-198.18.0.0-24.jsonl cannot be read whole: line 2"));
+        assert!(
+            names.damage().unwrap().contains("importer-198.18.0.0-24.jsonl cannot be read whole: line 2")
+        );
     }
 
     #[tokio::test]

@@ -30,7 +30,8 @@ pub struct BadQuestion(pub Option<Vec<u8>>);
 impl Question {
     pub fn parse(packet: &[u8]) -> Result<Self, BadQuestion> {
         let header = Header::from_bytes(packet).ok().map(|header| header.metadata);
-        let header = header.filter(|header| header.message_type == MessageType::Query).ok_or(BadQuestion(None))?;
+        let header =
+            header.filter(|header| header.message_type == MessageType::Query).ok_or(BadQuestion(None))?;
         let error = |code| BadQuestion(reply(&header, code).to_vec().ok());
         if header.op_code != OpCode::Query {
             return Err(error(ResponseCode::NotImp));
@@ -100,7 +101,10 @@ mod tests {
     #[test]
     fn a_name_is_answered_as_it_was_spelt_and_only_with_an_ipv4_address() {
         let found = Answer::Address([198, 18, 0, 7].into());
-        assert_eq!(answered(RecordType::A, found), (ResponseCode::NoError, vec!["PG.db. 30 IN A 198.18.0.7".into()]));
+        assert_eq!(
+            answered(RecordType::A, found),
+            (ResponseCode::NoError, vec!["PG.db. 30 IN A 198.18.0.7".into()])
+        );
         assert_eq!(answered(RecordType::AAAA, found), (ResponseCode::NoError, vec![]));
         assert_eq!(answered(RecordType::SRV, Answer::NoSuchName), (ResponseCode::NXDomain, vec![]));
     }
@@ -115,7 +119,10 @@ mod tests {
     fn a_broken_question_gets_a_bare_error_and_a_reply_gets_nothing() {
         let mut bytes = packet(Name::from_ascii("pg.db.").unwrap(), RecordType::A);
         let reply = Question::parse(&bytes[..15]).err().unwrap().0.unwrap();
-        assert_eq!((reply.len(), Message::from_vec(&reply).unwrap().metadata.response_code), (12, ResponseCode::FormErr));
+        assert_eq!(
+            (reply.len(), Message::from_vec(&reply).unwrap().metadata.response_code),
+            (12, ResponseCode::FormErr)
+        );
         assert_eq!(Question::parse(&bytes[..11]).err().unwrap().0, None);
         bytes[2] |= 0x80;
         assert_eq!(Question::parse(&bytes).err().unwrap().0, None);

@@ -20,7 +20,8 @@ impl Importer {
         // A clean close would look like an empty answer from the workload.
         let _ = socket.set_zero_linger();
         match original_destination(&socket) {
-            Some(destination) if destination.port() == CHECK_PORT && !self.settings().has_port(CHECK_PORT) => {}
+            Some(destination)
+                if destination.port() == CHECK_PORT && !self.settings().has_port(CHECK_PORT) => {}
             Some(destination) => self.forward(Stream::Tcp(socket), caller, destination).await,
             None => {
                 let detail = "a connection came straight to importer.listen; only the rule of `cmr-gateway routes` may send one";
@@ -29,7 +30,12 @@ impl Importer {
         }
     }
 
-    pub(in crate::tunnel) async fn forward(&self, stream: Stream, caller: SocketAddr, destination: SocketAddr) {
+    pub(in crate::tunnel) async fn forward(
+        &self,
+        stream: Stream,
+        caller: SocketAddr,
+        destination: SocketAddr,
+    ) {
         let refuse = |at: &str, refusal: Refusal| self.refuse(at, &refusal, caller.ip());
         let mut changes = self.settings.subscribe();
         let settings = changes.borrow_and_update().clone();
@@ -44,7 +50,8 @@ impl Importer {
         let host = name.as_deref().map_or(Host::Ip(destination.ip()), |name| Host::Name(name.to_owned()));
         let target = HostPort { host, port: destination.port() };
         let Some((at, import)) = settings.import_of(&target.host) else {
-            let detail = format!("{} is in no import, and is no address that this importer gave for one", target.host);
+            let detail =
+                format!("{} is in no import, and is no address that this importer gave for one", target.host);
             return refuse("importer", Refusal::new(Reason::NotImported, detail));
         };
         let channel = match Box::pin(import.connect(&target, caller)).await {
@@ -53,7 +60,8 @@ impl Importer {
         };
         // The settings hold the imports, whose links must end when a reload replaces them.
         drop(settings);
-        let is_allowed = |new: &Settings| new.check_source(caller.ip()).is_ok() && new.import_of(&target.host).is_some();
+        let is_allowed =
+            |new: &Settings| new.check_source(caller.ip()).is_ok() && new.import_of(&target.host).is_some();
         tokio::select! {
             biased;
             () = async { drop(changes.wait_for(|new| !is_allowed(new)).await) } => {

@@ -64,7 +64,12 @@ impl Importer {
         let settings = Arc::new(Settings { config: importer, names, imports });
         let Some(running) = running else {
             let (questions, answers) = Default::default();
-            return Arc::new(Self { settings: watch::Sender::new(settings), questions, answers, refusals: refusals.clone() });
+            return Arc::new(Self {
+                settings: watch::Sender::new(settings),
+                questions,
+                answers,
+                refusals: refusals.clone(),
+            });
         };
         running.settings.send_replace(settings);
         running
@@ -73,7 +78,11 @@ impl Importer {
     /// Resets every connection, and refuses new ones.
     pub fn close(&self) {
         let Settings { config, names, .. } = &*self.settings();
-        self.settings.send_replace(Arc::new(Settings { config: config.clone(), names: names.clone(), imports: Vec::new() }));
+        self.settings.send_replace(Arc::new(Settings {
+            config: config.clone(),
+            names: names.clone(),
+            imports: Vec::new(),
+        }));
     }
 
     pub fn check_source(&self, ip: IpAddr) -> Result<(), Refusal> {

@@ -60,12 +60,18 @@ impl AddressTable {
     pub fn choose(&self, name: &str, now: Instant) -> Option<Ipv4Addr> {
         let capacity = u64::from(self.capacity());
         if self.len() as u64 >= capacity {
-            let is_idle = |entry: &Entry| Arc::strong_count(&entry.name) == 2 && now >= entry.last_used + REUSE_AFTER;
+            let is_idle =
+                |entry: &Entry| Arc::strong_count(&entry.name) == 2 && now >= entry.last_used + REUSE_AFTER;
             let idle = self.by_address.iter().filter(|(_, entry)| is_idle(entry));
-            return idle.min_by_key(|&(&address, entry)| (entry.last_used, address)).map(|(&address, _)| address);
+            return idle
+                .min_by_key(|&(&address, entry)| (entry.last_used, address))
+                .map(|(&address, _)| address);
         }
-        let hash = u64::from(u32::from_be_bytes(*digest::digest(&digest::SHA256, name.as_bytes()).as_ref().first_chunk()?));
-        let address = |step| Ipv4Addr::from_bits(self.pool.network().to_bits() + 1 + ((hash + step) % capacity) as u32);
+        let hash = u64::from(u32::from_be_bytes(
+            *digest::digest(&digest::SHA256, name.as_bytes()).as_ref().first_chunk()?,
+        ));
+        let address =
+            |step| Ipv4Addr::from_bits(self.pool.network().to_bits() + 1 + ((hash + step) % capacity) as u32);
         (0..capacity).map(address).find(|address| !self.by_address.contains_key(address))
     }
 
@@ -139,10 +145,13 @@ mod tests {
 
     #[test]
     fn a_lost_table_comes_back_the_same_in_any_order() {
-        let names: Vec<String> = (0..20).map(|unit| format!("pg-{unit}.pg-endpoints.db.svc.cluster.local")).collect();
+        let names: Vec<String> =
+            (0..20).map(|unit| format!("pg-{unit}.pg-endpoints.db.svc.cluster.local")).collect();
         let fill = |names: &mut dyn Iterator<Item = &String>| {
             let mut table = AddressTable::new("198.18.0.0/16".parse().unwrap());
-            names.map(|name| (name.clone(), resolve(&mut table, name, Instant::now()))).collect::<BTreeMap<_, _>>()
+            names
+                .map(|name| (name.clone(), resolve(&mut table, name, Instant::now())))
+                .collect::<BTreeMap<_, _>>()
         };
         assert_eq!(fill(&mut names.iter()), fill(&mut names.iter().rev()));
     }
