@@ -50,18 +50,20 @@ async fn consumers_that_keep_failing_are_a_problem_unless_one_is_in() {
 async fn replicas_that_differ_are_a_problem() {
     let offerer = offerer(1);
     let config = controller("prod", &offerer, "");
-    let (first, second) = tokio::join!(Gateway::start(&config), Gateway::start(&config));
+    let (first, mut second) = tokio::join!(Gateway::start(&config), Gateway::start(&config));
     let unrelated = Gateway::start("").await;
     for gateway in [&first, &second] {
         gateway.await_route("/readyz/prod", 200).await;
     }
-    let compare = async || problems(&first.folder, &[&unrelated, &first, &second]).await;
-    assert!(compare().await.contains("have different gateway ids, signing keys, CAs"));
+    let compare = async |second: &Gateway| problems(&first.folder, &[&unrelated, &first, second]).await;
+    assert!(compare(&second).await.contains("have different gateway ids, signing keys, CAs"));
     for file in ["ca.pem", "ca.key", "signing-1.key", "keys.json"].map(|name| format!("keys/{name}")) {
         second.folder.write(&file, &first.folder.read(&file));
     }
-    second.reload().await.unwrap();
-    assert_eq!(compare().await, "");
+    second.process.kill().await.unwrap();
+    let second = Gateway::start_in(second.folder.clone(), "info").await;
+    second.await_route("/readyz/prod", 200).await;
+    assert_eq!(compare(&second).await, "");
 
     let Offer { uuid, model_uuid, .. } = offerer.world().offers.remove(0);
     let admit = format!("admit {:032} --controller=prod --model={model_uuid} --offer={uuid} --user=bob", 1);
@@ -70,7 +72,11 @@ async fn replicas_that_differ_are_a_problem() {
         for (gateway, differs) in [(&first, true), (&second, false)] {
             gateway.folder.succeed(&change.split(' ').collect::<Vec<_>>()).await;
             gateway.reload().await.unwrap();
-            assert_eq!(compare().await.contains("different revocations or admissions"), differs, "{change}");
+            assert_eq!(
+                compare(&second).await.contains("different revocations or admissions"),
+                differs,
+                "{change}"
+            );
         }
     }
 }
