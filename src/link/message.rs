@@ -1,5 +1,6 @@
 //! What the ends of an established link tell each other, apart from callers' bytes.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use http::{Method, Request};
@@ -55,7 +56,7 @@ impl Opening {
 }
 
 /// One end's whole state, sent at the start and after each change.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notice {
     pub draining: bool,
@@ -64,13 +65,19 @@ pub struct Notice {
     /// From a site: when this hub drains, the site ends the relays that it carries and serves discharges.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ends_relays: bool,
+    /// From a site: the controllers, services and exports that list this link. `None` says nothing about them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub targets: Option<BTreeSet<String>>,
 }
 
 impl Notice {
     pub const MAX_LINE: u64 = 16 << 10;
 
-    pub fn render(self) -> Vec<u8> {
-        let mut line = serde_json::to_vec(&self).unwrap_or_default();
+    pub fn render(&self) -> Vec<u8> {
+        let mut line = serde_json::to_vec(self).unwrap_or_default();
+        if line.len() as u64 >= Self::MAX_LINE && self.targets.is_some() {
+            return Self { targets: None, ..*self }.render();
+        }
         line.push(b'\n');
         line
     }

@@ -1,5 +1,6 @@
 //! What both ends do to keep an established link: heartbeats and notices.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -79,7 +80,9 @@ pub struct LinkConnection {
     since: SystemTime,
     version: u32,
     peer_release: String,
+    /// Without its `targets`, so that it is cheap to copy.
     peer: Mutex<Option<Notice>>,
+    peer_targets: Mutex<Option<BTreeSet<String>>>,
     heard: LastHeard,
     suspected: Mutex<Option<Instant>>,
     /// Cancelled by the first notice that says so.
@@ -101,6 +104,7 @@ impl LinkConnection {
             version,
             peer_release,
             peer: Mutex::new(None),
+            peer_targets: Mutex::new(None),
             heard,
             suspected: Mutex::new(None),
             peer_draining: CancellationToken::new(),
@@ -167,7 +171,7 @@ impl LinkConnection {
             let mut told = None;
             loop {
                 let notice = own();
-                let is_news = told.replace(notice) != Some(notice);
+                let is_news = told.replace(notice.clone()).as_ref() != Some(&notice);
                 if is_news && writer.write_all(&notice.render()).await.is_err() {
                     break;
                 }
@@ -184,7 +188,10 @@ impl LinkConnection {
                 let read = (&mut reader).take(Notice::MAX_LINE).read_until(b'\n', &mut line).await;
                 read.ok().filter(|&count| count > 0)?;
                 match Notice::parse(&line) {
-                    Ok(notice) => *self.peer.lock() = Some(notice),
+                    Ok(mut notice) => {
+                        *self.peer_targets.lock() = notice.targets.take();
+                        *self.peer.lock() = Some(notice);
+                    }
                     Err(error) => return Some(error.to_string()),
                 }
                 if self.peer().is_some_and(|peer| peer.draining) {
@@ -199,7 +206,12 @@ impl LinkConnection {
 
     /// `None` until the other end has sent its first notice, which completes the link.
     pub fn peer(&self) -> Option<Notice> {
-        *self.peer.lock()
+        self.peer.lock().clone()
+    }
+
+    /// Whether the other end has listed what it serves, and this is not among it.
+    pub fn peer_lacks(&self, target: &str) -> bool {
+        self.peer_targets.lock().as_ref().is_some_and(|targets| !targets.contains(target))
     }
 
     /// Counts the link as unresponsive until it is next heard from.

@@ -38,6 +38,9 @@ pub struct PortStatus {
     /// The site's controller or service.
     pub target: String,
     pub listen: SocketAddr,
+    /// The site is linked, and each of its replicas says that it serves nothing of this name.
+    #[serde(default)]
+    pub unserved: bool,
     pub connections: u64,
     pub connections_total: u64,
 }

@@ -1,10 +1,12 @@
 //! From a new connection, on a socket or a link, to whatever serves it.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
@@ -19,6 +21,11 @@ use crate::net::{Stream, proxy_header};
 use crate::status;
 use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
+
+/// How long a caller that may be a health check has to show it, by hanging up.
+const CHECK_PATIENCE: Duration = Duration::from_millis(500);
+/// Such callers hold no slot. Those over this bound are judged at once.
+static POSSIBLE_CHECKS: Semaphore = Semaphore::const_new(64);
 
 pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
     let running = Arc::downgrade(running);
@@ -55,7 +62,7 @@ impl Running {
         if listener.proxy_protocol_from.contains(peer.ip()) {
             tokio::spawn(self.accept_from_balancer(configured, socket, peer));
         } else {
-            self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
+            self.dispatch_unless_check(configured, socket, peer, false);
         }
     }
 
@@ -73,7 +80,10 @@ impl Running {
         };
         match header {
             Ok(Ok(peer)) => {
-                self.dispatch(&generation, target, Stream::Tcp(socket), peer.unwrap_or(balancer), None)
+                // A check's header names nobody, or the balancer's own end of the connection.
+                let own = SocketAddr::new(balancer.ip().to_canonical(), balancer.port());
+                let peer = peer.unwrap_or(own);
+                self.dispatch_unless_check(configured, socket, peer, peer == own);
             }
             // A balancer's health check connects and hangs up.
             Ok(Err(error))
@@ -84,6 +94,33 @@ impl Running {
             }
             Err(_) => self.refuse(target.role().1, &Refusal::limit(Reason::HandshakeTimeout), balancer),
         }
+    }
+
+    /// A health check hangs up without sending data. Only a caller that looks like one, or would be refused, is
+    /// given time to, because a workload may speak first. Whatever is not a check is judged as `peer`.
+    fn dispatch_unless_check(
+        self: Arc<Self>,
+        configured: SocketAddr,
+        socket: TcpStream,
+        peer: SocketAddr,
+        has_checks_header: bool,
+    ) {
+        let generation = self.current();
+        let Some(listener) = generation.listeners.get(&configured) else { return };
+        let may_be_check =
+            has_checks_header || !allows(&generation, &listener.target, peer.ip().to_canonical());
+        let Some(permit) = may_be_check.then(|| POSSIBLE_CHECKS.try_acquire().ok()).flatten() else {
+            return self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
+        };
+        tokio::spawn(async move {
+            let has_hung_up =
+                matches!(timeout(CHECK_PATIENCE, socket.peek(&mut [0])).await, Ok(Ok(0) | Err(_)));
+            drop(permit);
+            let generation = self.current();
+            if let Some(listener) = generation.listeners.get(&configured).filter(|_| !has_hung_up) {
+                self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
+            }
+        });
     }
 
     fn accept_from_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
@@ -194,7 +231,7 @@ impl Running {
                         .forwards
                         .spawn(trace.run(slot, async move { importer.serve(socket, peer).await })),
                     (_, stream) => {
-                        tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }))
+                        tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }));
                     }
                 };
             }
@@ -203,7 +240,8 @@ impl Running {
                 // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
                 let mut slot = open_slot()?;
                 slot.trust();
-                self.process.forwards.spawn(
+                // Even during a drain, because the caller may be asking for a discharge.
+                self.process.forwards.awaited.spawn(
                     trace.run(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }),
                 );
             }
@@ -230,5 +268,18 @@ impl Running {
             Some(peer.ip().to_canonical()),
             &refusal.detail,
         );
+    }
+}
+
+/// Whether the target's `allow_from`, if it has one, holds this source.
+fn allows(generation: &Generation, target: &AcceptTarget, source: IpAddr) -> bool {
+    match target {
+        AcceptTarget::Controllers { index, .. } => generation.ports[*index].allows(source),
+        AcceptTarget::Service(name) => generation.config.services[name].allow_from.contains(source),
+        AcceptTarget::Exports { index, .. } => generation.tunnels.ports[*index].screen(source).is_ok(),
+        AcceptTarget::Importer | AcceptTarget::Dns => {
+            generation.tunnels.importer.iter().all(|importer| importer.check_source(source).is_ok())
+        }
+        AcceptTarget::Admin | AcceptTarget::Hub | AcceptTarget::SitePort { .. } => true,
     }
 }

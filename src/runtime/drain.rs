@@ -19,6 +19,7 @@ const CLOSE_RESERVE: Duration = Duration::from_secs(1);
 impl Gateway {
     pub async fn drain(&self) {
         let running = &self.0;
+        running.process.forwards.start_drain();
         running.is_draining.store(true, Relaxed);
         let _changing = running.changing.lock().await;
         let (generation, proxy) = (running.current(), &running.process.proxy);
@@ -31,16 +32,8 @@ impl Gateway {
         generation.sites.values().for_each(|site| site.drain());
         generation.tunnels.exports.values().for_each(|export| export.drain());
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
-        let is_for_workloads = |address| {
-            matches!(
-                generation.listeners.get(&address).map(|d| &d.target),
-                Some(AcceptTarget::Service(..) | AcceptTarget::Exports { .. } | AcceptTarget::Importer)
-            )
-        };
-        running.sockets.close_where(is_for_workloads).await;
-        for tracker in [&proxy.relays, &proxy.requests, &running.process.forwards] {
-            tracker.close();
-        }
+        proxy.relays.close();
+        proxy.requests.close();
         let reserve = CLOSE_RESERVE.min(limit / 2);
         let relays = async {
             let have_ended = timeout_at(deadline - reserve, proxy.relays.wait()).await.is_ok();
@@ -48,24 +41,37 @@ impl Gateway {
         };
         let forwards = timeout_at(deadline - reserve, async {
             running.close_site_ports(&generation).await;
-            running.process.forwards.wait().await;
+            running.process.forwards.awaited.wait().await;
         });
         let ((relays_have_ended, last_challenge), forwards) = tokio::join!(relays, forwards);
         let has_finished = relays_have_ended && forwards.is_ok();
 
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
-        generation.services.values().for_each(|service| service.close());
-        generation.tunnels.exports.values().for_each(|export| export.close());
-        generation.tunnels.importer.iter().for_each(|importer| importer.close());
         generation.hub.iter().for_each(|hub| hub.close());
-        let rest = async {
-            tokio::join!(proxy.relays.wait(), running.process.forwards.wait());
+        let is_for_controllers_or_sites = |address| {
+            matches!(
+                generation.listeners.get(&address).map(|listener| &listener.target),
+                Some(AcceptTarget::Controllers { .. } | AcceptTarget::Hub | AcceptTarget::SitePort { .. })
+            )
+        };
+        let discharges = timeout_at(deadline, async {
+            proxy.relays.wait().await;
             if had_consumers {
                 sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - reserve / 2)).await;
             }
             generation.sites.values().for_each(|site| site.close());
-            running.sockets.close_where(|address| address != generation.config.admin_listen).await;
+            running.sockets.close_where(is_for_controllers_or_sites).await;
             proxy.requests.wait().await;
+        });
+        let has_finished = discharges.await.is_ok() && has_finished;
+
+        // Last, because no successor can serve these ports while this process lives.
+        running.sockets.close_where(|address| address != generation.config.admin_listen).await;
+        generation.services.values().for_each(|service| service.close());
+        generation.tunnels.exports.values().for_each(|export| export.close());
+        generation.tunnels.importer.iter().for_each(|importer| importer.close());
+        let rest = async {
+            running.process.forwards.all_ended().await;
             join_all(generation.sites.values().map(|site| site.flush())).await;
         };
         if timeout_at(deadline, rest).await.is_err() || !has_finished {

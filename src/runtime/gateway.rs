@@ -10,7 +10,6 @@ use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio::task::JoinError;
-use tokio_util::task::TaskTracker;
 
 use super::generation::{Generation, ProcessState};
 use super::plan::{Machine, Plan};
@@ -18,7 +17,7 @@ use super::sockets::Sockets;
 use super::{ApplyError, Running, accept};
 use crate::config::{self, Config};
 use crate::keys::Keys;
-use crate::net::SlotTable;
+use crate::net::{Forwards, SlotTable};
 use crate::status::{Status, StatusProvider};
 
 /// Admin connections are counted apart, so that health checks are answered when the gateway is full.
@@ -43,7 +42,7 @@ impl Gateway {
                     proxy: Arc::default(),
                     on_arrival: accept::from_links(running.clone()),
                     connections: SlotTable::default(),
-                    forwards: TaskTracker::new(),
+                    forwards: Forwards::default(),
                 };
                 Running {
                     path,

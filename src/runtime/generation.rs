@@ -5,15 +5,13 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use tokio_util::task::TaskTracker;
-
 use super::plan::{ExportPortPlan, Plan, PortPlan, Step};
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
 use crate::inspect::{Rules, SharedRules};
 use crate::link::{Arrival, Hub, Site};
-use crate::net::SlotTable;
+use crate::net::{Forwards, SlotTable};
 use crate::service::Service;
 use crate::tunnel::{Export, ExportPort, ExportSettings, Import, Importer, Policy};
 
@@ -23,7 +21,7 @@ pub struct ProcessState {
     pub on_arrival: Arc<dyn Fn(Arrival) + Send + Sync>,
     pub connections: SlotTable,
     /// Workloads' connections, and those to a hub's ports.
-    pub forwards: TaskTracker,
+    pub forwards: Forwards,
 }
 
 pub struct Generation {
@@ -131,6 +129,11 @@ impl Generation {
             // A site ends when the old generation is dropped.
             |_| {},
         );
+
+        for (name, site) in &sites {
+            let targets = plan.linked.get(name).into_iter().flat_map(BTreeMap::keys);
+            site.set_targets(targets.map(ToString::to_string).collect());
+        }
 
         let tunnels = Tunnels::commit(&plan, old.map(|old| &old.tunnels), process);
 

@@ -100,7 +100,10 @@ impl Service {
             self.refusals.record(&name, reason, Some(peer.ip().to_canonical()), detail);
         };
         let Some(resolved) = resolved else {
-            refuse(Reason::AllowFrom, "the caller is not in the service's allow_from");
+            match settings.borrow().checks {
+                Some(_) => refuse(Reason::AllowFrom, "the caller is not in the service's allow_from"),
+                None => refuse(Reason::Draining, "the service has ended"),
+            }
             return reset(caller);
         };
         let forward = async {

@@ -174,7 +174,10 @@ fn links(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         all.counter("sent_bytes", "Callers' bytes sent", |end| end.totals.sent_bytes_total)?;
         all.counter("received_bytes", "Callers' bytes received", |end| end.totals.received_bytes_total)?;
     }
-    Ok(())
+    let mut all = Series::new(out, "site_", status.sites(), |site| vec![("site", &site.name)]);
+    all.gauge("unserved_ports", "Its ports on this hub that it does not serve", |site| {
+        site.ports.iter().filter(|port| port.unserved).count()
+    })
 }
 
 fn tunnels(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {

@@ -64,6 +64,15 @@ fn problems(status: &Status) -> Vec<String> {
     if let Some(error) = status.importer.as_ref().and_then(|importer| importer.table_error.as_ref()) {
         all.push(format!("the importer gives new names no address: {error}"));
     }
+    for site in status.sites() {
+        for port in site.ports.iter().filter(|port| port.unserved) {
+            let (site, target, listen) = (&site.name, &port.target, port.listen);
+            all.push(format!(
+                "site {site} does not serve {target}, so {listen} leads nowhere; \
+                 name the port after a controller, service or export whose `links` has the link to this hub"
+            ));
+        }
+    }
     let expired = status.certificates.iter().filter(|certificate| certificate.has_expired(status.time));
     all.extend(expired.filter_map(|certificate| certificate.warning(status.time)));
     all

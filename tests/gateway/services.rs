@@ -157,6 +157,46 @@ async fn allow_from_judges_the_caller_that_a_load_balancer_names() {
 }
 
 #[tokio::test]
+async fn health_checks_are_no_refusals_and_no_way_around_allow_from() {
+    const LOCAL: &str = "\r\n\r\n\0\r\nQUIT\n\x20\0\0\0";
+    let (dns, (_pods, port)) = (Dns::start().await, pods(["127.6.5.1"]));
+    for (balancers, headers) in
+        [("[]", &[""][..]), ("['127.0.0.1']", &["", LOCAL, "PROXY TCP4 127.0.0.1 127.0.0.1 OWN 2\r\n"])]
+    {
+        let config =
+            service(&dns, &format!("127.6.5.1:{port}"), &format!("proxy_protocol_from = {balancers}"));
+        let gateway = Gateway::start(&config.replace(r#"["127.0.0.1"]"#, r#"["127.0.0.9"]"#)).await;
+        for header in headers {
+            let mut check = TcpStream::connect(gateway.bound(LISTEN).unwrap()).await.unwrap();
+            let header = header.replace("OWN", &check.local_addr().unwrap().port().to_string());
+            check.write_all(header.as_bytes()).await.unwrap();
+            check.shutdown().await.unwrap();
+            assert_eq!(check.read(&mut [0]).await.unwrap(), 0);
+        }
+        assert!(gateway.refusal_counts().await.is_empty());
+        let header = if headers.contains(&LOCAL) { LOCAL } else { "" };
+        assert!(Caller::is_reset(&gateway, header).await);
+        assert!(Caller::is_reset(&gateway, &format!("{header}select 1")).await);
+        assert_eq!(gateway.refusal_counts().await["allow_from"], 2);
+    }
+}
+
+#[tokio::test]
+async fn a_drain_serves_new_callers_and_does_not_wait_for_them() {
+    let (dns, (_pods, port)) = (Dns::start().await, pods(["127.6.6.1"]));
+    let config = service(&dns, &format!("127.6.6.1:{port}"), "[limits]\ndrain_timeout = '10m'");
+    let mut gateway = Gateway::start(&config).await;
+    let earlier = Caller::to(&gateway).await;
+    gateway.signal(rustix::process::Signal::TERM);
+    until("the drain", || !gateway.logged("draining").is_empty()).await;
+    let mut later = Caller::to(&gateway).await;
+    assert!(later.is_served().await);
+    drop(earlier);
+    assert!(eventually("the exit", || gateway.process.try_wait().unwrap()).await.unwrap().success());
+    assert_eq!(later.stream.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[tokio::test]
 async fn doctor_tells_a_placeholder_port_from_a_dead_application() {
     let (dns, (_pods, port)) = (Dns::start().await, pods(["127.6.4.1"]));
     dns.set("pg.db.svc.cluster.local", &["127.6.4.100"]);

@@ -107,6 +107,8 @@ impl SiteState {
         let ports = self.ports.iter().map(|(target, (listen, port))| PortStatus {
             target: target.to_string(),
             listen: *listen,
+            unserved: !self.links.is_empty()
+                && self.links.iter().all(|link| link.opener.connection.peer_lacks(target)),
             connections: port.connections.load(Relaxed),
             connections_total: port.connections_total.load(Relaxed),
         });

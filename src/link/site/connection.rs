@@ -1,8 +1,10 @@
 //! A site's links to the addresses of its hub, and the streams that the hub opens on them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::arrival::{Arrival, HubDrain};
@@ -26,6 +28,7 @@ pub struct HubLinks {
     pub counters: Arc<LinkCounters>,
     pub draining: AtomicBool,
     pub is_closed: AtomicBool,
+    pub targets: Mutex<Option<BTreeSet<String>>>,
 }
 
 impl Protocol for HubLinks {
@@ -45,6 +48,7 @@ impl Protocol for HubLinks {
             draining: self.draining.load(Relaxed),
             other_hubs: self.has_other_hubs(route),
             ends_relays: true,
+            targets: self.targets.lock().clone(),
         };
         let on_notice = |session: &Arc<LinkConnection>| {
             if self.peers.set_up(route, session.clone()) {

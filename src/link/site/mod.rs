@@ -3,6 +3,7 @@
 mod arrival;
 mod connection;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -51,9 +52,16 @@ impl Site {
             counters: Arc::default(),
             draining: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
+            targets: None.into(),
         });
         let task = tokio::spawn(Peers::keep(links.clone(), links.client.dialer.clone(), hubs));
         Self { links, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Tells hubs what this site serves over the link, so that they can report a port that leads nowhere.
+    pub fn set_targets(&self, targets: BTreeSet<String>) {
+        *self.links.targets.lock() = Some(targets);
+        self.links.peers.notify();
     }
 
     /// Asks hubs to prefer the site's other replicas. Where there is none, callers still arrive:

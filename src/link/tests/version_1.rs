@@ -80,11 +80,14 @@ fn the_requests_that_open_streams() {
 
 #[test]
 fn the_notices() {
-    let notice = Notice { draining: true, other_hubs: false, ends_relays: false };
+    let notice = Notice { draining: true, other_hubs: false, ends_relays: false, targets: None };
     assert_eq!(notice.render(), b"{\"draining\":true,\"other_hubs\":false}\n");
     assert_eq!(Notice::parse(b"{\"later\":[1],\"draining\":true}\n").unwrap(), notice);
-    let line = Notice { ends_relays: true, ..notice }.render();
+    let line = Notice { ends_relays: true, ..notice.clone() }.render();
     assert_eq!(line, b"{\"draining\":true,\"other_hubs\":false,\"ends_relays\":true}\n");
+    let listing = |name: String| Notice { targets: Some([name].into()), ..notice.clone() }.render();
+    assert_eq!(listing("pg".into()), b"{\"draining\":true,\"other_hubs\":false,\"targets\":[\"pg\"]}\n");
+    assert_eq!(listing("x".repeat(16 << 10)), notice.render(), "a line that is too long would end the link");
 }
 
 #[test]

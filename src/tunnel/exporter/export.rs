@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
-use tokio_util::task::TaskTracker;
 
 use super::policy::Policy;
 use crate::config::Name;
@@ -16,7 +15,7 @@ use crate::keys::{ExportToken, Keys};
 use crate::link::hello::Malformed;
 use crate::link::message::{Notice, Opening};
 use crate::link::{self, Channel, Incoming, LinkConnection, LinkCounters, SiteLinkStatus, Upgraded};
-use crate::net::{Capacity, HostPort, Slot, SlotTable, Stream};
+use crate::net::{Capacity, Forwards, HostPort, Slot, SlotTable, Stream};
 use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal, Refusals};
 use crate::tunnel::probe::{Outcome, Probe, Reply};
@@ -53,7 +52,7 @@ pub struct Export {
     changes: watch::Sender<()>,
     refusals: Refusals,
     slots: SlotTable,
-    forwards: TaskTracker,
+    forwards: Forwards,
 }
 
 #[derive(Default)]
@@ -95,7 +94,7 @@ impl Export {
         settings: ExportSettings,
         refusals: Refusals,
         slots: SlotTable,
-        forwards: TaskTracker,
+        forwards: Forwards,
     ) -> Arc<Self> {
         Arc::new(Self {
             name: settings.policy.export.name.clone(),

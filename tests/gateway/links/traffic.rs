@@ -77,6 +77,25 @@ async fn a_hub_reaches_only_what_lists_its_link() {
 }
 
 #[tokio::test]
+async fn a_port_that_the_site_does_not_serve_is_a_problem_before_anyone_calls() {
+    let Federation { hub, site, .. } = &Federation::start().await;
+    hub.folder.succeed(&["status"]).await;
+    let (served, is_unserved) =
+        (site.folder.config(), |s: &Value| s["hub"]["sites"][0]["ports"][0]["unserved"] == true);
+    site.folder.edit(|config| drop(config.remove("services")));
+    site.reload().await.unwrap();
+    await_status(hub, "the unserved port", is_unserved).await;
+    let output = hub.folder.run(&["status"]).await;
+    assert!(output.code == Some(1) && output.stdout.contains("site dc1 does not serve pg"), "{output:?}");
+    assert!(hub.admin("/metrics").await.1.contains("site_unserved_ports{site=\"dc1\"} 1"));
+
+    site.folder.edit(|config| *config = served);
+    site.reload().await.unwrap();
+    await_status(hub, "the port to be served", |status| !is_unserved(status)).await;
+    hub.folder.succeed(&["status"]).await;
+}
+
+#[tokio::test]
 async fn one_gateway_is_a_hub_of_two_sites_a_site_and_a_plain_gateway() {
     let Federation { hub: outer, site: middle, offerer: own, _workload, routes, _hub_port } =
         Federation::start().await;
