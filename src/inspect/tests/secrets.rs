@@ -27,12 +27,10 @@ fn reply_with(results: &[Value]) -> String {
 /// A connection on which call 9 asks for so many secrets.
 fn asking(extra: &str, items: usize) -> Conversation {
     let mut conversation = Conversation::logged_in(rules(&configuration(extra)), model_path());
-    let (_, watch) =
-        transcript(RELATION).into_iter().find(|(_, text)| text.contains("WatchOfferStatus")).unwrap();
-    let macaroons = parsed(&watch)["params"]["args"][0]["macaroons"].take();
-    let item = json!({"uri": format!("secret://{MODEL}/id"), "macaroons": macaroons});
-    let params = json!({"relations": vec![item; items]});
-    let call = json!({"request-id": 9, "type": "CrossModelSecrets", "request": "GetSecretContentInfo", "params": params});
+    let is_read = |(_, text): &(bool, String)| text.contains("GetSecretContentInfo");
+    let mut call = parsed(&transcript(OTHER_CALLS).into_iter().find(is_read).unwrap().1);
+    call["request-id"] = 9.into();
+    call["params"]["relations"] = vec![call["params"]["relations"][0].take(); items].into();
     assert_eq!(conversation.request(&stamped(&call.to_string(), &TOKEN)), Verdict::Forward);
     conversation
 }
