@@ -148,3 +148,15 @@ tests:
           - exp_labels: {severity: critical, controller: prod}
             exp_annotations: {summary: "Consumers of prod keep failing, and none gets in. Run cmr-gateway status."}
       - {alertname: CmrGatewayConsumersLockedOut, eval_time: 4m}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_site_unserved_ports{site="dc1"}'
+        values: 0 1x5
+    alert_rule_test:
+      - {alertname: CmrGatewayPortUnserved, eval_time: 2m}
+      - alertname: CmrGatewayPortUnserved
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: dc1}
+            exp_annotations: {summary: "Site dc1 does not serve one of its ports on this hub. Run cmr-gateway status."}

@@ -63,6 +63,13 @@ groups:
         annotations:
           summary: "Site {{ $labels.site }} has no link to this hub."
 
+      - alert: CmrGatewayPortUnserved
+        expr: cmr_gateway_site_unserved_ports > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Site {{ $labels.site }} does not serve one of its ports on this hub. Run cmr-gateway status."
+
       - alert: CmrGatewayReloadFailed
         expr: cmr_gateway_last_reload_successful == 0
         for: 2m

@@ -21,6 +21,7 @@ use crate::net::{Stream, proxy_header};
 use crate::status;
 use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
+use crate::tunnel::Importer;
 
 /// How long a caller that may be a health check has to show it, by hanging up.
 const CHECK_PATIENCE: Duration = Duration::from_millis(500);
@@ -107,8 +108,9 @@ impl Running {
     ) {
         let generation = self.current();
         let Some(listener) = generation.listeners.get(&configured) else { return };
-        let may_be_check =
-            has_checks_header || !allows(&generation, &listener.target, peer.ip().to_canonical());
+        let may_be_check = has_checks_header
+            || !allows(&generation, &listener.target, peer.ip().to_canonical())
+            || matches!(listener.target, AcceptTarget::Importer) && !Importer::is_redirected(&socket);
         let Some(permit) = may_be_check.then(|| POSSIBLE_CHECKS.try_acquire().ok()).flatten() else {
             return self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
         };

@@ -30,6 +30,11 @@ impl Importer {
         }
     }
 
+    /// Whether the rule sent this connection here. A health check comes straight.
+    pub fn is_redirected(socket: &TcpStream) -> bool {
+        original_destination(socket).is_some()
+    }
+
     pub(in crate::tunnel) async fn forward(
         &self,
         stream: Stream,
