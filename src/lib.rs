@@ -27,6 +27,8 @@ mod inspect;
 
 mod dial;
 
+mod credentials;
+
 mod keys;
 
 mod config;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    Usage, admit, check, completions, consume, demo, doctor, grant, init, invite, offers, revoke, rotate_key,
-    routes, run, status, token,
+    Usage, admit, check, completions, consume, credentials, demo, doctor, grant, init, invite, offers,
+    revoke, rotate_key, routes, run, status, token,
 };
 use crate::config;
 use crate::sim::command as sim;
@@ -35,6 +35,7 @@ enum Command {
     Status(status::Args),
     Admit(admit::Args),
     Doctor(doctor::Args),
+    Credentials(credentials::Args),
     Revoke(revoke::Args),
     Token(token::Args),
     RotateKey(rotate_key::Args),
@@ -60,7 +61,8 @@ impl Command {
             Self::Status(args) => status::run(args).await,
             Self::Admit(args) => admit::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
-            Self::Revoke(args) => revoke::run(args),
+            Self::Credentials(args) => credentials::run(args).await,
+            Self::Revoke(args) => revoke::run(args).await,
             Self::Token(args) => token::run(args),
             Self::RotateKey(args) => rotate_key::run(args),
             Self::Completions(args) => completions::run(args, Cli::command()),

@@ -1,21 +1,22 @@
 //! `grant`: an offer file, for `consume` to give to a consuming controller.
 
 mod access;
+mod repeat;
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use super::credentials::issue::{self, is_stdout};
 use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Results};
 use super::offer_file::{self, OfferFile};
 use super::{ConfigFile, Usage};
-use crate::config::{Auth, Config, Controller};
+use crate::config::{self, Auth, Config, Controller};
 use crate::controller::upstream::{self, Eligibility, Resolver};
-use crate::files;
+use crate::credentials::Record;
 use crate::inspect::Advertised;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::juju::canonical_user;
@@ -34,7 +35,8 @@ Examples:
 /// Write an offer file, which lets its holder consume one offer through the gateway
 ///
 /// Logs in as the Juju client does, and prints the grant's id, which `revoke --id` takes.
-/// The file is a secret, and does not expire.
+/// The file is a secret, and does not expire. With --label it is safe to repeat: a file that holds a live
+/// grant with the same terms is left as it is.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -50,8 +52,8 @@ pub struct Args {
     /// The Juju user who consumes; only a superuser may name another [default: the one who logs in]
     #[arg(long, value_name = "NAME", value_parser = login::user_name)]
     user: Option<String>,
-    /// A note that status and logs show with this grant
-    #[arg(long, value_name = "TEXT", value_parser = label)]
+    /// A note that `credentials`, status and logs show with this grant
+    #[arg(long, value_name = "TEXT", value_parser = config::parse_label)]
     label: Option<String>,
     /// Allow relations only to this endpoint of the offer; may be repeated
     #[arg(long = "endpoint", value_name = "NAME")]
@@ -62,15 +64,13 @@ pub struct Args {
     /// With --direct, name this address in place of the usable ones; may be repeated
     #[arg(long = "address", value_name = "HOST:PORT", requires = "direct", value_parser = login::address)]
     addresses: Vec<HostPort>,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     config: ConfigFile,
     #[command(flatten)]
     login: LoginFlags,
-}
-
-fn label(text: &str) -> Result<String, &'static str> {
-    let is_valid = (1..=100).contains(&text.chars().count()) && printable(text) == text;
-    is_valid.then(|| text.to_owned()).ok_or("write up to 100 characters on one line")
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -95,10 +95,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let warning = access::warning(&account, &original, &serde_json::from_str(details.get())?, user).await;
 
     let mut result = Json::parse(details.get())?;
-    let grant = match keys {
+    let grant = match &keys {
         Some(keys) => {
             let terms = Terms { label: args.label.clone(), endpoints: args.endpoints.clone() };
-            grant_consume_details(result.fields()?, controller, &keys, terms)?
+            grant_consume_details(result.fields()?, controller, keys, terms)?
         }
         None => {
             let addresses = direct_addresses(&args, &config, controller).await?;
@@ -106,8 +106,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             point_consume_details(result.fields()?, controller.uuid, &advertised).map(|()| None)?
         }
     };
-    write(&args, &offer_file::render(&result.to_string(), name, args.direct)?)?;
-    report(&args, name, account.user(), grant);
+    let text = offer_file::render(&result.to_string(), name, args.direct)?;
+    match (&keys, &grant) {
+        (Some(keys), Some(wanted)) if !args.force && !is_stdout(&args.output) && args.output.exists() => {
+            let new = OfferFile::parse(&text).map_err(anyhow::Error::msg)?;
+            let held = repeat::held_grant(&args.output, &new, wanted, keys, &config.revoked_ids)?;
+            report(&args, &original, user, Some(&held), false);
+        }
+        _ => {
+            issue::write_secret(&args.output, &text, args.force)?;
+            if let Some(grant) = &grant {
+                audit(grant, name, account.user());
+                issue::record(&config, Record::of_grant(grant, Some(name)));
+            }
+            report(&args, &original, user, grant.as_ref(), true);
+        }
+    }
     warning.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
     Ok(ExitCode::SUCCESS)
 }
@@ -121,7 +135,9 @@ fn check_flags(args: &Args, controller: &Controller) -> Result<(), Usage> {
     match args.output.symlink_metadata() {
         Ok(_) if is_stdout(&args.output) => Ok(()),
         Ok(found) if !found.is_file() => Err(Usage(format!("{shown} is not a plain file; choose another"))),
-        Ok(_) if !args.force => Err(Usage(format!("{shown} exists; choose another file, or pass --force"))),
+        Ok(_) if !args.force && args.label.is_none() => {
+            Err(Usage(format!("{shown} exists; choose another file, or pass --force")))
+        }
         _ => Ok(()),
     }
 }
@@ -194,37 +210,38 @@ fn own_ca(result: &mut Object<'_>) -> Result<String, JsonError> {
     Ok(controller.text("ca-cert")?.into_owned())
 }
 
-fn write(args: &Args, text: &str) -> anyhow::Result<()> {
-    let written = match args.force {
-        _ if is_stdout(&args.output) => std::io::stdout().write_all(text.as_bytes()),
-        true => files::replace(&args.output, text.as_bytes(), files::PRIVATE),
-        false => files::create(&args.output, text.as_bytes(), files::PRIVATE),
-    };
-    written.with_context(|| format!("cannot write {}", args.output.display()))
+fn audit(grant: &Grant, controller: &str, issuer: &str) {
+    let (Grant { id, offer, offer_url, label, .. }, user) = (grant, printable(&grant.user));
+    tracing::info!(target: "audit", controller, grant = id, %offer, offer_url, user, label, issuer, "grant issued");
 }
 
-fn is_stdout(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-fn report(args: &Args, controller: &str, issuer: &str, grant: Option<Grant>) {
-    let offer = &args.offer;
+fn report(args: &Args, details: &OfferFile, user: &str, grant: Option<&Grant>, is_written: bool) {
+    let (offer, file) = (&args.offer, args.output.display());
+    let user = printable(grant.map_or(user, |grant| &grant.user));
+    if args.json {
+        let report = json!({
+            "id": grant.map(|grant| &grant.id),
+            "user": user,
+            "label": args.label,
+            "offer": details.uuid,
+            "offer_url": OfferUrl { controller: None, ..details.url.clone() }.to_string(),
+            "file": file.to_string(),
+            "changed": is_written,
+        });
+        return issue::report(&args.output, &format!("{report:#}"));
+    }
     let summary = match grant {
-        Some(Grant { id, offer: uuid, user, label, .. }) => {
-            let user = printable(&user);
-            tracing::info!(target: "audit", controller, grant = id, offer = %uuid, user, label, issuer, "grant issued");
-            format!("Grant {id} lets {user} consume {offer}.")
-        }
+        Some(grant) => format!("Grant {} lets {user} consume {offer}.", grant.id),
         None if args.direct => {
             format!("This file leads straight to the controller of {offer}, with no grant.")
         }
         None => format!("This file for {offer} holds no new grant, because the gateway issues none for it."),
     };
-    if is_stdout(&args.output) {
-        eprintln!("{summary}");
-    } else {
-        let file = args.output.display();
-        println!("{summary}\nWrote {file}, a secret. On the consuming side, run:");
+    issue::report(&args.output, &summary);
+    if !is_written {
+        println!("{file} already holds it, and is left as it is.");
+    } else if !is_stdout(&args.output) {
+        println!("Wrote {file}, a secret. On the consuming side, run:");
         println!("  cmr-gateway consume {file} --model CONTROLLER:MODEL");
     }
 }

@@ -69,6 +69,9 @@ fn advertised(text: &str) -> Result<HostPort, config::ValueError> {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = &args.config.path;
+    if let Some(file) = config::create_access_file(path)? {
+        println!("Created {}, which revokes nothing. If it was lost, restore it instead.", file.display());
+    }
     let existing = path.exists().then(|| config::load_for_setup(path)).transpose()?;
     let table = match &args.from_juju {
         Some(name) => new_table(&args, name, existing.as_ref()).await?,

@@ -1,14 +1,14 @@
 //! `invite`: the file with which a site links to this hub, or an importer to an export.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 
+use super::credentials::issue;
 use super::{ConfigFile, Usage};
 use crate::config::{Config, ExportInvitation, Invitation, Name, SiteInvitation};
-use crate::files;
+use crate::credentials::{Kind, Record};
 use crate::keys::{self, Claims, ExportToken, Keys, SiteToken};
 use crate::net::HostPort;
 use crate::secret::Secret;
@@ -38,7 +38,10 @@ pub struct Args {
     /// Invite an importer to this export, in place of a site
     #[arg(long, value_name = "NAME")]
     export: Option<String>,
-    /// The file to write
+    /// A note that `credentials` shows with this invitation
+    #[arg(long, value_name = "TEXT", value_parser = crate::config::parse_label)]
+    label: Option<String>,
+    /// The file to write, or - for standard output
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
     /// Replace the file if it exists. The invitation that it held stays valid
@@ -51,8 +54,7 @@ pub struct Args {
 
 /// An invitation of either kind.
 struct Issued {
-    /// `site` or `export`.
-    kind: &'static str,
+    kind: Kind,
     invitation: Invitation,
     text: String,
 }
@@ -61,38 +63,37 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = crate::config::load_for_setup(&args.config.path)?;
     let (id, output) = (keys::new_id(), args.output.display());
     let Issued { kind, invitation: Invitation { name, addresses, .. }, text } = match &args.export {
-        Some(export) => for_export(&config, &args.config.path, export, &id)?,
-        None => for_site(&config, &args.config.path, args.site.as_deref().unwrap_or_default(), &id)?,
+        Some(export) => for_export(&config, &args, export, &id)?,
+        None => for_site(&config, &args, args.site.as_deref().unwrap_or_default(), &id)?,
     };
-    let write = if args.force { files::replace } else { files::create };
-    match write(&args.output, text.as_bytes(), files::PRIVATE) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            bail!(Usage(format!("{output} exists; choose another --output, or replace it with --force")));
-        }
-        outcome => outcome.with_context(|| format!("cannot write {output}"))?,
-    }
+    issue::write_secret(&args.output, &text, args.force)?;
+    issue::record(&config, Record { label: args.label.clone(), ..Record::new(kind, &id, Some(&name)) });
 
     start_logging(if args.json { LogFormat::Json } else { LogFormat::Plain }, "audit=info");
-    tracing::info!(target: "audit", id, site = args.site, export = args.export, "invitation issued");
+    tracing::info!(target: "audit", id, site = args.site, export = args.export, label = args.label, "invitation issued");
     let (addresses_key, holder, table) = match args.export {
         Some(_) => ("addresses", "importer", "imports"),
         None => ("hubs", "site", "links"),
     };
-    if args.json {
-        println!(
-            "{:#}",
-            serde_json::json!({ "id": id, kind: name, addresses_key: addresses, "file": output.to_string() })
-        );
+    let kind = kind.name();
+    let report = if args.json {
+        let report = serde_json::json!({
+            "id": id, kind: name, addresses_key: addresses, "label": args.label, "file": output.to_string(),
+        });
+        format!("{report:#}")
     } else {
-        println!("Wrote invitation {id} for {kind} {name} to {output}. It is a secret.");
-        println!("On the {holder}, name it as `invitation` under [{table}.NAME].");
-        println!("To withdraw it: cmr-gateway revoke --id {id}");
-    }
+        format!(
+            "Wrote invitation {id} for {kind} {name} to {output}. It is a secret.\n\
+             On the {holder}, name it as `invitation` under [{table}.NAME].\n\
+             To withdraw it: cmr-gateway revoke --id {id}"
+        )
+    };
+    issue::report(&args.output, &report);
     Ok(ExitCode::SUCCESS)
 }
 
-fn for_site(config: &Config, file: &Path, site: &str, id: &str) -> anyhow::Result<Issued> {
-    let file = file.display();
+fn for_site(config: &Config, args: &Args, site: &str, id: &str) -> anyhow::Result<Issued> {
+    let file = args.config.path.display();
     let Some(hub) = &config.hub else {
         let remedy = match config.exports.contains_key(site) {
             true => format!("for an importer, write --export {site}"),
@@ -105,31 +106,40 @@ fn for_site(config: &Config, file: &Path, site: &str, id: &str) -> anyhow::Resul
         bail!(Usage(format!("{file} has no site {site}; add [hub.sites.{site}] with its ports{known}")));
     }
     let invitation =
-        sign(config, site, &hub.advertise, &SiteToken { id: id.to_owned(), site: site.to_owned() })?;
+        sign(config, args, site, &hub.advertise, SiteToken { id: id.to_owned(), site: site.to_owned() })?;
     let ports = hub.sites[site].iter().map(|(name, listen)| (name.clone(), listen.port()));
     let file = SiteInvitation { invitation, ports: ports.filter(|&(_, port)| port != 0).collect() };
-    Ok(Issued { kind: "site", text: file.render(), invitation: file.invitation })
+    Ok(Issued { kind: Kind::Site, text: file.render(), invitation: file.invitation })
 }
 
-fn for_export(config: &Config, file: &Path, name: &str, id: &str) -> anyhow::Result<Issued> {
+fn for_export(config: &Config, args: &Args, name: &str, id: &str) -> anyhow::Result<Issued> {
     let Some(export) = config.exports.get(name) else {
         let known = or_one_of(config.exports.keys());
-        bail!(Usage(format!("{} has no export {name}; add [exports.{name}]{known}", file.display())));
+        bail!(Usage(format!(
+            "{} has no export {name}; add [exports.{name}]{known}",
+            args.config.path.display()
+        )));
     };
-    let invitation =
-        sign(config, name, &export.advertise, &ExportToken { id: id.to_owned(), export: name.to_owned() })?;
+    let invitation = sign(
+        config,
+        args,
+        name,
+        &export.advertise,
+        ExportToken { id: id.to_owned(), export: name.to_owned() },
+    )?;
     let file = ExportInvitation { invitation, destinations: export.destinations.clone() };
-    Ok(Issued { kind: "export", text: file.render(), invitation: file.invitation })
+    Ok(Issued { kind: Kind::Export, text: file.render(), invitation: file.invitation })
 }
 
 fn sign(
     config: &Config,
+    args: &Args,
     name: &str,
     addresses: &[HostPort],
-    claims: &impl Claims,
+    claims: impl Claims,
 ) -> anyhow::Result<Invitation> {
     let keys = Keys::load(&config.keys_dir)?;
-    let token = Secret::new(keys.sign(claims)?);
+    let token = Secret::new(keys.sign(&issue::describe(claims, args.label.clone()))?);
     Ok(Invitation {
         name: name.into(),
         addresses: addresses.to_vec(),

@@ -5,6 +5,7 @@ mod args;
 mod check;
 mod completions;
 mod consume;
+mod credentials;
 mod demo;
 mod dispatch;
 mod doctor;

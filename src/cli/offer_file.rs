@@ -113,6 +113,15 @@ impl OfferFile {
         self.endpoints.iter().any(|endpoint| endpoint.name == name)
     }
 
+    /// The value that its macaroon declares for `key`.
+    pub fn declared(&self, key: &str) -> Option<String> {
+        with_macaroon(&self.macaroon, |macaroon| String::from_utf8(macaroon.declared(key)?.to_vec()).ok())?
+    }
+
+    pub fn fingerprint(&self) -> Option<String> {
+        with_macaroon(&self.macaroon, |macaroon| macaroon.fingerprint())
+    }
+
     /// One item of `Application.Consume`, in the shape that all its versions take.
     pub fn consume_item(&self, alias: &str) -> Value {
         let ca_pem = if let CaCert::Pinned { pem, .. } = &self.ca { pem } else { "" };
@@ -145,7 +154,12 @@ fn addresses(list: &Value) -> Option<Vec<HostPort>> {
 }
 
 fn is_macaroon(value: &Value) -> bool {
-    Json::parse(&value.to_string()).and_then(|mut json| Macaroon::read(&mut json).map(drop)).is_ok()
+    with_macaroon(value, |_| ()).is_some()
+}
+
+fn with_macaroon<T>(value: &Value, read: impl FnOnce(&Macaroon<'_>) -> T) -> Option<T> {
+    let text = value.to_string();
+    Json::parse(&text).and_then(|mut json| Macaroon::read(&mut json).map(|macaroon| read(&macaroon))).ok()
 }
 
 #[cfg(test)]

@@ -1,82 +1,133 @@
 //! `revoke`: shut out a grant, a token or a user.
 
-use std::process::ExitCode;
+mod file;
+mod matching;
 
-use super::{ConfigFile, Usage};
-use crate::config::edit::{Edit, EditError};
-use crate::config::{self, Name};
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::bail;
+
+use super::Usage;
+use super::credentials::editor::Editor;
+use super::credentials::sources::{Sources, from_files};
+use crate::clock::unix_seconds;
+use crate::config::edit::Edit;
+use crate::config::{self, Auth, Config, Name};
+use crate::credentials::{List, Record};
+use crate::status::table::write_messages;
 
 const EXAMPLES: &str = "\
 Examples:
-  cmr-gateway revoke --id 5f0c1e9a7b3d4c21a8e6f0d2b4c6e8a0
-  cmr-gateway revoke --user bob --controller prod
+  cmr-gateway revoke --label \"shop, staging\"
+  cmr-gateway revoke --file shop.offer
+  cmr-gateway revoke --id 5f0c1e9a7b3d
   cmr-gateway revoke --user bob --controller prod --print";
 
-/// Revoke a grant, a site's or admin's token, or every grant of a user
+/// Revoke a grant, an invitation, an admin token, or every grant of a user
 ///
-/// Adds it to the configuration. A gateway that runs from that file notices, and closes the connections
-/// that used it. To undo this, remove the entry.
+/// Says what it matched, and adds that to the configuration or its access_file. A gateway that runs from
+/// that file notices, and closes the connections that used it. To undo this, remove the entry.
+/// What matches nothing, or several, changes nothing and exits with 1.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("subject").required(true))]
 pub struct Args {
-    /// The id of a grant or token, or the fingerprint of an admitted macaroon
-    #[arg(long, group = "subject", value_parser = config::parse_id)]
+    /// An id that `credentials` lists, or its first 6 digits or more
+    #[arg(long, group = "subject")]
     id: Option<String>,
+    /// The label of one credential
+    #[arg(long, value_name = "TEXT", group = "subject")]
+    label: Option<String>,
+    /// An offer file, an invitation or an admin token, or - for standard input
+    #[arg(long, value_name = "FILE", group = "subject")]
+    file: Option<PathBuf>,
     /// A user of the offering controller
-    #[arg(long, value_name = "NAME", group = "subject", requires = "controller", value_parser = config::parse_user)]
+    #[arg(long, value_name = "NAME", group = "subject", requires = "controller")]
     user: Option<String>,
     /// That user's controller, as named in the configuration
-    #[arg(long, value_name = "NAME", conflicts_with = "id", value_parser = config::parse_name)]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["id", "label", "file"], value_parser = config::parse_name)]
     controller: Option<Name>,
     #[command(flatten)]
     editor: Editor,
-}
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (subject, edit) = match (args.id, args.user, args.controller) {
-        (Some(id), ..) => (id.clone(), Edit::RevokeId(id)),
-        (_, Some(user), Some(controller)) => {
-            (format!("{user} on {controller}"), Edit::RevokeUser { controller, user })
-        }
-        _ => return Err(Usage("give --id, or --user and --controller".into()).into()),
-    };
-    args.editor.make(&edit, &subject, "revoked")
-}
-
-/// The flags of the commands that edit the configuration.
-#[derive(clap::Args)]
-pub struct Editor {
     #[command(flatten)]
-    pub config: ConfigFile,
-    /// Show the edit instead of making it, for a file that is read-only or managed elsewhere
-    #[arg(long)]
-    print: bool,
+    sources: Sources,
 }
 
-impl Editor {
-    /// Makes or prints the edit, after which `subject` is in `state`.
-    pub fn make(&self, edit: &Edit, subject: &str, state: &str) -> anyhow::Result<ExitCode> {
-        let (path, shown) = (&self.config.path, self.config.path.display());
-        if self.print {
-            match edit.preview(path).map_err(with_exit_code)? {
-                Some(snippet) => print!("{snippet}"),
-                None => eprintln!("{subject} is already {state} in {shown}."),
-            }
-        } else if edit.apply(path).map_err(with_exit_code)? {
-            println!(
-                "{subject} is now {state} in {shown}. A gateway that runs from this file applies it by itself."
-            );
-        } else {
-            println!("{subject} is already {state} in {shown}.");
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.editor.config.load()?;
+    let record = match &args {
+        Args { user: Some(user), controller: Some(controller), .. } => {
+            return revoke_user(&args, &config, user.trim(), controller).await;
         }
-        Ok(ExitCode::SUCCESS)
+        Args { file: Some(path), .. } => file::credential_in(path, &config)?,
+        Args { label: Some(label), .. } => {
+            let records = every_record(&args, &config).await?;
+            matching::by_label(&records, label.trim(), &config.revoked_ids, unix_seconds(SystemTime::now()))?
+        }
+        Args { id: Some(id), .. } => match config::parse_fingerprint(id.trim()) {
+            Err(_) => matching::by_prefix(&every_record(&args, &config).await?, id.trim())?,
+            Ok(id) => match find(&args, &config, &id).await? {
+                Some(record) => record,
+                None => {
+                    eprintln!(
+                        "warning: no credential on record has the id {id}; check it against `cmr-gateway credentials`"
+                    );
+                    return args.editor.make(&[Edit::RevokeId(id)], "revoked").map(|_| ExitCode::SUCCESS);
+                }
+            },
+        },
+        _ => bail!(Usage("give --id, --label, --file, or --user and --controller".into())),
+    };
+    eprintln!("Matched {}.", record.summary());
+    args.editor.make(&[Edit::RevokeId(record.id.clone())], "revoked")?;
+    let controller = record.offer.and(record.name.as_deref()).and_then(|name| config.controllers.get(name));
+    if let Some(controller) = controller.filter(|controller| controller.auth == Auth::Off) {
+        bail!("its holder stays in while controllers.{} has auth = \"off\"; change that", controller.name);
     }
+    Ok(ExitCode::SUCCESS)
 }
 
-fn with_exit_code(error: EditError) -> anyhow::Error {
-    match error {
-        EditError::Invalid(invalid) => invalid.into(),
-        EditError::Refused(mistake) => Usage(mistake.to_string()).into(),
-        EditError::Unwritable { .. } => error.into(),
+async fn revoke_user(
+    args: &Args,
+    config: &Config,
+    typed: &str,
+    controller: &Name,
+) -> anyhow::Result<ExitCode> {
+    let user = config::parse_user(typed).map_err(|error| Usage(format!("--user: {error}")))?;
+    if config.controllers.contains_key(controller) {
+        let records = records_of(args.sources.gather(Some(config)).await?.0);
+        let matched = matching::by_user(&records, typed, controller)?;
+        matched.iter().for_each(|record| eprintln!("Matched {}.", record.summary()));
+        if matched.is_empty() {
+            eprintln!("warning: no credential on record is of {user} on {controller}; check the name");
+        }
     }
+    args.editor.make(&[Edit::RevokeUser { controller: controller.clone(), user }], "revoked")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A gateway that is slow to answer delays no revocation that the files explain.
+async fn find(args: &Args, config: &Config, id: &str) -> anyhow::Result<Option<Record>> {
+    let find = |list: List| records_of(list).into_iter().find(|record| record.id == id);
+    Ok(match find(List::new(Some(config), from_files(config).0, Vec::new())) {
+        None => find(args.sources.gather(Some(config)).await?.0),
+        found => found,
+    })
+}
+
+async fn every_record(args: &Args, config: &Config) -> anyhow::Result<Vec<Record>> {
+    let (list, is_complete) = args.sources.gather(Some(config)).await?;
+    write_messages(io::stderr(), "warning", &list.warnings)?;
+    if !is_complete {
+        bail!(
+            "nothing was revoked, because that gateway may know another match; give the whole id, or --file"
+        );
+    }
+    Ok(records_of(list))
+}
+
+fn records_of(list: List) -> Vec<Record> {
+    list.credentials.into_iter().map(|listed| listed.record).collect()
 }

@@ -4,12 +4,15 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::ConfigFile;
+use super::credentials::issue;
 use crate::clock::unix_seconds;
+use crate::config;
+use crate::credentials::Record;
 use crate::keys::{self, AdminToken, Keys};
 
 const EXAMPLES: &str = "\
 Examples:
-  cmr-gateway token > admin.jwt
+  cmr-gateway token --label grafana > admin.jwt
   curl -H \"Authorization: Bearer $(cmr-gateway token --lifetime 5m)\" http://gw:17080/v1/status";
 
 /// Print a token for reading the status through an admin listener that is not on loopback
@@ -23,16 +26,33 @@ pub struct Args {
     /// How long the token is valid, such as 15m or 90d, or "forever"
     #[arg(long, value_name = "DURATION", default_value = "30d", value_parser = lifetime)]
     lifetime: Lifetime,
+    /// A note that `credentials` shows with this token
+    #[arg(long, value_name = "TEXT", value_parser = config::parse_label)]
+    label: Option<String>,
+    /// Print JSON, with the token and its id
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(Clone, Copy)]
 struct Lifetime(Option<Duration>);
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let keys = Keys::load(&args.config.load()?.keys_dir)?;
+    let config = args.config.load()?;
+    let keys = Keys::load(&config.keys_dir)?;
     let expires = args.lifetime.0.map(|lifetime| SystemTime::now() + lifetime);
-    let claims = AdminToken { id: keys::new_id(), expires: expires.map(unix_seconds) };
-    println!("{}", keys.sign(&claims)?);
+    let described =
+        issue::describe(AdminToken { id: keys::new_id(), expires: expires.map(unix_seconds) }, args.label);
+    let (token, claims) = (keys.sign(&described)?, &described.claims);
+    issue::record(&config, Record::of_admin_token(&described));
+    if args.json {
+        let report = serde_json::json!({
+            "id": claims.id, "label": described.label, "expires": claims.expires, "token": token,
+        });
+        println!("{report:#}");
+        return Ok(ExitCode::SUCCESS);
+    }
+    println!("{token}");
     let end =
         expires.map_or("it is revoked".into(), |end| humantime::format_rfc3339_seconds(end).to_string());
     eprintln!("Token {} is valid until {end}.", claims.id);

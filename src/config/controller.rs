@@ -47,7 +47,8 @@ pub fn read(
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let revoked_users = table.get("revoked_users").and_then(|field| field.set(values::user));
-    let admitted = table.get("admitted").map(|field| read_admitted(&field));
+    let mut admitted = BTreeMap::new();
+    table.get("admitted").iter().for_each(|field| read_admitted(field, &mut admitted));
     Some(Controller {
         name: name.clone(),
         uuid: uuid?,
@@ -65,7 +66,7 @@ pub fn read(
         proxy,
         tls,
         revoked_users: revoked_users.unwrap_or_default(),
-        admitted: admitted.unwrap_or_default(),
+        admitted,
         spaces,
     })
 }
@@ -186,15 +187,13 @@ fn read_allow_offers(field: &Field) -> Option<BTreeSet<OfferUuid>> {
     Some(offers)
 }
 
-fn read_admitted(field: &Field) -> BTreeMap<String, Admitted> {
-    let mut admitted = BTreeMap::new();
+pub(super) fn read_admitted(field: &Field, admitted: &mut BTreeMap<String, Admitted>) {
     for item in field.items() {
         let Some((fingerprint, entry)) = item.table(read_admission) else { continue };
-        if admitted.insert(fingerprint, entry.clone()).is_some_and(|earlier| earlier != entry) {
+        if admitted.insert(fingerprint, entry.clone()).is_some_and(|earlier| !earlier.has_claims_of(&entry)) {
             item.error("this fingerprint is already admitted with other claims", "remove the wrong entry");
         }
     }
-    admitted
 }
 
 fn read_admission(table: &Table) -> Option<(String, Admitted)> {
@@ -203,5 +202,6 @@ fn read_admission(table: &Table) -> Option<(String, Admitted)> {
     let model = table.require("model", r#""<model uuid>""#).and_then(|field| field.parse(values::uuid));
     let offer = table.require("offer", r#""<offer uuid>""#).and_then(|field| field.parse(values::uuid));
     let user = table.require("user", r#""bob""#).and_then(|field| field.parse(values::user));
-    Some((fingerprint?, Admitted { model: model?, offer: offer?, user: user? }))
+    let label = table.get("label").and_then(|field| field.parse(values::label));
+    Some((fingerprint?, Admitted { model: model?, offer: offer?, user: user?, label }))
 }

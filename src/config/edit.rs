@@ -1,15 +1,17 @@
 //! Changes to the file that keep everything else in it, comments included.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Value};
+use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, Value};
 
 use super::diagnostic::syntax_error;
 use super::links::{Invitations, unknown_table};
-use super::{Admitted, Config, ConfigError, Name, ValueError, load};
+use super::{Admitted, Config, ConfigError, Name, ValueError, access, load};
 use crate::files;
 
 /// One more entry in one of the file's lists.
@@ -31,26 +33,71 @@ pub enum EditError {
     Unwritable { path: PathBuf, cause: io::Error },
 }
 
-impl Edit {
-    /// Writes the edit, and returns whether the file needed it.
-    pub fn apply(&self, path: &Path) -> Result<bool, EditError> {
-        let unwritable = |cause| EditError::Unwritable { path: path.to_owned(), cause };
-        let _lock = lock(path).map_err(unwritable)?;
-        let Some(edited) = self.edited(&load::read(path)?, path)? else { return Ok(false) };
-        let mode = writable_mode(path).map_err(unwritable)?;
-        files::replace(path, edited.file.as_bytes(), mode).map_err(unwritable)?;
-        Ok(true)
-    }
+#[derive(Debug)]
+pub struct Outcome {
+    /// The configuration, or its `access_file`.
+    pub file: PathBuf,
+    /// For each edit, whether the file lacked it.
+    pub is_new: Vec<bool>,
+    /// The keys that change, as they become, in TOML.
+    pub snippet: String,
+    text: String,
+}
 
-    /// The key as it would be after the edit, in TOML, or `None` if the file does not need it.
-    pub fn preview(&self, path: &Path) -> Result<Option<String>, EditError> {
-        Ok(self.edited(&load::read(path)?, path)?.map(|edited| edited.snippet))
+/// Writes all of the edits or none, to the configuration at `path` or to its `access_file`.
+pub fn apply(edits: &[Edit], path: &Path) -> Result<Outcome, EditError> {
+    let file = load::load(path)?.access_file.unwrap_or_else(|| path.to_owned());
+    let unwritable = |cause| EditError::Unwritable { path: file.clone(), cause };
+    let _lock = lock(&file).map_err(unwritable)?;
+    let outcome = preview(edits, path)?;
+    if outcome.is_new.contains(&true) {
+        let mode = writable_mode(&outcome.file).map_err(unwritable)?;
+        files::replace(&outcome.file, outcome.text.as_bytes(), mode).map_err(unwritable)?;
     }
+    Ok(outcome)
+}
 
-    fn edited(&self, original: &str, path: &Path) -> Result<Option<Edited>, EditError> {
-        if self.is_in(&load::parse(original, path)?)? {
-            return Ok(None);
+/// What [`apply`] would do.
+pub fn preview(edits: &[Edit], path: &Path) -> Result<Outcome, EditError> {
+    let main_text = load::read(path)?;
+    let mut main = load::parse_main_file(&main_text, path, Invitations::Required)?;
+    let (file, mut text) = match &main.access_file {
+        Some(file) => (file.clone(), access::read(file)?),
+        None => (path.to_owned(), main_text),
+    };
+    // A revocation that only the main file has is written again, because its template may lose it.
+    let whole = main.clone();
+    main.revoked_ids = Default::default();
+    main.controllers.values_mut().for_each(|controller| Arc::make_mut(controller).revoked_users.clear());
+    let load = |base: &Config, text: &str| match base.access_file {
+        Some(_) => access::merge(base.clone(), text, &file),
+        None => load::parse(text, path),
+    };
+    let (mut is_new, mut snippets) = (Vec::new(), BTreeMap::new());
+    for edit in edits {
+        let base = if matches!(edit, Edit::Admit { .. }) { &whole } else { &main };
+        let is_in = edit.is_in(&load(base, &text)?)?;
+        is_new.push(!is_in);
+        if !is_in {
+            let ((controller, key, _), edited) = (edit.entry(), edit.edited(&text, &file)?);
+            snippets.insert((controller, key), edited.snippet);
+            text = edited.file;
         }
+    }
+    load(&whole, &text)?;
+    Ok(Outcome { file, is_new, snippet: snippets.into_values().collect(), text })
+}
+
+impl Edit {
+    /// Who it is about.
+    pub fn subject(&self) -> String {
+        match self {
+            Self::RevokeId(id) | Self::Admit { fingerprint: id, .. } => id.clone(),
+            Self::RevokeUser { controller, user } => format!("{user} on {controller}"),
+        }
+    }
+
+    fn edited(&self, original: &str, path: &Path) -> Result<Edited, EditError> {
         let parse =
             |text: &str| text.parse::<DocumentMut>().map_err(|error| syntax_error(path, text, &error));
         let (controller, key, entry) = self.entry();
@@ -59,7 +106,7 @@ impl Edit {
             document = parse(&with_first_key(&document.to_string(), key))?;
         }
         let list = match controller {
-            Some(name) => &mut document["controllers"][&**name][key],
+            Some(name) => &mut controller_table(&mut document, name)[key],
             None => &mut document[key],
         };
         append(list, entry);
@@ -72,8 +119,7 @@ impl Edit {
         if original.starts_with(files::BOM) {
             file.insert_str(0, files::BOM);
         }
-        load::parse(&file, path)?;
-        Ok(Some(Edited { file, snippet }))
+        Ok(Edited { file, snippet })
     }
 
     fn is_in(&self, config: &Config) -> Result<bool, ValueError> {
@@ -91,8 +137,12 @@ impl Edit {
                     ("this fingerprint is revoked", "revoked_ids")
                 } else if controller.revoked_users.contains(&claims.user) {
                     ("this macaroon's user is revoked", "revoked_users")
-                } else if earlier.is_some_and(|earlier| earlier != claims) {
+                } else if earlier.is_some_and(|earlier| !earlier.has_claims_of(claims)) {
                     ("this fingerprint is already admitted with other claims", "admitted")
+                } else if claims.label.is_some()
+                    && earlier.is_some_and(|earlier| earlier.label != claims.label)
+                {
+                    ("this fingerprint is already admitted, without this label", "admitted")
                 } else {
                     return Ok(earlier.is_some());
                 };
@@ -106,12 +156,13 @@ impl Edit {
             Self::RevokeId(id) => (None, "revoked_ids", id.into()),
             Self::RevokeUser { controller, user } => (Some(controller), "revoked_users", user.into()),
             Self::Admit { controller, fingerprint, claims } => {
-                let entry = InlineTable::from_iter([
+                let mut entry = InlineTable::from_iter([
                     ("fingerprint", fingerprint.clone()),
                     ("model", claims.model.to_string()),
                     ("offer", claims.offer.to_string()),
                     ("user", claims.user.clone()),
                 ]);
+                entry.extend(claims.label.iter().map(|label| ("label", label.as_str())));
                 (Some(controller), "admitted", entry.into())
             }
         }
@@ -121,6 +172,17 @@ impl Edit {
 struct Edited {
     file: String,
     snippet: String,
+}
+
+/// An access file has no table for a controller until it needs one.
+fn controller_table<'d>(document: &'d mut DocumentMut, name: &str) -> &'d mut Item {
+    let mut implicit = Table::new();
+    implicit.set_implicit(true);
+    let controllers = document.entry("controllers").or_insert(Item::Table(implicit));
+    if let Some(controllers) = controllers.as_table_mut() {
+        controllers.entry(name).or_insert_with(toml_edit::table);
+    }
+    &mut controllers[name]
 }
 
 /// Keeps other edits out until dropped. It is on the directory, because an edit replaces the file.

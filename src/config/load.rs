@@ -10,7 +10,9 @@ use super::diagnostic::syntax_error;
 use super::links::{self, Invitations};
 use super::reader::{self, Reader, Table};
 use super::sockets::{Sockets, User};
-use super::{Config, ConfigError, Diagnostic, ValueError, controller, limits, service, tunnel, values};
+use super::{
+    Config, ConfigError, Diagnostic, ValueError, access, controller, limits, service, tunnel, values,
+};
 use crate::files;
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 17080));
@@ -44,6 +46,19 @@ pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
 }
 
 pub(super) fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, ConfigError> {
+    let config = parse_main_file(text, path, invitations)?;
+    match config.access_file.clone() {
+        Some(file) => access::merge(config, &access::read(&file)?, &file),
+        None => Ok(config),
+    }
+}
+
+/// Without the entries of its `access_file`.
+pub(super) fn parse_main_file(
+    text: &str,
+    path: &Path,
+    invitations: Invitations,
+) -> Result<Config, ConfigError> {
     let text = files::without_bom(text);
     let document = Document::parse(text).map_err(|error| syntax_error(path, text, &error))?;
     let reader = Reader::new(path, text);
@@ -91,6 +106,8 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
     Some(Config {
         keys_dir,
         state_dir,
+        issued_dir: read_directory(root, "issued_dir", "issued"),
+        access_file: root.get("access_file").and_then(|field| field.path()),
         revoked_ids: Arc::new(revoked_ids.unwrap_or_default()),
         admin_listen,
         dns_servers: dns_servers.unwrap_or_default(),

@@ -1,5 +1,6 @@
 //! The configuration file, parsed once into types that cannot be wrong.
 
+mod access;
 mod controller;
 mod cross_checks;
 mod diagnostic;
@@ -17,6 +18,7 @@ mod sockets;
 mod tunnel;
 mod values;
 
+pub use access::{Lifted, create_if_missing as create_access_file, lifted_revocations};
 pub use cross_checks::cross_check;
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};
 pub use invitation::SiteInvitation;
@@ -25,7 +27,8 @@ pub use locate::{locate, problem_at};
 pub use model::*;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
-    listen as parse_listen, name as parse_name, token_id as parse_id, user as parse_user, uuid as parse_uuid,
+    label as parse_label, listen as parse_listen, name as parse_name, token_id as parse_id,
+    user as parse_user, uuid as parse_uuid,
 };
 
 #[cfg(test)]

@@ -20,6 +20,9 @@ pub type Name = Arc<str>;
 pub struct Config {
     pub keys_dir: PathBuf,
     pub state_dir: PathBuf,
+    pub issued_dir: PathBuf,
+    /// Its entries are already in `revoked_ids`, and in each controller's `revoked_users` and `admitted`.
+    pub access_file: Option<PathBuf>,
     pub revoked_ids: Arc<BTreeSet<String>>,
     pub admin_listen: SocketAddr,
     /// Empty means the system's.
@@ -183,6 +186,13 @@ pub struct Admitted {
     pub model: ModelUuid,
     pub offer: OfferUuid,
     pub user: String,
+    pub label: Option<String>,
+}
+
+impl Admitted {
+    pub fn has_claims_of(&self, other: &Self) -> bool {
+        (self.model, self.offer, &self.user) == (other.model, other.offer, &other.user)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -19,7 +19,8 @@ use crate::net::Networks;
 use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
-const TOP_LEVEL_KEYS: [&str; 4] = ["version", "keys_dir", "state_dir", "revoked_ids"];
+const TOP_LEVEL_KEYS: [&str; 6] =
+    ["version", "keys_dir", "state_dir", "issued_dir", "access_file", "revoked_ids"];
 
 pub struct Reader<'a> {
     path: &'a Path,

@@ -79,6 +79,15 @@ pub fn fingerprint(text: &str) -> Result<String, ValueError> {
     })
 }
 
+/// The operator's note on a credential.
+pub fn label(text: &str) -> Result<String, ValueError> {
+    let text = text.trim();
+    let is_valid = (1..=100).contains(&text.chars().count()) && crate::text::printable(text) == text;
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or_else(|| ValueError::new("not a usable label", "write up to 100 characters on one line"))
+}
+
 pub fn user(text: &str) -> Result<String, ValueError> {
     let user = canonical_user(text);
     let is_valid = (1..=255).contains(&user.len())

@@ -74,7 +74,7 @@ impl Backend {
     pub fn traffic(&self) -> TrafficStatus {
         let now = unix_seconds(SystemTime::now());
         let locked_out = self.proxy.lockouts.lock().of(&self.name, now);
-        TrafficStatus { locked_out, ..self.traffic.status(&self.rules(), now) }
+        TrafficStatus { locked_out, ..self.traffic.status(&self.rules(), &self.proxy.credentials, now) }
     }
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {
@@ -89,7 +89,10 @@ impl Backend {
     pub(super) fn note_refused_discharge(&self, credential: &Credential, source: IpAddr) {
         self.traffic.note_lost_access(credential, source, unix_seconds(SystemTime::now()));
         let user = excerpt(credential.user().unwrap_or("unknown"), 80);
-        let offer = credential.offer().map_or_else(|| "unknown".to_owned(), |offer| offer.to_string());
+        let offer = credential.offer().map_or_else(
+            || "unknown".to_owned(),
+            |offer| self.proxy.credentials.offer_url(offer).unwrap_or_else(|| offer.to_string()),
+        );
         let detail = format!("the controller no longer lets user {user} consume offer {offer}");
         self.proxy.refusals.record(&self.name, Reason::DischargeRefused, Some(source), &detail);
     }

@@ -54,10 +54,12 @@ fn admitted(model: ModelUuid, from: &Controller, to: &Controller) -> Option<Stri
         |(id, entry): &(&String, &Admitted)| entry.model == model && !to.admitted.contains_key(*id);
     let mut missing = from.admitted.iter().filter(is_missing).peekable();
     missing.peek().filter(|_| to.auth != Auth::Off)?;
-    let row = |(id, Admitted { model, offer, user }): (&String, &Admitted)| {
+    let row = |(id, Admitted { model, offer, user, label }): (&String, &Admitted)| {
         let user = toml_edit::Value::from(user);
+        let label = label.as_ref().map(|label| format!(", label = {}", toml_edit::Value::from(label)));
+        let label = label.unwrap_or_default();
         format!(
-            "    {{ fingerprint = \"{id}\", model = \"{model}\", offer = \"{offer}\", user = {user} }},\n"
+            "    {{ fingerprint = \"{id}\", model = \"{model}\", offer = \"{offer}\", user = {user}{label} }},\n"
         )
     };
     Some(format!("[\n{}]", to.admitted.iter().chain(missing).map(row).collect::<String>()))

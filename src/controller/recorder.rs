@@ -9,6 +9,7 @@ use super::findings;
 use super::traffic::ConsumerActivity;
 use super::{Backend, Rate};
 use crate::clock::unix_seconds;
+use crate::credentials::Record;
 use crate::inspect::workload::FindingObserver;
 use crate::inspect::{Credential, Event, Observer, RenewalCache, RenewalOutcome};
 use crate::keys::Grant;
@@ -38,8 +39,14 @@ impl ConnectionRecorder {
 
     pub fn note_activity(&mut self, now: SystemTime) {
         let now = unix_seconds(now);
-        if std::mem::replace(&mut self.last_activity, now) != now {
+        let before = std::mem::replace(&mut self.last_activity, now);
+        if before != now {
             self.activities.iter().for_each(|activity| activity.last_activity.store(now, Relaxed));
+        }
+        // Once a minute, because all connections share the history's lock.
+        if before / 60 != now / 60 {
+            let grants = self.activities.iter().filter_map(|activity| activity.grant());
+            grants.for_each(|id| self.backend.proxy.credentials.note_still_used(id, now));
         }
     }
 
@@ -53,6 +60,7 @@ impl ConnectionRecorder {
             controller = &*self.backend.name,
             grant = grant.id,
             offer = %grant.offer,
+            offer_url = self.backend.proxy.credentials.offer_url(grant.offer),
             user = excerpt(&grant.user, 200),
             label = grant.label.as_deref().map(|label| excerpt(label, 200)),
             source = %self.source,
@@ -73,6 +81,8 @@ impl ConnectionRecorder {
             self.activities.push(activity);
         }
         if let Some(grant) = credential.grant() {
+            let record = Record::of_grant(grant, Some(&self.backend.name));
+            self.backend.proxy.credentials.note_used(record, self.last_activity);
             self.audit(grant, "grant used");
         }
     }
@@ -85,14 +95,21 @@ impl Observer for ConnectionRecorder {
             Event::FirstUse(credential) => self.first_use(credential),
             Event::Issued(grant) => {
                 self.backend.traffic.grants_issued_total.fetch_add(1, Relaxed);
+                let record = Record::of_grant(grant, Some(&self.backend.name));
+                self.backend.proxy.credentials.note_issued(record, self.last_activity);
                 self.audit(grant, "grant issued");
             }
             Event::Unadmitted(macaroon) => {
                 let (fingerprint, offer, source) =
                     (macaroon.fingerprint.clone(), macaroon.offer, self.source);
-                if self.backend.traffic.note_unadmitted(macaroon, source, self.last_activity) {
-                    let controller = &*self.backend.name;
-                    tracing::info!(target: "audit", controller, fingerprint, %offer, %source, "macaroon to admit");
+                let is_revoked = macaroon
+                    .grant
+                    .as_ref()
+                    .is_some_and(|id| self.backend.rules().shared.revoked_ids.contains(id));
+                if self.backend.traffic.note_unadmitted(macaroon, source, self.last_activity) && !is_revoked {
+                    let (controller, offer_url) =
+                        (&*self.backend.name, self.backend.proxy.credentials.offer_url(offer));
+                    tracing::info!(target: "audit", controller, fingerprint, %offer, offer_url, %source, "macaroon to admit");
                 }
             }
             Event::LoginAccepted => self.backend.refund(Rate::FailedLogins, self.source),

@@ -9,6 +9,7 @@ use tokio_util::task::TaskTracker;
 use super::lockout::Lockouts;
 use super::{budget, findings, large};
 use crate::config::Limits;
+use crate::credentials::History;
 use crate::net::RateLimiter;
 use crate::telemetry::{Reason, Refusal, Refusals};
 
@@ -17,6 +18,7 @@ use crate::telemetry::{Reason, Refusal, Refusals};
 pub struct ProxyShared {
     pub refusals: Refusals,
     pub findings: findings::Store,
+    pub credentials: History,
     pub relays: TaskTracker,
     /// Connections that are not relays. Even one that has said nothing yet may be asking for a discharge.
     pub requests: TaskTracker,

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lockout::LockoutStatus;
 use super::migration::{self, MigrationStatus};
+use crate::credentials::History;
 use crate::inspect::{Credential, Rules, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::text::excerpt;
@@ -34,6 +35,8 @@ pub struct TrafficStatus {
     pub grants_issued_total: u64,
     pub consumers: Vec<ConsumerStatus>,
     pub unadmitted: Vec<UnadmittedStatus>,
+    /// Those that cannot be admitted, because the grant in them is revoked.
+    pub revoked_macaroons: Vec<UnadmittedStatus>,
     pub renewals_total: u64,
     pub renewals_refused_total: u64,
     pub renewals_failed_total: u64,
@@ -66,6 +69,8 @@ pub struct ConsumerStatus {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Consumer {
     pub offer: Option<OfferUuid>,
+    #[serde(default)]
+    pub offer_url: Option<String>,
     /// Absent outside `enforce` for a consumer that has none.
     pub grant: Option<String>,
     pub label: Option<String>,
@@ -79,7 +84,12 @@ pub struct UnadmittedStatus {
     pub fingerprint: String,
     pub model: ModelUuid,
     pub offer: OfferUuid,
+    #[serde(default)]
+    pub offer_url: Option<String>,
     pub user: String,
+    /// The id of a grant in it whose key is retired.
+    #[serde(default)]
+    pub grant: Option<String>,
     pub source: IpAddr,
     pub last_seen: u64,
 }
@@ -116,6 +126,7 @@ impl Consumer {
     fn of(credential: &Credential, source: IpAddr) -> Self {
         Self {
             offer: credential.offer(),
+            offer_url: None,
             grant: credential.grant().map(|grant| grant.id.clone()),
             label: credential
                 .grant()
@@ -125,12 +136,28 @@ impl Consumer {
             source,
         }
     }
+
+    /// With what its credential does not carry.
+    fn described(&self, rules: &Rules, history: &History) -> Self {
+        let admitted = self.grant.as_ref().and_then(|id| rules.controller.admitted.get(id));
+        Self {
+            offer_url: self.offer.and_then(|offer| history.offer_url(offer)),
+            label: self.label.clone().or_else(|| admitted?.label.clone()),
+            ..self.clone()
+        }
+    }
 }
 
 /// Shared by the connections of one consumer.
 pub struct ConsumerActivity {
     consumer: Consumer,
     pub last_activity: AtomicU64,
+}
+
+impl ConsumerActivity {
+    pub fn grant(&self) -> Option<&str> {
+        self.consumer.grant.as_deref()
+    }
 }
 
 impl Traffic {
@@ -158,9 +185,17 @@ impl Traffic {
 
     /// Returns whether the macaroon is new to the list.
     pub fn note_unadmitted(&self, macaroon: StoredMacaroon, source: IpAddr, now: u64) -> bool {
-        let StoredMacaroon { fingerprint, model, offer, user } = macaroon;
-        let entry =
-            UnadmittedStatus { fingerprint: fingerprint.clone(), model, offer, user, source, last_seen: now };
+        let StoredMacaroon { fingerprint, model, offer, user, grant } = macaroon;
+        let entry = UnadmittedStatus {
+            fingerprint: fingerprint.clone(),
+            model,
+            offer,
+            offer_url: None,
+            user,
+            grant,
+            source,
+            last_seen: now,
+        };
         self.unadmitted.0.lock().put(fingerprint, entry).is_none()
     }
 
@@ -182,24 +217,29 @@ impl Traffic {
         }
     }
 
-    pub fn status(&self, rules: &Rules, now: u64) -> TrafficStatus {
+    pub fn status(&self, rules: &Rules, history: &History, now: u64) -> TrafficStatus {
         let consumers = self
             .consumers
             .lock()
             .values()
             .map(|(activity, connections)| ConsumerStatus {
-                consumer: activity.consumer.clone(),
+                consumer: activity.consumer.described(rules, history),
                 connections: *connections,
                 last_activity: activity.last_activity.load(Relaxed),
             })
             .collect();
         let mut unadmitted: Vec<_> =
             self.unadmitted.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
-        unadmitted.retain(|entry| !rules.controller.admitted.contains_key(&entry.fingerprint));
         unadmitted.sort_by(|a, b| a.fingerprint.cmp(&b.fingerprint));
+        unadmitted.iter_mut().for_each(|entry| entry.offer_url = history.offer_url(entry.offer));
+        let (revoked_macaroons, mut unadmitted): (Vec<_>, Vec<_>) = unadmitted
+            .into_iter()
+            .partition(|entry| entry.grant.as_ref().is_some_and(|id| rules.shared.revoked_ids.contains(id)));
+        unadmitted.retain(|entry| !rules.controller.admitted.contains_key(&entry.fingerprint));
         let mut lost_access: Vec<_> =
             self.lost_access.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
         lost_access.retain(|entry| now < entry.last_seen + LOST_ACCESS_LISTED_SECONDS);
+        lost_access.iter_mut().for_each(|entry| entry.consumer = entry.consumer.described(rules, history));
         let redirects = self.redirects.0.lock();
         let migrations = redirects.iter().filter_map(|(&model, (target, sources))| {
             migration::compare(model, &rules.controller, rules.shared.controllers.get(target)?, sources)
@@ -219,6 +259,7 @@ impl Traffic {
             grants_issued_total: self.grants_issued_total.load(Relaxed),
             consumers,
             unadmitted,
+            revoked_macaroons,
             renewals_total,
             renewals_refused_total,
             renewals_failed_total,

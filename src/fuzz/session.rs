@@ -61,6 +61,8 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
         label: None,
         endpoints: Vec::new(),
         admitted: false,
+        offer_url: None,
+        replaces: None,
     };
     let token = keys.sign(&grant).unwrap();
     let caveat = format!("declared {} {token}", keys.caveat_key());

@@ -28,6 +28,8 @@ pub struct StoredMacaroon {
     pub model: ModelUuid,
     pub offer: OfferUuid,
     pub user: String,
+    /// The id of a grant in it whose key is retired.
+    pub grant: Option<String>,
 }
 
 impl Credential {
@@ -71,8 +73,9 @@ impl Credential {
                 };
                 let is_withdrawn =
                     grant.admitted && !controller.admitted.get(&grant.id).is_some_and(is_entry);
-                if is_withdrawn || rules.shared.revoked_ids.contains(&grant.id) {
-                    return Err(Refusal::new(Reason::RevokedGrant, format!("grant {} is revoked", grant.id)));
+                let mut ids = std::iter::once(&grant.id).chain(&grant.replaces);
+                if let Some(id) = ids.find(|id| is_withdrawn || rules.shared.revoked_ids.contains(*id)) {
+                    return Err(Refusal::new(Reason::RevokedGrant, format!("grant {id} is revoked")));
                 }
             }
             Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),

@@ -7,7 +7,7 @@ use crate::config::Auth;
 use crate::juju::json::{Json, JsonError, Object, ParsePlan};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::{ModelUuid, OfferUuid, canonical_user};
-use crate::keys::{Grant, TokenError};
+use crate::keys::{Grant, TokenError, unverified_id};
 use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
@@ -126,12 +126,24 @@ fn identify(
         }
     }
 
+    // The grant whose key is retired. If that is revoked, so is whatever stands in for it.
+    let retired = declared_values.token.and_then(unverified_id);
     let fingerprint = macaroons.first().filter(|_| auth != Auth::Off).map(Macaroon::fingerprint);
     if let Some((id, entry)) = fingerprint.as_ref().and_then(|id| rules.controller.admitted.get_key_value(id))
     {
         let (id, user) = (id.clone(), entry.user.clone());
         let (model, offer) = (entry.model, entry.offer);
-        let grant = Grant { id, model, offer, user, label: None, endpoints: Vec::new(), admitted: true };
+        let grant = Grant {
+            id,
+            model,
+            offer,
+            user,
+            label: None,
+            endpoints: Vec::new(),
+            admitted: true,
+            offer_url: None,
+            replaces: retired,
+        };
         let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
         return Ok(Credential::Granted { grant, token: Secret::new(token) });
     }
@@ -143,7 +155,16 @@ fn identify(
     if let (Auth::Observe, Some(fingerprint), Some(offer), Some(user)) =
         (auth, fingerprint.clone(), declared_values.offer, user.clone())
     {
-        observer.observe(Event::Unadmitted(StoredMacaroon { fingerprint, model, offer, user }));
+        observer.observe(Event::Unadmitted(StoredMacaroon {
+            fingerprint,
+            model,
+            offer,
+            user,
+            grant: retired.clone(),
+        }));
+    }
+    if let Some(id) = retired.filter(|id| rules.shared.revoked_ids.contains(id)) {
+        return Err(Refusal::new(Reason::RevokedGrant, format!("grant {id} is revoked")));
     }
     match declared_values.token {
         Some(_) => Err(invalid_grant(TokenError::UnknownKey)),

@@ -4,6 +4,7 @@ use super::{Advertised, Rules};
 use crate::config::{Auth, Controller};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::{self, Macaroon};
+use crate::juju::offer_url::OfferUrl;
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::keys::{Grant, Keys, new_id};
 use crate::telemetry::{Reason, Refusal};
@@ -28,6 +29,8 @@ pub fn grant_consume_details(
     let model =
         ModelUuid::from_tag(&details.text("source-model-tag")?).ok_or(JsonError::Expected("a model tag"))?;
     controller.check_offer(offer)?;
+    let url = details.text("offer-url")?.parse::<OfferUrl>().ok();
+    let offer_url = url.map(|url| OfferUrl { controller: None, ..url }.to_string());
 
     let macaroon = result.field("macaroon")?.ok_or(JsonError::Expected("a macaroon"))?;
     // A superuser may ask on another's behalf, so the macaroon names the grantee and the login does not.
@@ -39,7 +42,17 @@ pub fn grant_consume_details(
         return Ok(None);
     }
     let Terms { label, endpoints } = terms;
-    let grant = Grant { id: new_id(), model, offer, user, label, endpoints, admitted: false };
+    let grant = Grant {
+        id: new_id(),
+        model,
+        offer,
+        user,
+        label,
+        endpoints,
+        admitted: false,
+        offer_url,
+        replaces: None,
+    };
     let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
     Ok(macaroon::declare(macaroon, keys.caveat_key(), &token)?.then_some(grant))
 }

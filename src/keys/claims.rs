@@ -27,6 +27,12 @@ pub struct Grant {
     /// It stands for an admitted macaroon, and its id is that macaroon's fingerprint.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub admitted: bool,
+    /// For people to read. It decides nothing.
+    #[serde(rename = "url", default, skip_serializing_if = "Option::is_none")]
+    pub offer_url: Option<String>,
+    /// The id of the grant in that admitted macaroon, whose key is retired.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<String>,
 }
 
 impl Claims for Grant {
@@ -71,6 +77,22 @@ pub struct AdminToken {
 
 impl Claims for AdminToken {
     const PURPOSE: &'static str = "admin";
+}
+
+/// An invitation's or admin token's claims, with those that are only for the list of credentials.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Described<C> {
+    #[serde(flatten)]
+    pub claims: C,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// In seconds since 1970.
+    #[serde(rename = "iat", default, skip_serializing_if = "Option::is_none")]
+    pub issued: Option<u64>,
+}
+
+impl<C: Claims> Claims for Described<C> {
+    const PURPOSE: &'static str = C::PURPOSE;
 }
 
 /// A random id for a token: 32 lower-case hexadecimal digits.

@@ -7,7 +7,7 @@ mod keyring;
 pub mod tls;
 mod tokens;
 
-pub use claims::{AdminToken, Claims, ExportToken, Grant, SiteToken, new_id};
+pub use claims::{AdminToken, Claims, Described, ExportToken, Grant, SiteToken, new_id};
 pub use folder::{KeysError, Rotation};
 pub use keyring::Keys;
-pub use tokens::TokenError;
+pub use tokens::{TokenError, unverified_id};

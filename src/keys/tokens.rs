@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use rcgen::KeyPair;
@@ -137,6 +139,13 @@ fn signed_payload(keys: &[PublicKey], token: &str) -> Result<Payload<serde_json:
             _ => TokenError::Malformed,
         }),
     }
+}
+
+/// The id that a token claims. Nothing vouches for it, so it may only ever count against its holder.
+pub fn unverified_id(token: &str) -> Option<String> {
+    let payload = token.split('.').nth(1).filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
+    let claims: serde_json::Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
+    crate::config::parse_id(claims["jti"].as_str()?).ok()
 }
 
 /// A short public name for a key.

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::generation::Generation;
 use super::plan::AcceptTarget;
-use super::{Gateway, Running};
+use super::{Gateway, Running, credentials};
 use crate::controller::Phase;
 
 /// A consumer that has just been given a challenge is about to ask for its discharge.
@@ -78,6 +78,7 @@ impl Gateway {
             tracing::warn!("limits.drain_timeout ran out, so unfinished connections were closed");
         }
         running.sockets.close_where(|_| true).await;
+        credentials::flush(running.clone()).await;
         tracing::info!("stopped");
     }
 }

@@ -14,7 +14,7 @@ use tokio::task::JoinError;
 use super::generation::{Generation, ProcessState};
 use super::plan::{Machine, Plan};
 use super::sockets::Sockets;
-use super::{ApplyError, Running, accept};
+use super::{ApplyError, Running, accept, credentials};
 use crate::config::{self, Config};
 use crate::keys::Keys;
 use crate::net::{Forwards, SlotTable};
@@ -52,6 +52,7 @@ impl Gateway {
                     sockets,
                     changing: Arc::default(),
                     reloads: Mutex::default(),
+                    credential_files: Default::default(),
                     is_draining: AtomicBool::new(false),
                     admin_slots: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
                 }
@@ -59,6 +60,7 @@ impl Gateway {
         })
         .await;
         running.sockets.serve(opened, &running.current(), &accept::from_sockets(&running));
+        tokio::spawn(credentials::follow(Arc::downgrade(&running)));
         Ok(Self(running))
     }
 
@@ -94,6 +96,7 @@ impl Gateway {
             let old = running.current();
             let new = Generation::commit(plan, Some(&old), &running.process);
             *running.current.write() = new.clone();
+            credentials::audit_lifted_revocations(&old.config, &new.config);
             running.sockets.serve(opened, &new, &on_accept);
         })
         .await;

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
+use super::credentials::CredentialFiles;
 use super::generation::{Generation, ProcessState};
 use super::sockets::Sockets;
 use crate::status::ReloadStatus;
@@ -21,6 +22,7 @@ pub struct Running {
     /// Held for the whole of a reload or a drain.
     pub changing: Arc<tokio::sync::Mutex<()>>,
     pub reloads: Mutex<ReloadStatus>,
+    pub credential_files: CredentialFiles,
     pub is_draining: AtomicBool,
     pub admin_slots: Arc<Semaphore>,
 }

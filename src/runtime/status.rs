@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use super::credentials::{self, CredentialFiles};
 use super::{ApplyError, Running};
 use crate::clock::unix_seconds;
 use crate::config::Config;
+use crate::credentials::{History, Kind, List, Record};
 use crate::keys::Keys;
-use crate::status::{ControllerStatus, ListenerStatus, Status, StatusProvider};
+use crate::status::{ControllerStatus, FindingStatus, ListenerStatus, Status, StatusProvider};
 use crate::telemetry::{Refusals, dropped_log_lines};
 
 impl Running {
@@ -40,6 +42,9 @@ impl StatusProvider for Running {
             ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
         });
         let imports = generation.tunnels.imports.iter();
+        let findings = self.process.proxy.findings.status(SystemTime::now()).into_iter();
+        let findings = findings
+            .map(|finding| FindingStatus { offer_url: self.history().offer_url(finding.offer), finding });
         Status {
             draining: self.is_draining.load(Relaxed),
             listeners: listeners.collect(),
@@ -54,13 +59,21 @@ impl StatusProvider for Running {
             importer: generation.tunnels.importer.as_ref().map(|importer| importer.status()),
             links: generation.sites.values().map(|site| site.status()).collect(),
             hub: generation.hub.as_ref().map(|hub| hub.status()),
-            findings: self.process.proxy.findings.status(SystemTime::now()),
+            findings: findings.collect(),
             started: unix_seconds(self.started),
             recent_refusals: self.process.proxy.refusals.recent(),
             refusal_counts: self.process.proxy.refusals.counts(),
             log_lines_dropped_total: dropped_log_lines(),
             ..Status::new(&generation.config, Some(&generation.keys))
         }
+    }
+
+    fn credentials(&self) -> List {
+        credentials::list(self)
+    }
+
+    fn history(&self) -> &History {
+        &self.process.proxy.credentials
     }
 
     fn is_ready(&self) -> bool {
@@ -81,5 +94,24 @@ impl StatusProvider for Running {
 
     fn keys(&self) -> Arc<Keys> {
         self.current().keys.clone()
+    }
+}
+
+impl credentials::Source for Running {
+    fn files(&self) -> &CredentialFiles {
+        &self.credential_files
+    }
+
+    fn linked_invitations(&self) -> Vec<Record> {
+        let (generation, mut records) = (self.current(), Vec::new());
+        let sites = generation.hub.iter().flat_map(|hub| hub.status().sites);
+        let sites = sites.map(|site| (Kind::Site, site.name, site.links));
+        let exports = generation.tunnels.exports.values().map(|export| export.status());
+        for (kind, name, links) in
+            sites.chain(exports.map(|export| (Kind::Export, export.name, export.importers)))
+        {
+            records.extend(links.iter().map(|link| Record::new(kind, &link.token_id, Some(&name))));
+        }
+        records
     }
 }

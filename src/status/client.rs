@@ -11,6 +11,7 @@ use http::{Request, StatusCode};
 
 use super::{FORMAT_VERSION, Status};
 use crate::config::CaCert;
+use crate::credentials::{self, List};
 use crate::dial::{self, Failure};
 use crate::keys::tls;
 use crate::net::http::{Client, Error};
@@ -54,6 +55,15 @@ impl Endpoint {
             return Err(FetchError::Unreadable(format!("its format_version is not {FORMAT_VERSION}")));
         }
         Ok((serde::Deserialize::deserialize(&document).map_err(unreadable)?, document))
+    }
+
+    pub async fn credentials(&self, token: Option<&Secret>) -> Result<List, FetchError> {
+        let list: List = serde_json::from_slice(&self.get("/v1/credentials", token).await?)
+            .map_err(|error| FetchError::Unreadable(excerpt(&error.to_string(), 200)))?;
+        match list.format_version {
+            credentials::FORMAT_VERSION => Ok(list),
+            other => Err(FetchError::Unreadable(format!("its format_version is {other}"))),
+        }
     }
 
     pub async fn ready(&self) -> Result<(), FetchError> {

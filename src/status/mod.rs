@@ -6,6 +6,7 @@
 mod access;
 mod certificates;
 mod client;
+pub mod credentials;
 mod metrics;
 mod model;
 mod page;
@@ -16,6 +17,7 @@ pub mod sections;
 pub mod table;
 mod trust;
 
+pub use access::OWN_TOKEN_SECONDS;
 pub use certificates::certificates;
 pub use client::{Endpoint, FetchError};
 pub use model::*;

@@ -12,6 +12,7 @@ use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
 use crate::controller::TrafficStatus;
 use crate::controller::upstream::UpstreamStatus;
+use crate::credentials::Listed;
 use crate::inspect::workload::Finding;
 use crate::juju::ControllerUuid;
 use crate::keys::Keys;
@@ -51,17 +52,36 @@ pub struct Status {
     pub entrances: BTreeMap<String, Entrances>,
     pub links: Vec<LinkStatus>,
     pub hub: Option<HubStatus>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<FindingStatus>,
     /// Newest first.
     pub recent_refusals: Vec<RecentRefusal>,
     pub refusal_counts: Vec<RefusalCount>,
     pub log_lines_dropped_total: u64,
+    /// Only for the page. There may be thousands, so they have a route of their own.
+    #[serde(skip)]
+    pub credentials: Vec<Listed>,
     /// Made by `doctor` from one check of each address, so it has no traffic and no history.
     #[serde(skip)]
     pub is_from_doctor: bool,
     /// How it differs from a replica that `status` asked too.
     #[serde(skip)]
     pub differences: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FindingStatus {
+    #[serde(flatten)]
+    pub finding: Finding,
+    #[serde(default)]
+    pub offer_url: Option<String>,
+}
+
+impl std::ops::Deref for FindingStatus {
+    type Target = Finding;
+
+    fn deref(&self) -> &Finding {
+        &self.finding
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,13 +3,13 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use http::header::{
     ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE,
     X_CONTENT_TYPE_OPTIONS,
 };
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -18,7 +18,9 @@ use percent_encoding::percent_decode_str;
 
 use super::model::Status;
 use super::{access, metrics, page};
+use crate::clock::unix_seconds;
 use crate::config::Config;
+use crate::credentials::{History, List, Record};
 use crate::keys::Keys;
 use crate::net::Stream;
 use crate::telemetry::{Reason, Refusals};
@@ -27,9 +29,11 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 32 << 10;
 
-/// What the routes need of a running gateway. All but `status` are cheap.
+/// What the routes need of a running gateway. All but `status` and `credentials` are cheap.
 pub trait StatusProvider: Send + Sync {
     fn status(&self) -> Status;
+    fn credentials(&self) -> List;
+    fn history(&self) -> &History;
     /// Listening and not draining, whatever the controllers' health.
     fn is_ready(&self) -> bool;
     /// Whether the controller has an address that works, or `None` if there is no such controller.
@@ -74,8 +78,8 @@ fn answer(
         return plain(StatusCode::FORBIDDEN, why);
     }
     if !on_loopback
-        && matches!(path, "/" | "/v1/status")
-        && let Err(reason) = access::check_token(headers, &gateway.keys(), &gateway.config().revoked_ids)
+        && matches!(path, "/" | "/v1/status" | "/v1/credentials")
+        && let Err(reason) = authenticate(headers, gateway)
     {
         // A browser, and `status`, first ask with no token.
         if headers.contains_key(AUTHORIZATION) {
@@ -89,20 +93,27 @@ fn answer(
     let controller = path.strip_prefix("/readyz/").filter(|name| !name.is_empty() && !name.contains('/'));
     let get: &dyn Fn() -> Response<String> = match path {
         "/" => &|| {
-            let html = page::render(&gateway.status(), request.uri().query() == Some(page::PAUSED));
+            let (List { credentials, warnings, .. }, mut status) = (gateway.credentials(), gateway.status());
+            status.warnings.extend(warnings);
+            let html =
+                page::render(&Status { credentials, ..status }, request.uri().query() == Some(page::PAUSED));
             let response = document("text/html; charset=utf-8", Some(html));
             with_header(response, (CONTENT_SECURITY_POLICY, &page::security_policy()))
         },
         "/v1/status" => {
             &|| document("application/json", serde_json::to_string(&gateway.status()).ok().map(|s| s + "\n"))
         }
+        "/v1/credentials" => &|| {
+            document("application/json", serde_json::to_string(&gateway.credentials()).ok().map(|s| s + "\n"))
+        },
         "/metrics" => {
             &|| document("text/plain; version=0.0.4; charset=utf-8", metrics::render(gateway.status()).ok())
         }
         "/healthz" => &|| plain(StatusCode::OK, "ok"),
         _ if path == "/readyz" || controller.is_some() => &|| readiness(gateway, controller),
         _ => {
-            let routes = "try /, /v1/status, /metrics, /healthz, /readyz or /readyz/CONTROLLER";
+            let routes =
+                "try /, /v1/status, /v1/credentials, /metrics, /healthz, /readyz or /readyz/CONTROLLER";
             return plain(StatusCode::NOT_FOUND, routes);
         }
     };
@@ -110,6 +121,15 @@ fn answer(
         Method::GET | Method::HEAD => get(),
         _ => with_header(response(StatusCode::METHOD_NOT_ALLOWED, String::new()), (ALLOW, "GET,HEAD")),
     }
+}
+
+fn authenticate(headers: &HeaderMap, gateway: &dyn StatusProvider) -> Result<(), String> {
+    let token = access::check_token(headers, &gateway.keys(), &gateway.config().revoked_ids)?;
+    let now = unix_seconds(SystemTime::now());
+    if !access::is_own_token(&token, now) {
+        gateway.history().note_used(Record::of_admin_token(&token), now);
+    }
+    Ok(())
 }
 
 fn readiness(gateway: &dyn StatusProvider, controller: Option<&str>) -> Response<String> {

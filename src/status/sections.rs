@@ -6,6 +6,7 @@ use super::table::{Cell, State, Table, Tone, code, joined, milliseconds, text};
 use crate::config::Auth;
 use crate::controller::UnadmittedStatus;
 use crate::controller::upstream::{AddressOrigin, CandidateStatus, Eligibility, HealthState, Stage};
+use crate::juju::OfferUuid;
 use crate::link::SessionStatus;
 use crate::net::Destinations;
 use crate::service::TargetState;
@@ -29,6 +30,7 @@ pub fn all(status: &Status) -> impl Iterator<Item = Table> {
         sites,
         findings,
         refusals,
+        credentials,
         listeners,
     ];
     let mut tables = all.map(|section| section(status));
@@ -112,7 +114,7 @@ fn consumers(status: &Status) -> Table {
     Table::new("Consumers", status.per_controller(|c| &c.traffic.consumers), |(controller, live)| {
         [
             ("Controller", text(&controller.name)),
-            ("Offer", code(joined(live.consumer.offer))),
+            ("Offer", offer(&live.consumer.offer_url, live.consumer.offer)),
             ("Grant", code(joined(&live.consumer.grant))),
             ("User", text(joined(&live.consumer.user))),
             ("From", code(live.consumer.source)),
@@ -130,7 +132,7 @@ fn lost_access(status: &Status) -> Table {
     Table::new("Refused by the controller", all, |(controller, refused)| {
         [
             ("Controller", text(&controller.name)),
-            ("Offer", code(joined(refused.consumer.offer))),
+            ("Offer", offer(&refused.consumer.offer_url, refused.consumer.offer)),
             ("User", text(joined(&refused.consumer.user))),
             ("From", code(refused.consumer.source)),
             ("Last seen", text(ago(status, refused.last_seen))),
@@ -147,7 +149,7 @@ pub fn unadmitted(status: &Status) -> Table {
         [
             ("Controller", text(&controller.name)),
             ("Fingerprint", code(&macaroon.fingerprint)),
-            ("Offer", code(macaroon.offer)),
+            ("Offer", offer(&macaroon.offer_url, Some(macaroon.offer))),
             ("From", code(macaroon.source)),
             ("Last seen", text(ago(status, macaroon.last_seen))),
             ("User", text(&macaroon.user)),
@@ -292,7 +294,7 @@ pub fn findings(status: &Status) -> Table {
         [
             ("#", text(number)),
             ("Controller", text(&finding.controller)),
-            ("Offer", code(finding.offer)),
+            ("Offer", offer(&finding.offer_url, Some(finding.offer))),
             ("Last seen", text(ago(status, finding.last_seen))),
             ("Finding", text(&finding.summary)),
         ]
@@ -313,6 +315,15 @@ fn refusals(status: &Status) -> Table {
             ("Detail", text(&refusal.detail)),
         ]
     })
+}
+
+fn credentials(status: &Status) -> Table {
+    super::credentials::table("Credentials", &status.credentials, status.time)
+}
+
+/// An offer has no known URL until a grant has named it.
+fn offer(url: &Option<String>, uuid: Option<OfferUuid>) -> Cell {
+    code(url.clone().unwrap_or_else(|| joined(uuid)))
 }
 
 fn listeners(status: &Status) -> Table {

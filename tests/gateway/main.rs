@@ -8,6 +8,7 @@ mod addresses;
 mod admin;
 mod check;
 mod commands;
+mod credentials;
 mod demo;
 mod doctor;
 mod edits;

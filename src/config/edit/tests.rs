@@ -4,6 +4,12 @@ use crate::config::tests::{PROD, UUID};
 
 const FINGERPRINT: &str = "0123456789abcdef0123456789abcdef";
 
+impl Edit {
+    fn apply(&self, path: &Path) -> Result<bool, EditError> {
+        apply(std::slice::from_ref(self), path).map(|outcome| outcome.is_new[0])
+    }
+}
+
 fn saved(text: &str) -> (tempfile::TempDir, PathBuf) {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("gw.toml");
@@ -26,7 +32,12 @@ fn revoke(id: &str) -> Edit {
 }
 
 fn admit(fingerprint: &str, user: &str) -> Edit {
-    let claims = Admitted { model: UUID.parse().unwrap(), offer: UUID.parse().unwrap(), user: user.into() };
+    let claims = Admitted {
+        model: UUID.parse().unwrap(),
+        offer: UUID.parse().unwrap(),
+        user: user.into(),
+        label: None,
+    };
     Edit::Admit { controller: "prod".into(), fingerprint: fingerprint.into(), claims }
 }
 
@@ -87,7 +98,7 @@ fn a_read_only_file_points_to_print() {
     fs::set_permissions(&path, fs::Permissions::from_mode(0o444)).unwrap();
     let edit = Edit::RevokeUser { controller: "prod".into(), user: "bob".into() };
     assert!(edit.apply(&path).unwrap_err().to_string().contains("--print"));
-    assert_eq!(edit.preview(&path).unwrap().unwrap(), "[controllers.prod]\nrevoked_users = [\"bob\"]\n");
+    assert_eq!(preview(&[edit], &path).unwrap().snippet, "[controllers.prod]\nrevoked_users = [\"bob\"]\n");
     assert_eq!(fs::read_to_string(&path).unwrap(), PROD);
 }
 

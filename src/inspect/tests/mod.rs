@@ -44,6 +44,8 @@ fn grant() -> Grant {
         label: None,
         endpoints: vec!["db".to_owned()],
         admitted: false,
+        offer_url: None,
+        replaces: None,
     }
 }
 

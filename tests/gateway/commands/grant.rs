@@ -130,3 +130,29 @@ async fn a_file_for_a_user_who_may_not_consume_comes_with_a_warning() {
         assert_eq!(output.stderr.contains(remedy), is_warned, "{output:?}");
     }
 }
+
+#[tokio::test]
+async fn a_labelled_grant_can_be_repeated_until_its_terms_differ() {
+    let prod = offerer(1);
+    prod.edit(|world| _ = world.add_offer("db", "redis"));
+    let folder = folder_for(&prod, "").await;
+    let line = format!("{GRANT} --label shop --json");
+    let mut first: Value = serde_json::from_str(&succeed(&folder, &line).await).unwrap();
+    assert_eq!(
+        json!([first["user"], first["offer"], first["offer_url"], first["file"], first["changed"]]),
+        json!(["admin", prod.world().offers[0].uuid, OFFER_URL, "pg.offer", true])
+    );
+    let text = folder.read("pg.offer");
+    first["changed"] = false.into();
+    assert_eq!(serde_json::from_str::<Value>(&succeed(&folder, &line).await).unwrap(), first);
+    assert_eq!(folder.path("issued").read_dir().unwrap().count(), 1);
+
+    fail(&folder, &line.replace("shop", "billing"), 2, "another label").await;
+    fail(&folder, &line.replace("db.pg", "db.redis"), 2, "another offer").await;
+    fail(&folder, &format!("{line} --user alice"), 2, "another user").await;
+    folder.edit(|config| config["controllers"]["prod"]["advertise"] = "moved.test".into());
+    fail(&folder, &line, 2, "other addresses").await;
+    succeed(&folder, "revoke --file pg.offer").await;
+    fail(&folder, &line, 2, "is revoked").await;
+    assert_eq!(folder.read("pg.offer"), text);
+}

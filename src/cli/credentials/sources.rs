@@ -1,0 +1,103 @@
+//! Where the list of credentials comes from: this machine's files, and the running gateways.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use futures_util::future::join_all;
+
+use crate::cli::Usage;
+use crate::clock::unix_seconds;
+use crate::config::Config;
+use crate::credentials::{History, List, Record, issued};
+use crate::files;
+use crate::keys::{self, AdminToken, Keys};
+use crate::secret::Secret;
+use crate::status::{Endpoint, FetchError, OWN_TOKEN_SECONDS};
+
+#[derive(clap::Args)]
+pub struct Sources {
+    /// An admin listener to ask; repeat it for replicas [default: the configuration's]
+    #[arg(long = "admin", value_name = "URL")]
+    endpoints: Vec<Endpoint>,
+    /// A file that holds an admin token [default: if one is needed, it is made from the configuration's keys]
+    #[arg(long, value_name = "FILE", env = "CMR_GATEWAY_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+}
+
+impl Sources {
+    pub fn names_gateways(&self) -> bool {
+        !self.endpoints.is_empty()
+    }
+
+    /// The list, and whether every gateway that should have answered did.
+    pub async fn gather(&self, config: Option<&Config>) -> Result<(List, bool), Usage> {
+        let own = config.map(|config| config.admin_listen).filter(|listen| listen.port() != 0);
+        let endpoints = match self.names_gateways() {
+            true => self.endpoints.clone(),
+            false => own.into_iter().map(Endpoint::from).collect(),
+        };
+        let token = &self.given_token()?;
+        let answers = join_all(endpoints.iter().map(|endpoint| async move {
+            match endpoint.credentials(token.as_ref()).await {
+                Err(FetchError::Unauthorized(_)) if token.is_none() => {
+                    endpoint.credentials(config.and_then(own_token).as_ref()).await
+                }
+                answer => answer,
+            }
+        }));
+        let answers = answers.await;
+
+        let (mut known, mut warnings) = config.map(from_files).unwrap_or_default();
+        let (mut listed, mut is_complete) = (Vec::new(), true);
+        for (endpoint, answer) in endpoints.iter().zip(answers) {
+            match answer {
+                Ok(list) => {
+                    listed.extend(list.credentials);
+                    warnings.extend(list.warnings);
+                }
+                Err(FetchError::Unreachable(_)) if !self.names_gateways() => {
+                    warnings.push(format!("no gateway answers at {endpoint}, so only the files were read"));
+                }
+                Err(error) => {
+                    is_complete = false;
+                    warnings.push(format!("no credentials from {endpoint}: {error}"));
+                }
+            }
+        }
+        warnings.sort();
+        warnings.dedup();
+        if !self.names_gateways() {
+            // That gateway runs from this configuration, and may not have read its latest edit yet.
+            known.extend(listed.drain(..).map(|listed| listed.record));
+        }
+        Ok((List::with_answers(config, known, listed, warnings), is_complete))
+    }
+
+    fn given_token(&self) -> Result<Option<Secret>, Usage> {
+        let Some(path) = &self.token_file else { return Ok(None) };
+        let text = files::read_input(path).map_err(|error| Usage(error.message))?;
+        let token = text.trim();
+        if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
+            return Err(Usage(format!(
+                "{} holds no token; write one with `cmr-gateway token`",
+                path.display()
+            )));
+        }
+        Ok(Some(Secret::new(token)))
+    }
+}
+
+/// With a warning for each file that cannot be read.
+pub fn from_files(config: &Config) -> (Vec<Record>, Vec<String>) {
+    let issued::Contents { mut records, mut warnings } = issued::read(&config.issued_dir);
+    match History::read(&config.state_dir) {
+        Ok(seen) => records.extend(seen),
+        Err(warning) => warnings.push(warning),
+    }
+    (records, warnings)
+}
+
+fn own_token(config: &Config) -> Option<Secret> {
+    let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
+    Keys::load(&config.keys_dir).ok()?.sign(&AdminToken { id: keys::new_id(), expires }).ok().map(Secret::new)
+}

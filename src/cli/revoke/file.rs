@@ -1,0 +1,61 @@
+//! The credential in a file that `grant`, `invite` or `token` wrote.
+
+use std::path::Path;
+
+use anyhow::{anyhow, bail};
+use serde_json::Value;
+
+use crate::cli::Usage;
+use crate::cli::offer_file::{OfferFile, read_input};
+use crate::config::Config;
+use crate::credentials::{Kind, Record};
+use crate::keys::{self, AdminToken, Described, ExportToken, Grant, Keys, SiteToken, TokenError};
+
+pub fn credential_in(path: &Path, config: &Config) -> anyhow::Result<Record> {
+    let (text, shown) = (read_input(path)?, path.display());
+    let keys = Keys::load(&config.keys_dir)?;
+    let json = serde_json::from_str::<Value>(&text).unwrap_or_default();
+    if json.get("macaroon").is_some() {
+        let file = OfferFile::parse(&text).map_err(|problem| Usage(format!("{shown}: {problem}")))?;
+        return in_offer_file(&file, &keys, config).ok_or_else(|| {
+            anyhow!("{shown} holds no grant of this gateway; to shut out its holder, use --user")
+        });
+    }
+    match of_token(json["token"].as_str().unwrap_or(&text).trim(), &keys) {
+        Ok(record) => Ok(record),
+        Err(TokenError::Malformed) => {
+            bail!(Usage(format!("{shown} is not an offer file, an invitation or an admin token")))
+        }
+        Err(error) => bail!("nothing was revoked, because this gateway refuses {shown} as it is: {error}"),
+    }
+}
+
+fn in_offer_file(file: &OfferFile, keys: &Keys, config: &Config) -> Option<Record> {
+    let controller = config.controllers.values().find(|controller| controller.uuid == file.controller);
+    let name = controller.map(|controller| &*controller.name);
+    let token = file.declared(keys.caveat_key());
+    let verified = token.as_deref().map(|token| keys.verify::<Grant>(token));
+    if let Some(Ok(grant)) = &verified {
+        return Some(Record::of_grant(grant, name));
+    }
+    let fingerprint = file.fingerprint()?;
+    if let Some((controller, entry)) = controller.and_then(|c| Some((c, c.admitted.get(&fingerprint)?))) {
+        return Some(Record::of_admitted(&fingerprint, entry, &controller.name));
+    }
+    // Its key is retired, and revoking it keeps it from being admitted.
+    let id = token.filter(|_| verified == Some(Err(TokenError::UnknownKey)));
+    let id = id.as_deref().and_then(keys::unverified_id)?;
+    Some(Record { offer: Some(file.uuid), ..Record::new(Kind::Grant, &id, name) })
+}
+
+fn of_token(token: &str, keys: &Keys) -> Result<Record, TokenError> {
+    if let Ok(token) = keys.verify::<Described<SiteToken>>(token) {
+        return Ok(Record::new(Kind::Site, &token.claims.id, Some(&token.claims.site)).described_by(&token));
+    }
+    if let Ok(token) = keys.verify::<Described<ExportToken>>(token) {
+        return Ok(
+            Record::new(Kind::Export, &token.claims.id, Some(&token.claims.export)).described_by(&token)
+        );
+    }
+    keys.verify::<Described<AdminToken>>(token).map(|token| Record::of_admin_token(&token))
+}

@@ -1,0 +1,85 @@
+//! One list from every record, as `credentials --json` and `/v1/credentials` give it.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use serde::{Deserialize, Serialize};
+
+use super::record::{Kind, Record};
+use crate::config::Config;
+use crate::juju::canonical_user;
+
+/// Raised only when a field goes or changes its meaning.
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct List {
+    pub format_version: u32,
+    /// Those that are not revoked come first, and then the newest.
+    pub credentials: Vec<Listed>,
+    /// Why the list may be incomplete.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listed {
+    #[serde(flatten)]
+    pub record: Record,
+    pub revoked: bool,
+}
+
+impl List {
+    /// Lists each credential once. The configuration adds those that it admits, and says which are revoked.
+    pub fn new(
+        config: Option<&Config>,
+        records: impl IntoIterator<Item = Record>,
+        warnings: Vec<String>,
+    ) -> Self {
+        Self::with_answers(config, records, Vec::new(), warnings)
+    }
+
+    /// What gateways list is revoked only if all of them say so, since any other still lets it in.
+    pub fn with_answers(
+        config: Option<&Config>,
+        records: impl IntoIterator<Item = Record>,
+        answers: Vec<Listed>,
+        warnings: Vec<String>,
+    ) -> Self {
+        let mut verdicts = HashMap::<String, bool>::new();
+        for Listed { record, revoked } in &answers {
+            *verdicts.entry(record.id.clone()).or_insert(true) &= revoked;
+        }
+        let controllers = config.iter().flat_map(|config| config.controllers.values());
+        let admitted = controllers.flat_map(|controller| {
+            controller.admitted.iter().map(|(id, entry)| Record::of_admitted(id, entry, &controller.name))
+        });
+        let mut by_id = HashMap::<String, Listed>::new();
+        for record in admitted.chain(records).chain(answers.into_iter().map(|listed| listed.record)) {
+            match by_id.entry(record.id.clone()) {
+                Entry::Vacant(place) => _ = place.insert(Listed { record, revoked: false }),
+                Entry::Occupied(mut place) => place.get_mut().record.absorb(record),
+            }
+        }
+        let mut credentials: Vec<Listed> = by_id.into_values().collect();
+        let named = credentials.iter().filter_map(|c| Some((c.record.offer?, c.record.offer_url.clone()?)));
+        let urls: HashMap<_, _> = named.collect();
+        for Listed { record, revoked } in &mut credentials {
+            record.offer_url = record.offer_url.take().or_else(|| urls.get(&record.offer?).cloned());
+            let verdict = verdicts.get(&record.id).copied();
+            *revoked = verdict.unwrap_or_else(|| config.is_some_and(|config| is_revoked(record, config)));
+        }
+        credentials.sort_by_cached_key(|c| (c.revoked, Reverse(c.record.issued), c.record.id.clone()));
+        Self { format_version: FORMAT_VERSION, credentials, warnings }
+    }
+}
+
+fn is_revoked(record: &Record, config: &Config) -> bool {
+    let controller = record.name.as_deref().and_then(|name| config.controllers.get(name));
+    let is_user_revoked = controller
+        .zip(record.user.as_deref())
+        .is_some_and(|(controller, user)| controller.revoked_users.contains(&canonical_user(user)));
+    let is_withdrawn = record.kind == Kind::Admitted
+        && !config.controllers.values().any(|controller| controller.admitted.contains_key(&record.id));
+    config.revoked_ids.contains(&record.id) || is_user_revoked || is_withdrawn
+}

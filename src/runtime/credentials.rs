@@ -1,0 +1,135 @@
+//! Keeps the records of credentials and their files in step, away from the tasks that carry traffic.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use crate::clock::unix_seconds;
+use crate::config::{self, Config};
+use crate::credentials::{History, List, Record, issued};
+use crate::status::StatusProvider;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// A folder that changed this lately may change again with the same time, or hold a file half copied.
+const SETTLED_AFTER: Duration = Duration::from_secs(2);
+/// A file system that hangs must not hold up the exit.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What [`CredentialFiles`] needs of the running gateway.
+pub trait Source: StatusProvider + 'static {
+    fn files(&self) -> &CredentialFiles;
+    /// A link uses its invitation for as long as it is up.
+    fn linked_invitations(&self) -> Vec<Record>;
+}
+
+#[derive(Default)]
+pub struct CredentialFiles {
+    /// Held during I/O, so never taken on the runtime.
+    progress: Mutex<Progress>,
+    issued: Mutex<Arc<issued::Contents>>,
+    history_warning: Mutex<Option<String>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    state_dir: Option<PathBuf>,
+    issued_dir: Option<(PathBuf, Option<SystemTime>)>,
+}
+
+/// Runs for as long as the gateway exists.
+pub async fn follow(gateway: Weak<impl Source>) {
+    while let Some(gateway) = gateway.upgrade() {
+        let _ = tokio::task::spawn_blocking(move || synchronise(&*gateway, false)).await;
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+pub async fn flush(gateway: Arc<impl Source>) {
+    let flushed = tokio::task::spawn_blocking(move || synchronise(&*gateway, true));
+    if tokio::time::timeout(FLUSH_TIMEOUT, flushed).await.is_err() {
+        tracing::warn!("state_dir is slow, so the latest uses of credentials may not be saved");
+    }
+}
+
+/// Reads no file.
+pub fn list(gateway: &impl Source) -> List {
+    let (files, config) = (gateway.files(), gateway.config());
+    let issued = files.issued.lock().clone();
+    let records = issued.records.iter().cloned().chain(gateway.history().records());
+    let warnings = issued.warnings.iter().cloned().chain(files.history_warning.lock().clone());
+    List::new(Some(&config), records, warnings.collect())
+}
+
+pub fn audit_lifted_revocations(old: &Config, new: &Config) {
+    for config::Lifted { controller, subject } in config::lifted_revocations(old, new) {
+        match controller {
+            Some(controller) => {
+                tracing::warn!(target: "audit", controller, user = subject, "revocation lifted")
+            }
+            None => tracing::warn!(target: "audit", id = subject, "revocation lifted"),
+        }
+    }
+}
+
+fn synchronise(gateway: &impl Source, is_last: bool) {
+    let (files, history) = (gateway.files(), gateway.history());
+    let mut progress = files.progress.lock();
+    let (config, now) = (gateway.config(), unix_seconds(SystemTime::now()));
+    if progress.state_dir.as_ref() != Some(&config.state_dir) {
+        progress.state_dir = Some(config.state_dir.clone());
+        files.restore(history, &config.state_dir);
+    }
+    gateway.linked_invitations().into_iter().for_each(|record| history.note_used(record, now));
+    if (is_last || history.is_save_due(now))
+        && let Err(error) = history.save(&config.state_dir, now)
+    {
+        let path = History::path(&config.state_dir);
+        files.warn(format!("cannot write {}: {error}; a restart will forget the last uses", path.display()));
+    }
+    if !is_last {
+        files.read_issued(history, &config.issued_dir, &mut progress);
+    }
+}
+
+impl CredentialFiles {
+    fn restore(&self, history: &History, state_dir: &Path) {
+        match History::read(state_dir) {
+            Ok(records) => history.restore(records),
+            Err(problem) => {
+                // The next save would replace it.
+                let path = History::path(state_dir);
+                let kept = path.with_extension("json.unread");
+                self.warn(match std::fs::rename(&path, &kept) {
+                    Ok(()) => {
+                        format!("{problem}. It is now {}, and the history starts again", kept.display())
+                    }
+                    Err(_) => problem,
+                });
+            }
+        }
+    }
+
+    fn warn(&self, warning: String) {
+        if self.history_warning.lock().replace(warning.clone()).as_ref() != Some(&warning) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    fn read_issued(&self, history: &History, dir: &Path, progress: &mut Progress) {
+        let modified = std::fs::metadata(dir).and_then(|dir| dir.modified()).ok();
+        let stamp = Some((dir.to_owned(), modified));
+        if progress.issued_dir == stamp {
+            return;
+        }
+        let is_recent = modified.and_then(|time| time.elapsed().ok()).is_some_and(|age| age < SETTLED_AFTER);
+        progress.issued_dir = stamp.filter(|_| !is_recent);
+        let contents = Arc::new(issued::read(dir));
+        history.learn_offer_urls(&contents.records);
+        let before = std::mem::replace(&mut *self.issued.lock(), contents.clone());
+        for warning in contents.warnings.iter().filter(|warning| !before.warnings.contains(warning)) {
+            tracing::warn!("{warning}");
+        }
+    }
+}
