@@ -160,3 +160,29 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, site: dc1}
             exp_annotations: {summary: "Site dc1 does not serve one of its ports on this hub. Run cmr-gateway status."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'cmr_gateway_import_open_sessions{import="db"}', values: 2 1 1 0x5}
+      - {series: 'cmr_gateway_export_open_sessions{export="cos"}', values: 1 0 1 0x5}
+      - {series: cmr_gateway_importer_names, values: 1 1 1 250x5}
+      - {series: cmr_gateway_importer_pool_size, values: 254x8}
+    alert_rule_test:
+      - {alertname: CmrGatewayImportDown, eval_time: 2m}
+      - {alertname: CmrGatewayExportUnlinked, eval_time: 2m}
+      - {alertname: CmrGatewayImporterOutOfAddresses, eval_time: 2m}
+      - alertname: CmrGatewayImportDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, import: db}
+            exp_annotations: {summary: "Import db reaches no exporter. Run cmr-gateway doctor."}
+      - alertname: CmrGatewayExportUnlinked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, export: cos}
+            exp_annotations: {summary: "Export cos has no importer."}
+      - alertname: CmrGatewayImporterOutOfAddresses
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "New names get no address, or soon will not. Run cmr-gateway status."}

@@ -70,6 +70,27 @@ groups:
         annotations:
           summary: "Site {{ $labels.site }} does not serve one of its ports on this hub. Run cmr-gateway status."
 
+      - alert: CmrGatewayImportDown
+        expr: cmr_gateway_import_open_sessions == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Import {{ $labels.import }} reaches no exporter. Run cmr-gateway doctor."
+
+      - alert: CmrGatewayExportUnlinked
+        expr: cmr_gateway_export_open_sessions == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Export {{ $labels.export }} has no importer."
+
+      - alert: CmrGatewayImporterOutOfAddresses
+        expr: cmr_gateway_importer_table_healthy == 0 or cmr_gateway_importer_names / cmr_gateway_importer_pool_size > 0.9
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "New names get no address, or soon will not. Run cmr-gateway status."
+
       - alert: CmrGatewayReloadFailed
         expr: cmr_gateway_last_reload_successful == 0
         for: 2m

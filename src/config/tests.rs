@@ -2,6 +2,7 @@
 
 mod examples;
 mod mistakes;
+mod tunnel;
 
 use std::fs;
 use std::path::Path;

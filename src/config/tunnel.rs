@@ -125,6 +125,15 @@ pub fn read_imports(
                 break;
             }
         }
+        let Link { invitation, proxy, .. } = &*import.link;
+        let dialled =
+            proxy.as_ref().map_or(&invitation.addresses[..], |proxy| std::slice::from_ref(&proxy.address));
+        if let Some(address) = dialled.iter().find(|address| import.destinations.has_host(&address.host)) {
+            place.error(
+                format!("{address} is imported too, so the link would be sent back to this importer"),
+                "set `hosts` to leave it out",
+            );
+        }
         earlier.extend(import.destinations.hosts.iter().map(|hosts| (name.clone(), hosts.clone())));
         Some(import)
     });

@@ -12,6 +12,8 @@ mod dns;
 mod failure;
 mod follower;
 mod lookup;
+#[cfg(test)]
+pub mod name_server;
 mod peers;
 mod proxy;
 mod race;

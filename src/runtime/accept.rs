@@ -217,25 +217,26 @@ impl Running {
                     }
                 }));
             }
-            AcceptTarget::Importer | AcceptTarget::Dns => {
-                let Some(importer) = generation.tunnels.importer.clone() else { return Ok(()) };
-                // One that the importer will refuse must not evict another first.
-                let slot = importer.check_source(peer.ip()).and_then(|()| open_slot());
-                if let (Err(_), Stream::Tcp(socket)) = (&slot, &stream) {
-                    // A clean close would look like an empty answer from the workload.
-                    let _ = socket.set_zero_linger();
-                }
-                let mut slot = slot?;
-                slot.trust();
-                match (target, stream) {
-                    (AcceptTarget::Importer, Stream::Tcp(socket)) => self
-                        .process
-                        .forwards
-                        .spawn(trace.run(slot, async move { importer.serve(socket, peer).await })),
-                    (_, stream) => {
-                        tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }));
-                    }
+            AcceptTarget::Importer => {
+                let (Some(importer), Stream::Tcp(socket)) = (generation.tunnels.importer.clone(), stream)
+                else {
+                    return Ok(());
                 };
+                // A clean close would look like an empty answer from the workload.
+                let _ = socket.set_zero_linger();
+                // One that the importer will refuse must not evict another first.
+                let mut slot = importer.check_source(peer.ip()).is_ok().then(open_slot).transpose()?;
+                slot.iter_mut().for_each(|slot| slot.trust());
+                self.process
+                    .forwards
+                    .spawn(trace.run(slot, async move { importer.serve(socket, peer).await }));
+            }
+            AcceptTarget::Dns => {
+                let Some(importer) = generation.tunnels.importer.clone() else { return Ok(()) };
+                importer.check_source(peer.ip())?;
+                let mut slot = open_slot()?;
+                slot.trust();
+                tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }));
             }
             AcceptTarget::SitePort { site, name } => {
                 let Some(hub) = generation.hub.clone() else { return Ok(()) };

@@ -27,7 +27,7 @@ async fn consumers_that_keep_failing_are_a_problem_unless_one_is_in() {
     };
     poll("both lock-outs", async || {
         for Scene { gateway, offerer, .. } in [&working, &stale] {
-            let other_ca = Remote::new(&gateway.routes, vec!["prod.test:17070".into()], &offerer.ca_pem());
+            let other_ca = Remote::new(&gateway.routes, vec!["prod.test:17070".into()], offerer.ca_pem());
             assert!(other_ca.unwrap().tls().await.is_err());
         }
         ungranted.assert_watch_refused(&bare["macaroon"]).await;

@@ -15,6 +15,7 @@ fn every_example_loads_without_a_warning() {
         fs::write(dir.path().join(name), certificate().0).unwrap();
     }
     fs::write(dir.path().join("public.invite"), invitation().render()).unwrap();
+    fs::write(dir.path().join("db.invite"), tunnel::export_invitation(&["*.db"]).render()).unwrap();
     let examples: Vec<_> = fs::read_dir(format!("{ROOT}/config"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
@@ -43,6 +44,9 @@ fn the_reference_has_every_key() {
         "hub",
         "links.a",
         "services.b",
+        "exports.e",
+        "importer",
+        "imports.f",
         "controllers.c",
         "controllers.c.spaces.d",
     ];

@@ -1,45 +1,13 @@
 //! Name servers on loopback. The addresses in their answers are only data.
 
-use hickory_resolver::proto::op::Message;
-use hickory_resolver::proto::rr::{RData, Record};
-use tokio::net::UdpSocket;
-
 use super::*;
+use crate::dial::name_server::{Says, name_server as server};
 
 const RIGHT: [u8; 4] = [203, 0, 113, 1];
 const WILDCARD: [u8; 4] = [203, 0, 113, 99];
 
-/// An IPv4 address, an error code, or silence.
-type Says = Option<Result<[u8; 4], ResponseCode>>;
 const DENIAL: Says = Some(Err(ResponseCode::NXDomain));
 const FAILURE: Says = Some(Err(ResponseCode::ServFail));
-
-async fn server(delay: Duration, says: impl Fn(&str) -> Says + Send + 'static) -> SocketAddr {
-    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-    let address = socket.local_addr().unwrap();
-    tokio::spawn(async move {
-        let mut packet = [0; 512];
-        while let Ok((length, client)) = socket.recv_from(&mut packet).await {
-            let mut reply = Message::from_vec(&packet[..length]).unwrap().into_response();
-            let question = reply.queries[0].clone();
-            match says(&question.name().to_ascii()) {
-                None => continue,
-                Some(Err(code)) => reply.metadata.response_code = code,
-                Some(Ok(ip)) if question.query_type() == RecordType::A => {
-                    reply.add_answer(Record::from_rdata(
-                        question.name().clone(),
-                        1,
-                        RData::from(IpAddr::from(ip)),
-                    ));
-                }
-                Some(Ok(_)) => {}
-            }
-            tokio::time::sleep(delay).await;
-            socket.send_to(&reply.to_vec().unwrap(), client).await.unwrap();
-        }
-    });
-    address
-}
 
 /// With the search list of a pod.
 async fn look_up(servers: &[SocketAddr], name: &str, known: Option<&str>) -> Result<IpAddr, LookupError> {

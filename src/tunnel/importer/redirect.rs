@@ -17,8 +17,6 @@ pub const CHECK_PORT: u16 = 9;
 impl Importer {
     /// Serves one connection on `importer.listen` to its end.
     pub async fn serve(&self, socket: TcpStream, caller: SocketAddr) {
-        // A clean close would look like an empty answer from the workload.
-        let _ = socket.set_zero_linger();
         match original_destination(&socket) {
             Some(destination)
                 if destination.port() == CHECK_PORT && !self.settings().has_port(CHECK_PORT) => {}

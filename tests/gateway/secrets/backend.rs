@@ -69,7 +69,7 @@ impl Backend {
     }
 
     /// Whether a connection waits that the test has not taken.
-    pub fn is_dialled(self) -> bool {
+    pub fn was_dialled(self) -> bool {
         self.listener.into_std().unwrap().accept().is_ok()
     }
 }
