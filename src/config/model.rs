@@ -294,6 +294,8 @@ pub struct Rewrite {
     pub hosts: Option<HostRewrite>,
     /// Towards the offerer.
     pub egress: Vec<Egress>,
+    /// The unit settings that `egress` adds to.
+    pub egress_keys: Vec<String>,
     pub dry_run: bool,
 }
 
@@ -302,13 +304,17 @@ pub struct HostRewrite {
     pub service: Name,
     /// That service's `advertise`.
     pub to: HostPort,
+    /// The ports of that service's targets.
+    pub target_ports: BTreeSet<u16>,
     pub keys: BTreeSet<String>,
-    pub from: Vec<HostPattern>,
+    pub from: Vec<RewriteSource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HostPattern {
+pub enum RewriteSource {
     Host(Host),
+    /// Only on this port.
+    Address(HostPort),
     Network(IpNet),
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::links::{EntranceReader, read_proxy_protocol_from, unknown_table};
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
-use super::{Egress, HostPattern, HostRewrite, Name, Rewrite, Service, ValueError, values};
+use super::{Egress, HostRewrite, Name, Rewrite, RewriteSource, Service, ValueError, values};
 use crate::net::{Host, HostPort};
 
 type Services = BTreeMap<Name, Option<Service>>;
@@ -56,8 +56,18 @@ fn read_rewrite(table: &Table, services: &Services) -> Option<Rewrite> {
     if !rewrites_hosts && egress.as_ref().is_some_and(Vec::is_empty) {
         table.error("this rule changes nothing", "add `service` with `keys` and `from`, or `egress`");
     }
+    let egress_keys = table.get("egress_keys").map_or(Some(vec!["egress-subnets".to_owned()]), |field| {
+        let keys = field.list(settings_key)?;
+        if keys.is_empty() {
+            field
+                .error("this list is empty", r#"name a unit's setting, or remove it for ["egress-subnets"]"#);
+        } else if rewrites_hosts && egress.as_ref().is_some_and(Vec::is_empty) {
+            field.error("there is nothing to add to these keys", "add `egress`, or remove `egress_keys`");
+        }
+        Some(keys)
+    });
     let dry_run = table.flag("dry_run");
-    Some(Rewrite { offer: offer?, hosts, egress: egress?, dry_run })
+    Some(Rewrite { offer: offer?, hosts, egress: egress?, egress_keys: egress_keys?, dry_run })
 }
 
 fn read_hosts(table: &Table, services: &Services) -> Option<HostRewrite> {
@@ -70,11 +80,12 @@ fn read_hosts(table: &Table, services: &Services) -> Option<HostRewrite> {
     let keys = table.require_list("keys", r#"["ingress-address", "private-address"]"#);
     let keys = keys.and_then(|field| field.list(settings_key));
     let from = table.require_list("from", r#"["10.152.183.12", "10.1.0.0/16"]"#);
-    let from = from.and_then(|field| field.each(read_pattern));
+    let from = from.and_then(|field| field.each(read_source));
     let service = service?;
     Some(HostRewrite {
         service: service.name.clone(),
         to: service.advertise.clone(),
+        target_ports: service.targets.iter().map(|target| target.port).collect(),
         keys: BTreeSet::from_iter(keys?),
         from: from?,
     })
@@ -90,18 +101,18 @@ fn settings_key(text: &str) -> Result<String, ValueError> {
     Ok(text.to_owned())
 }
 
-fn read_pattern(field: &Field) -> Option<HostPattern> {
+fn read_source(field: &Field) -> Option<RewriteSource> {
     let text = field.text()?;
     if text.contains('/') {
-        return field.network().map(HostPattern::Network);
+        return field.network().map(RewriteSource::Network);
     }
-    let host = Host::parse(text.trim_start_matches('[').trim_end_matches(']')).map_err(|_| {
+    let host = Host::parse(text.trim_start_matches('[').trim_end_matches(']')).map(RewriteSource::Host);
+    field.accept(host.or_else(|_| HostPort::parse(text, None).map(RewriteSource::Address)).map_err(|_| {
         ValueError::new(
             "neither a host nor a network",
-            "write an IP address, a CIDR or a whole DNS name, with no port",
+            "write a CIDR, or an IP address or a whole DNS name, alone or as HOST:PORT",
         )
-    });
-    field.accept(host).map(HostPattern::Host)
+    }))
 }
 
 fn read_egress(field: &Field) -> Option<Egress> {

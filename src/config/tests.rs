@@ -157,7 +157,10 @@ fn a_rewrite_takes_its_services_address() {
     let (rewrite, hosts) = (&config.rewrites[0], config.rewrites[0].hosts.clone().unwrap());
     assert_eq!(hosts.to.to_string(), "gw.example.com:5432");
     let name = crate::net::Host::Name("pg.svc".into());
-    assert_eq!(hosts.from, [HostPattern::Network("10.1.0.0/16".parse().unwrap()), HostPattern::Host(name)]);
+    assert_eq!(
+        hosts.from,
+        [RewriteSource::Network("10.1.0.0/16".parse().unwrap()), RewriteSource::Host(name)]
+    );
     assert_eq!(rewrite.egress, [Egress::Source, Egress::Network("10.1.0.7/32".parse().unwrap())]);
 }
 

@@ -1,18 +1,24 @@
 //! Keeps what `inspect` observed in each offer's relations, for as long as it is true and within fixed
 //! bounds, and logs what is new.
 
+mod interfaces;
+
 use std::collections::{BTreeMap, HashSet};
 use std::mem::discriminant;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::RwLock;
 
-use crate::config::Name;
-use crate::inspect::workload::{DataPart, Evidence, Finding, FindingObserver, Observation, RelationId};
+use self::interfaces::Interfaces;
+use crate::config::{Config, Name};
+use crate::inspect::workload::{
+    Coverage, DataPart, Evidence, Finding, FindingKind, FindingObserver, Interface, Observation, RelationId,
+    Snippets,
+};
 use crate::juju::OfferUuid;
+use crate::net::HostPort;
 
 const MAX_RELATIONS: usize = 512;
 /// So that one offer's consumers cannot crowd out the findings of the others.
@@ -21,7 +27,7 @@ const MAX_UNITS_PER_SIDE: usize = 8;
 /// How long an entry outlives its connection. A consumer that reconnects sends and gets everything again.
 const LINGER: Duration = Duration::from_secs(15 * 60);
 /// Secrets are read rarely, and each time on a new connection.
-const SECRET_BACKEND_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
+const SECRET_LINGER: Duration = Duration::from_secs(24 * 60 * 60);
 /// At most this many lines are logged in a [`LINGER`].
 const MAX_LOGGED: usize = 4096;
 /// One message may describe thousands of units, each with an address of its own.
@@ -35,6 +41,7 @@ pub struct Store(Arc<RwLock<Contents>>);
 struct Contents {
     /// Each offer's relations, by the hash of their token. No map in here is empty.
     offers: BTreeMap<OfferUuid, BTreeMap<u64, Entries>>,
+    interfaces: Interfaces,
     logged: HashSet<(OfferUuid, Observation)>,
     logged_since: Option<SystemTime>,
 }
@@ -51,7 +58,6 @@ struct Entry {
 
 struct Connection {
     controller: Name,
-    source: IpAddr,
     is_open: AtomicBool,
 }
 
@@ -65,29 +71,48 @@ pub struct Writer {
 }
 
 impl Store {
-    pub fn writer(&self, controller: Name, source: IpAddr) -> Writer {
-        let connection = Arc::new(Connection { controller, source, is_open: true.into() });
+    pub fn writer(&self, controller: Name) -> Writer {
+        let connection = Arc::new(Connection { controller, is_open: true.into() });
         Writer { store: self.clone(), connection, message: (SystemTime::UNIX_EPOCH, 0) }
     }
 
-    /// One finding for each kind that an offer has.
-    pub fn status(&self, now: SystemTime) -> Vec<Finding> {
-        let mut contents = self.0.write();
-        contents.expire(now);
-        let mut found = BTreeMap::new();
+    /// One finding for each kind that an offer has, leaving out what `config` exports or imports.
+    pub fn status(&self, config: &Config, now: SystemTime) -> Vec<Finding> {
+        self.0.write().expire(now);
+        let (contents, coverage) = (self.0.read(), Coverage::of(config));
+        let mut found = BTreeMap::<_, Evidence<'_>>::new();
         for (offer, relations) in &contents.offers {
-            for (part, Entry { observations, connection, last_seen }) in relations.values().flatten() {
-                for seen in observations {
-                    let evidence = found.entry((&connection.controller, *offer, seen.kind));
-                    evidence.or_insert_with(|| Evidence::new(connection.source)).add(*part, seen, *last_seen);
+            for entries in relations.values() {
+                for (part, Entry { observations, connection, last_seen }) in entries {
+                    let is_mended = |seen| {
+                        coverage.mends(seen) || is_listed_backend(seen, config, &connection.controller)
+                    };
+                    for seen in observations.iter().filter(|seen| !is_mended(seen) && holds(seen, entries)) {
+                        let evidence = found.entry((&connection.controller, *offer, seen.kind)).or_default();
+                        evidence.add(*part, seen, *last_seen);
+                    }
                 }
             }
         }
+        let mut snippets = Snippets::new(config, &coverage);
         found
             .iter()
-            .map(|((name, offer, kind), evidence)| Finding::new(*kind, name, *offer, evidence))
+            .map(|((name, offer, kind), evidence)| Finding::new(*kind, name, *offer, evidence, &mut snippets))
             .collect()
     }
+}
+
+/// Replies no longer name a backend once it is listed, so no later observation would clear it.
+fn is_listed_backend(seen: &Observation, config: &Config, controller: &str) -> bool {
+    let address = seen.host.clone().zip(seen.port).map(|(host, port)| HostPort { host, port });
+    seen.kind == FindingKind::UnreachableSecretBackend
+        && address.and_then(|address| config.controllers.get(controller)?.secret_backend(&address)).is_some()
+}
+
+/// A merge takes two addresses, which different events may have brought.
+fn holds(seen: &Observation, relation: &Entries) -> bool {
+    let mut others = relation.values().flat_map(|entry| &entry.observations);
+    seen.kind != FindingKind::MergedAddresses || others.any(|other| seen.is_merged_with(other))
 }
 
 impl Contents {
@@ -106,7 +131,7 @@ impl Contents {
     }
 
     fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry) {
-        if !self.contains(id) && !self.make_room(id.offer) {
+        if !self.contains(id) && !self.make_room(id.offer, entry.has_fault()) {
             return;
         }
         let entries = self.offers.entry(id.offer).or_default().entry(id.token_hash).or_default();
@@ -114,7 +139,8 @@ impl Contents {
         // Each side's units count apart, so that many on one side do not hide the other.
         let side = entries.iter().filter(|(other, _)| discriminant(*other) == discriminant(&part));
         if side.clone().count() > MAX_UNITS_PER_SIDE
-            && let Some((&oldest, _)) = side.min_by_key(|(_, entry)| (entry.is_connected(), entry.last_seen))
+            && let Some((&oldest, _)) =
+                side.min_by_key(|(_, entry)| (entry.is_connected(), entry.has_fault(), entry.last_seen))
         {
             entries.remove(&oldest);
         }
@@ -132,8 +158,9 @@ impl Contents {
         }
     }
 
-    /// At a limit, evicts the oldest relation that has no open connection. False if there is none.
-    fn make_room(&mut self, offer: OfferUuid) -> bool {
+    /// At a limit, evicts the oldest relation that has no open connection or, for a fault, that has no fault.
+    /// False if there is none.
+    fn make_room(&mut self, offer: OfferUuid, is_for_fault: bool) -> bool {
         let offers = if self.offers.get(&offer).map_or(0, BTreeMap::len) >= MAX_RELATIONS_PER_OFFER {
             self.offers.range(offer..=offer)
         } else if self.offers.values().map(BTreeMap::len).sum::<usize>() >= MAX_RELATIONS {
@@ -145,10 +172,22 @@ impl Contents {
             .flat_map(|(offer, relations)| {
                 relations.iter().map(move |(hash, entries)| (offer, hash, entries))
             })
-            .filter(|(.., entries)| !entries.values().any(Entry::is_connected))
+            .filter(|(.., entries)| {
+                !entries.values().any(|entry| entry.is_connected() && (entry.has_fault() || !is_for_fault))
+            })
             .min_by_key(|(.., entries)| entries.values().map(|entry| entry.last_seen).max())
             .map(|(&offer, &token_hash, _)| RelationId { offer, token_hash });
         oldest.map(|id| self.remove(id, None)).is_some()
+    }
+
+    /// Those of a stored part's observations that are findings.
+    fn findings_in(&self, id: RelationId, part: DataPart) -> Vec<Observation> {
+        let Some(entries) = self.offers.get(&id.offer).and_then(|relations| relations.get(&id.token_hash))
+        else {
+            return Vec::new();
+        };
+        let observations = entries.get(&part).into_iter().flat_map(|entry| &entry.observations);
+        observations.filter(|seen| !seen.was_covered && holds(seen, entries)).cloned().collect()
     }
 
     fn should_log(&mut self, offer: OfferUuid, seen: &Observation, now: SystemTime) -> bool {
@@ -165,17 +204,33 @@ impl Entry {
         self.connection.is_open.load(Relaxed)
     }
 
+    fn has_fault(&self) -> bool {
+        self.observations.iter().any(Observation::is_fault)
+    }
+
     /// Returns false if it has expired.
     fn refresh(&mut self, part: DataPart, now: SystemTime) -> bool {
         if self.is_connected() {
             self.last_seen = now;
         }
-        let linger = if part == DataPart::SecretBackend { SECRET_BACKEND_LINGER } else { LINGER };
+        let linger = if matches!(part, DataPart::SecretBackend | DataPart::Secret(_)) {
+            SECRET_LINGER
+        } else {
+            LINGER
+        };
         !now.duration_since(self.last_seen).is_ok_and(|age| age > linger)
     }
 }
 
 impl FindingObserver for Writer {
+    fn register(&mut self, relation: RelationId, interface: Interface) {
+        self.store.0.write().interfaces.insert(relation, interface);
+    }
+
+    fn interface(&self, relation: RelationId) -> Interface {
+        self.store.0.read().interfaces.get(relation)
+    }
+
     fn has_findings(&self, relation: RelationId) -> bool {
         self.store.0.read().contains(relation)
     }
@@ -193,13 +248,15 @@ impl FindingObserver for Writer {
         let (controller, offer) = (&self.connection.controller, relation.offer);
         let lines = if self.message.0 == now { self.message.1 } else { 0 };
         let mut contents = self.store.0.write();
-        let new = observations.iter().filter(|seen| contents.should_log(offer, seen, now));
-        let new: Vec<_> = new.take(MAX_LOGGED_PER_MESSAGE - lines).cloned().collect();
         contents.insert(
             relation,
             part,
             Entry { observations, connection: self.connection.clone(), last_seen: now },
         );
+        let found =
+            if lines < MAX_LOGGED_PER_MESSAGE { contents.findings_in(relation, part) } else { Vec::new() };
+        let new = found.into_iter().filter(|seen| contents.should_log(offer, seen, now));
+        let new: Vec<_> = new.take(MAX_LOGGED_PER_MESSAGE - lines).collect();
         drop(contents);
         self.message = (now, lines + new.len());
         for seen in new {
@@ -228,14 +285,13 @@ impl Drop for Writer {
 #[cfg(any(test, fuzzing))]
 impl Default for Writer {
     fn default() -> Self {
-        Store::default().writer("prod".into(), [127, 0, 0, 1].into())
+        Store::default().writer("prod".into())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inspect::workload::FindingKind;
 
     #[test]
     fn a_message_logs_few_lines_and_an_observation_only_once() {

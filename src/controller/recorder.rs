@@ -29,7 +29,7 @@ impl ConnectionRecorder {
     pub fn open(backend: Arc<Backend>, source: IpAddr) -> Self {
         backend.traffic.connections_total.fetch_add(1, Relaxed);
         let last_activity = unix_seconds(SystemTime::now());
-        let findings = backend.proxy.findings.writer(backend.name.clone(), source);
+        let findings = backend.proxy.findings.writer(backend.name.clone());
         Self { backend, source, findings, activities: Vec::new(), last_activity, met_wrong_controller: false }
     }
 

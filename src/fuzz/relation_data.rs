@@ -3,11 +3,12 @@
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::config::{self, Rewrite};
+use crate::config::{self, Config, Rewrite};
 use crate::controller::findings::Store;
-use crate::inspect::workload::{self, EventContext, FindingObserver};
+use crate::inspect::workload::{self, Coverage, EventContext, FindingObserver};
 use crate::juju::json::{Json, JsonError};
 
 const SERVICE: &str = "gateway.example.com";
@@ -23,12 +24,14 @@ allow_from = ["127.0.0.1"]
 offer = "0ffe0ffe-0000-4000-8000-000000000001"
 service = "db"
 keys = ["endpoints", "ingress-address"]
-from = ["10.1.0.0/16", "203.0.113.20", "fd00::/16", "pg.db.svc"]
+from = ["10.1.0.0/16", "203.0.113.20", "fd00::/16", "pg.db.svc", "tempo:4317"]
 egress = ["10.1.0.7/32", "source"]
+egress_keys = ["egress-subnets", "egress_subnet"]
 "#;
 
-static IN_FORCE: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(RULES));
-static DRY: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(&format!("{RULES}dry_run = true")));
+static IN_FORCE: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(RULES).rewrites);
+static CONFIG: LazyLock<Config> = LazyLock::new(|| parse(RULES));
+static DRY: LazyLock<Vec<Rewrite>> = LazyLock::new(|| parse(&format!("{RULES}dry_run = true")).rewrites);
 
 type Direction = fn(&mut Json<'_>, &EventContext<'_>, &mut dyn FindingObserver) -> Result<bool, JsonError>;
 
@@ -42,8 +45,14 @@ pub fn rewrite(input: &[u8]) {
     assert_eq!(new["application-settings"]["other"], text);
     assert_only_hosts_changed(text, new["application-settings"]["endpoints"].as_str().unwrap());
 
+    let secret = json!({"content": {"data": {"endpoints": BASE64_STANDARD.encode(text)}}}).to_string();
+    let new: Value =
+        serde_json::from_str(&pass(workload::secret, &secret, &IN_FORCE, &findings).unwrap()).unwrap();
+    let new = BASE64_STANDARD.decode(new["content"]["data"]["endpoints"].as_str().unwrap()).unwrap();
+    assert_only_hosts_changed(text, str::from_utf8(&new).unwrap());
+
     let adding: [Direction; 2] = [workload::towards_offerer, workload::ingress_networks];
-    for direction in [workload::towards_consumer, workload::secret_backend].into_iter().chain(adding) {
+    for direction in [workload::towards_consumer, workload::secret].into_iter().chain(adding) {
         pass(direction, text, &IN_FORCE, &findings);
         for rules in [&DRY[..], &[]] {
             if let Ok(mut json) = Json::parse(text) {
@@ -56,16 +65,16 @@ pub fn rewrite(input: &[u8]) {
             assert_eq!(pass(direction, &once, &IN_FORCE, &findings), Some(once));
         }
     }
-    for finding in findings.status(SystemTime::UNIX_EPOCH) {
+    let mut pasted = RULES.to_owned();
+    for finding in findings.status(&CONFIG, SystemTime::UNIX_EPOCH) {
         assert!(finding.summary.len() < 16 << 10 && !finding.summary.contains(char::is_control));
-        if let Some(snippet) = finding.snippet {
-            assert_eq!(parse(&snippet).len(), 1);
-        }
+        pasted.extend(finding.snippet);
     }
+    parse(&pasted);
 }
 
-fn parse(text: &str) -> Vec<Rewrite> {
-    config::parse(text, "fuzz.toml".as_ref()).unwrap_or_else(|error| panic!("{error}")).rewrites
+fn parse(text: &str) -> Config {
+    config::parse(text, "fuzz.toml".as_ref()).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn inspect(
@@ -75,8 +84,9 @@ fn inspect(
     findings: &Store,
 ) -> Result<bool, JsonError> {
     let (offer, source) = (IN_FORCE[0].offer, [198, 51, 100, 7].into());
-    let context = EventContext { offer, source, rules, now: SystemTime::UNIX_EPOCH };
-    direction(json, &context, &mut findings.writer("prod".into(), source))
+    let context =
+        EventContext { offer, source, rules, coverage: &Coverage::default(), now: SystemTime::UNIX_EPOCH };
+    direction(json, &context, &mut findings.writer("prod".into()))
 }
 
 /// What would be passed on, which must be JSON.

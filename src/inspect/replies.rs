@@ -237,7 +237,7 @@ impl Session {
                 workload::towards_consumer(event, &self.workload(offer, now), observer.findings())
             }
             (Reply::SecretContent, Some(offer)) => {
-                workload::secret_backend(json, &self.workload(offer, now), observer.findings())
+                workload::secret(json, &self.workload(offer, now), observer.findings())
             }
             _ => Ok(false),
         }

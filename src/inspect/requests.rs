@@ -163,6 +163,10 @@ impl Session {
                 (Item::Settings, Some(offer)) => {
                     workload::towards_offerer(item, &self.workload(offer, now), observer.findings())?
                 }
+                (Item::Endpoint, Some(offer)) => {
+                    workload::registration(item, offer, observer.findings());
+                    false
+                }
                 (Item::Networks, Some(offer)) => {
                     workload::ingress_networks(item, &self.workload(offer, now), observer.findings())?
                 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::workload::Coverage;
 use crate::config::{self, Config, Limits, Rewrite};
 use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
 use crate::keys::Keys;
@@ -22,6 +23,7 @@ pub struct SharedRules {
     pub revoked_ids: Arc<BTreeSet<String>>,
     pub limits: Limits,
     rewrites: BTreeMap<OfferUuid, Vec<Rewrite>>,
+    pub(super) coverage: Coverage,
     /// Where a migrated model may send its consumers.
     pub controllers: BTreeMap<ControllerUuid, Arc<config::Controller>>,
 }
@@ -48,7 +50,7 @@ impl SharedRules {
         }
         let controllers = config.controllers.values().map(|c| (c.uuid, c.clone())).collect();
         let (revoked_ids, limits) = (config.revoked_ids.clone(), config.limits);
-        Arc::new(Self { keys, revoked_ids, limits, rewrites, controllers })
+        Arc::new(Self { keys, revoked_ids, limits, rewrites, coverage: Coverage::of(config), controllers })
     }
 
     pub fn rewrites_of(&self, offer: OfferUuid) -> &[Rewrite] {

@@ -144,6 +144,7 @@ impl Session {
             offer,
             source: self.source,
             rules: self.rules.shared.rewrites_of(offer),
+            coverage: &self.rules.shared.coverage,
             now,
         }
     }

@@ -13,9 +13,46 @@ pub fn headless_sibling(host: &Host) -> Option<Host> {
     Host::parse(&format!("{application}-endpoints.{rest}")).ok().filter(|_| is_service)
 }
 
+/// Whether this is `<pod>.<app>-endpoints` or `<app>-endpoints`, which resolve only in their own namespace.
+pub fn is_short_name(name: &str) -> bool {
+    name.ends_with("-endpoints") && name.matches('.').count() <= 1
+}
+
+/// Whether this is `<app>-<number>.<app>-endpoints`, with or without more labels.
+pub fn is_pod_name(name: &str) -> bool {
+    let mut labels = name.split('.');
+    let pod = labels.next().and_then(|pod| pod.rsplit_once('-'));
+    let application = labels.next().and_then(|service| service.strip_suffix("-endpoints"));
+    pod.is_some_and(|(prefix, number)| Some(prefix) == application && number.parse::<u32>().is_ok())
+}
+
+/// The pattern for a name and those that may join it: its model's, or its application's for a short name.
+pub fn wildcard(name: &str) -> Option<String> {
+    let labels: Vec<_> = name.split('.').collect();
+    let first = match labels.iter().position(|label| *label == "svc") {
+        Some(svc) if svc >= 2 => svc - 1,
+        _ if is_pod_name(name) => 1,
+        _ => return None,
+    };
+    Some(format!("*.{}", labels[first..].join(".")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wildcard_spans_one_model_or_application() {
+        for (name, pattern) in [
+            ("pg-0.pg-endpoints.db.svc.cluster.local", Some("*.db.svc.cluster.local")),
+            ("pg.db.svc", Some("*.db.svc")),
+            ("kafka-0.kafka-endpoints", Some("*.kafka-endpoints")),
+            ("api.svc.example.com", None),
+            ("juju-3f9a1c-0.lxd", None),
+        ] {
+            assert_eq!(wildcard(name).as_deref(), pattern);
+        }
+    }
 
     #[test]
     fn only_a_services_name_has_a_sibling() {

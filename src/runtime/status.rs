@@ -42,7 +42,7 @@ impl StatusProvider for Running {
             ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
         });
         let imports = generation.tunnels.imports.iter();
-        let findings = self.process.proxy.findings.status(SystemTime::now()).into_iter();
+        let findings = self.process.proxy.findings.status(&generation.config, SystemTime::now()).into_iter();
         let findings = findings
             .map(|finding| FindingStatus { offer_url: self.history().offer_url(finding.offer), finding });
         Status {

@@ -1,6 +1,7 @@
 //! Relation data through the gateway: rewrites in both directions, and findings where one is missing.
 
-use serde_json::Value;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
@@ -100,6 +101,7 @@ async fn findings_are_shown_everywhere_without_secrets_and_clear_themselves() {
     scene.offerer.edit_offer("pg", |offer| {
         offer.data.set("uri", "pg://app:hunter2@pg-0.pg-endpoints.db.svc.cluster.local/app");
         offer.data.set("endpoints", "10.152.183.12:65535");
+        offer.data.set("read-only-endpoints", "10.152.183.13:5432");
         offer.secrets.insert(uri.clone(), secret.clone());
     });
     let (_saas, relation) = scene.relate().await;
@@ -136,4 +138,44 @@ async fn findings_are_shown_everywhere_without_secrets_and_clear_themselves() {
     relation.edit(|data| _ = data.units.remove(&1));
     exchange(&scene.offerer, &relation, "mended").await;
     assert_eq!(kinds(&scene).await, ["unreachable_secret_backend"]);
+}
+
+#[tokio::test]
+async fn a_secret_is_a_finding_until_a_rule_names_its_key() {
+    let (scene, workload) = (Scene::start("").await, workload());
+    let uri = format!("secret://{}/9m4e2mr0ui3e8a215n4g", scene.offer().model_uuid);
+    let encoded = |address| BASE64_STANDARD.encode(format!("postgresql://app:hunter2@{address}/shop"));
+    let secret =
+        Secret { revision: 1, data: [("uris".into(), encoded("10.0.0.21:5432"))].into(), vault: None };
+    scene.offerer.edit_offer("pg", |offer| {
+        offer.data = Data::of_unit_at("10.0.0.20");
+        offer.secrets.insert(uri.clone(), secret.clone());
+    });
+    let (_saas, relation) = scene.relate().await;
+    relation.read_secret(&uri).await.unwrap();
+    let found = findings(&scene).await;
+    assert_eq!((found.len(), &found[0]["addresses"]), (1, &json!(["10.0.0.21:5432"])));
+    assert!(!json!([found, scene.gateway.log()]).to_string().contains("hunter2"));
+
+    configure(&scene, &workload, &HOSTS.replace("endpoints", "uris")).await;
+    until("the reconnect", || relation.view().data.get_unit(0, "ingress-address") == Some("pg.test")).await;
+    assert_eq!(relation.read_secret(&uri).await.unwrap()["content"]["data"]["uris"], encoded("pg.test:6432"));
+    assert!(findings(&scene).await.is_empty());
+}
+
+#[tokio::test]
+async fn offers_and_doctor_name_a_rule_whose_offer_is_gone() {
+    const GONE: &str = "0ffe0ffe-0000-4000-8000-00000000dead";
+    let (scene, workload) = (Scene::start("").await, workload());
+    configure(&scene, &workload, &format!("{HOSTS}[[rewrites]]\noffer = '{GONE}'\negress = ['source']"))
+        .await;
+    let (folder, login) = (&scene.gateway.folder, ["--login=admin", "--password-file=password"]);
+    folder.write("password", "admin-password\n");
+    for command in [&["offers", "prod"][..], &["doctor", "--json"]] {
+        let output = folder.run(&[command, &login].concat()).await;
+        let said = output.stdout + &output.stderr;
+        assert!(said.contains(&format!("rewrites[1] names offer {GONE}")), "{said}");
+        assert!(!said.contains("rewrites[0]"), "{said}");
+    }
+    assert!(folder.run(&["doctor", "--json"]).await.stdout.contains("were not looked up"));
 }

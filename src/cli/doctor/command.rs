@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use super::checks::Checks;
-use super::output;
+use super::{output, rewrites};
+use crate::cli::login::LoginFlags;
 use crate::cli::status::{Gateways, exit_code};
 use crate::cli::{ConfigFile, Usage};
 use crate::config::{self, Config, Name};
@@ -33,6 +34,8 @@ pub struct Args {
     target: Option<HostPort>,
     #[command(flatten)]
     gateways: Gateways,
+    #[command(flatten)]
+    login: LoginFlags,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -43,7 +46,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = narrow(whole.clone(), &args.names)?;
     let mut checks = Checks::run(&config, &whole, args.target.as_ref()).await?;
     checks.add_gateways(args.gateways.ask(&args.config).await, &config);
-    let assessment = checks.assess();
+    let mut assessment = checks.assess();
+    if args.names.is_empty() {
+        rewrites::assess(&config, &args.login, &mut assessment).await;
+    }
     let written = if args.json {
         writeln!(io::stdout(), "{:#}", output::json(&checks, &assessment))
     } else {

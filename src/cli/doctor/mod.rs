@@ -4,6 +4,7 @@ mod advertise;
 mod checks;
 mod command;
 mod output;
+mod rewrites;
 mod tunnels;
 
 pub use command::{Args, run};

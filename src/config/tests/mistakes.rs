@@ -107,7 +107,9 @@ fn of_services_and_rewrites() {
         ("egress = ['sauce']", r#"or "source""#),
         ("service = 'postgress'\nkeys = ['a']\nfrom = ['a']", "did you mean `postgres`?"),
         ("service = 'postgres'\nkeys = ['a']", "rewrites[0].from: this key is required"),
-        ("service = 'postgres'\nkeys = ['a']\nfrom = ['pg:5432']", "with no port"),
+        ("service = 'postgres'\nkeys = ['a']\nfrom = ['pg:0']", "as HOST:PORT"),
+        ("egress = ['source']\negress_keys = []", "this list is empty"),
+        ("service = 'postgres'\nkeys = ['a']\nfrom = ['a']\negress_keys = ['a']", "add `egress`"),
     ] {
         assert_only(&format!("{POSTGRES}[[rewrites]]\noffer = '{UUID}'\n{rule}"), expected);
     }

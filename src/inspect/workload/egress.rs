@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use ipnet::IpNet;
 use memchr::memmem::Finder;
 
-use super::finding::{FindingKind, Observation};
+use super::observation::{FindingKind, Observation};
 use crate::config::{Egress, Rewrite};
 use crate::juju::json::{Json, JsonError, Object};
 
@@ -30,26 +30,42 @@ pub fn add_to_unit(
     source: IpAddr,
     observations: &mut Vec<Observation>,
 ) -> Result<bool, JsonError> {
-    let mut settings = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
-    let old = settings.find_entry(KEY)?.filter(|value| !value.is_null());
+    let old = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
+    let others =
+        rules.iter().flat_map(|rule| &rule.egress_keys).map(String::as_str).filter(|key| *key != KEY);
+    let mut new: Option<String> = None;
+    for key in [KEY].into_iter().chain(others) {
+        let settings = new.as_deref().map_or_else(|| old.clone(), Json::Unopened);
+        let rules = rules.iter().filter(|rule| rule.egress_keys.iter().any(|named| named == key));
+        new = add_to_key(settings, key, Missing::of(rules, source), observations)?.or(new);
+    }
+    new.map_or(Ok(false), |new| unit.set_field("settings", Json::Written(new)).map(|()| true))
+}
+
+/// The new settings, if they change.
+fn add_to_key(
+    mut settings: Json<'_>,
+    key: &str,
+    mut missing: Missing,
+    observations: &mut Vec<Observation>,
+) -> Result<Option<String>, JsonError> {
+    let old = settings.find_entry(key)?.filter(|value| !value.is_null());
     // A value that is no string is left for the offering controller to refuse.
-    let Ok(old) = old.map(|value| value.as_str()).transpose() else { return Ok(false) };
+    let Ok(old) = old.map(|value| value.as_str()).transpose() else { return Ok(None) };
     let old = old.as_deref().unwrap_or_default().trim_end_matches(|c: char| c == ',' || c.is_whitespace());
-    let mut missing = Missing::of(rules, source);
     old.split(',').for_each(|network| missing.remove(network));
-    let added = missing.into_additions(KEY, observations);
+    let added = missing.into_additions(key, observations);
     if added.is_empty() {
-        if old.is_empty() {
+        if old.is_empty() && key == KEY {
             Observation::new(FindingKind::MissingEgressSubnets, KEY).add_to(observations);
         }
-        return Ok(false);
+        return Ok(None);
     }
     let kept = (!old.is_empty()).then(|| old.to_owned());
     let new =
         Json::of(&kept.into_iter().chain(added.iter().map(IpNet::to_string)).collect::<Vec<_>>().join(","));
-    settings.put_entry(KEY, &new)?;
-    unit.set_field("settings", settings)?;
-    Ok(true)
+    settings.put_entry(key, &new)?;
+    Ok(Some(settings.to_string()))
 }
 
 /// Returns whether the item's `networks` changed.
@@ -63,7 +79,7 @@ pub fn add_to_networks(
         return Ok(false);
     }
     let mut networks = item.field("networks")?.map_or(Json::Unopened("[]"), |networks| networks.clone());
-    let mut missing = Missing::of(rules, source);
+    let mut missing = Missing::of(rules.iter(), source);
     networks.edit_elements(|network| {
         missing.remove(&network.as_str().unwrap_or_default());
         Ok(false)
@@ -84,8 +100,8 @@ struct Missing {
 }
 
 impl Missing {
-    fn of(rules: &[Rewrite], source: IpAddr) -> Self {
-        Self { in_force: wanted(rules, source, false), dry_run: wanted(rules, source, true) }
+    fn of<'r>(rules: impl Iterator<Item = &'r Rewrite> + Clone, source: IpAddr) -> Self {
+        Self { in_force: wanted(rules.clone(), source, false), dry_run: wanted(rules, source, true) }
     }
 
     fn remove(&mut self, listed: &str) {
@@ -105,9 +121,9 @@ impl Missing {
     }
 }
 
-fn wanted(rules: &[Rewrite], source: IpAddr, dry_run: bool) -> Vec<IpNet> {
+fn wanted<'r>(rules: impl Iterator<Item = &'r Rewrite>, source: IpAddr, dry_run: bool) -> Vec<IpNet> {
     let mut networks = Vec::new();
-    for egress in rules.iter().filter(|rule| rule.dry_run == dry_run).flat_map(|rule| &rule.egress) {
+    for egress in rules.filter(|rule| rule.dry_run == dry_run).flat_map(|rule| &rule.egress) {
         let network = match egress {
             Egress::Network(network) => network.trunc(),
             Egress::Source => source.to_canonical().into(),

@@ -6,12 +6,18 @@
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::finding::DataPart;
+use super::coverage::Coverage;
+use super::interface::Interface;
+use super::observation::DataPart;
 use super::observer::{FindingObserver, RelationId};
-use super::{egress, reachability, settings};
+use super::settings::{Origin, Pass};
+use super::{egress, reachability};
 use crate::config::Rewrite;
 use crate::juju::OfferUuid;
 use crate::juju::json::{Json, JsonError, Object};
+
+/// Once so many units of one event have shown something, the rest are only rewritten.
+const MAX_UNITS_OBSERVED: usize = 64;
 
 pub struct EventContext<'a> {
     pub offer: OfferUuid,
@@ -19,7 +25,23 @@ pub struct EventContext<'a> {
     pub source: IpAddr,
     /// Those of this offer, in the order of the file.
     pub rules: &'a [Rewrite],
+    pub coverage: &'a Coverage,
     pub now: SystemTime,
+}
+
+/// Notes the interface in one item of `RegisterRemoteRelations`, if it can be read.
+pub fn registration(item: &mut Json<'_>, offer: OfferUuid, findings: &mut dyn FindingObserver) {
+    let mut read = || -> Result<_, JsonError> {
+        let item = item.fields()?;
+        let mut endpoint = item.field("remote-endpoint")?.map_or(Json::Unopened("{}"), |json| json.clone());
+        let endpoint = endpoint.fields()?;
+        let interface =
+            Interface::of(&endpoint.text("interface")?, &endpoint.text("role")?, &endpoint.text("name")?);
+        Ok((RelationId::new(offer, &item.text("relation-token")?), interface))
+    };
+    if let Ok((relation, interface)) = read() {
+        findings.register(relation, interface);
+    }
 }
 
 /// Replaces hosts in an event of the offerer's.
@@ -33,28 +55,25 @@ pub fn towards_consumer(
         |has_rules| {
             let event = event.fields()?;
             let relation = RelationId::new(context.offer, &event.text("relation-token")?);
-            let mut has_no_internal_address = |name| {
-                Ok(unparsed_text(event, name)?
-                    .is_some_and(|text| !reachability::may_hold_internal_address(text)))
-            };
+            let interface = findings.interface(relation);
             if !has_rules
                 && !findings.has_findings(relation)
-                && has_no_internal_address("application-settings")?
-                && has_no_internal_address("changed-units")?
+                && looks_clean(event, interface.ignores_offerers_keys)
             {
                 return Ok(false);
             }
+            let mut observed = 0;
             let mut visit = |part, settings: Option<&mut Json<'_>>| {
-                let mut observations = Vec::new();
-                let changed = settings.map_or(Ok(false), |settings| {
-                    settings::rewrite(settings, context.rules, &mut observations)
-                })?;
-                findings.replace(relation, part, observations, context.now);
+                let mut pass = context.pass(Origin::Offerer, interface);
+                pass.is_observing = observed < MAX_UNITS_OBSERVED;
+                let changed = settings.map_or(Ok(false), |settings| pass.settings(settings))?;
+                observed += usize::from(!pass.observations.is_empty());
+                findings.replace(relation, part, pass.observations, context.now);
                 Ok(changed)
             };
             let mut changed = false;
             if let Some(settings) = event.field("application-settings")? {
-                changed = visit(DataPart::Application, Some(settings))?;
+                changed = visit(DataPart::OfferingApplication, Some(settings))?;
             }
             changed |=
                 edit_units(event, |id, unit| visit(DataPart::OfferingUnit(id), unit.field("settings")?))?;
@@ -64,7 +83,7 @@ pub fn towards_consumer(
     )
 }
 
-/// Adds to each unit's `egress-subnets` in one item of `PublishRelationChanges`.
+/// Adds to each unit's egress keys in one item of `PublishRelationChanges`, and observes its addresses.
 pub fn towards_offerer(
     change: &mut Json<'_>,
     context: &EventContext<'_>,
@@ -75,18 +94,32 @@ pub fn towards_offerer(
         |has_rules| {
             let change = change.fields()?;
             let relation = RelationId::new(context.offer, &change.text("relation-token")?);
+            let interface = findings.interface(relation);
+            let is_clean = looks_clean(change, interface.ignores_consumers_keys);
             if !has_rules
+                && is_clean
                 && !findings.has_findings(relation)
                 && unparsed_text(change, "changed-units")?.is_some_and(egress::all_have_it)
             {
                 return Ok(false);
             }
-            let departed = departed_units(change)?;
+            let observe = |settings: Option<&mut Json<'_>>| {
+                let mut pass = context.pass(Origin::Consumer, interface);
+                // No rule changes these hosts, so settings that cannot be read are the controller's to refuse.
+                let _ = settings.filter(|_| !is_clean).map(|settings| pass.settings(settings));
+                pass.observations
+            };
+            if let Ok(settings @ Some(_)) = change.field("application-settings") {
+                findings.replace(relation, DataPart::ConsumingApplication, observe(settings), context.now);
+            }
+            let (departed, mut observed) = (departed_units(change)?, 0);
             let changed = edit_units(change, |id, unit| {
                 if departed.binary_search(&id).is_ok() {
                     return Ok(false);
                 }
-                let mut observations = Vec::new();
+                let mut observations =
+                    observe(unit.field("settings")?.filter(|_| observed < MAX_UNITS_OBSERVED));
+                observed += usize::from(!observations.is_empty());
                 let changed = egress::add_to_unit(unit, context.rules, context.source, &mut observations)?;
                 findings.replace(relation, DataPart::ConsumingUnit(id), observations, context.now);
                 Ok(changed)
@@ -120,33 +153,13 @@ pub fn ingress_networks(
     )
 }
 
-/// Reports an unreachable secret backend in one result of `GetSecretContentInfo`. It never changes anything.
-pub fn secret_backend(
-    result: &mut Json<'_>,
-    context: &EventContext<'_>,
-    findings: &mut dyn FindingObserver,
-) -> Result<bool, JsonError> {
-    context.under_rules(
-        |_| false,
-        |_| {
-            if let Some(backend) = result.fields()?.fields("backend-config")?
-                && let Some(config) = backend.fields("config")?
-            {
-                // An offer's relations share its backends, so a backend's type takes a relation's place.
-                let backend = RelationId::new(context.offer, &config.text("type")?);
-                let params = config.field("params")?.map(Json::map).transpose()?;
-                let endpoint = params.and_then(|params| params.entry("endpoint")?.unopened());
-                let observations = endpoint.and_then(reachability::backend).into_iter().collect();
-                findings.replace(backend, DataPart::SecretBackend, observations, context.now);
-            }
-            Ok(false)
-        },
-    )
-}
-
 impl EventContext<'_> {
+    pub(super) fn pass(&self, origin: Origin, interface: Interface) -> Pass<'_> {
+        Pass::new(origin, self.rules, self.coverage, interface)
+    }
+
     /// Runs `work`, telling it whether any rule `applies`. Its failure counts only if one is in force.
-    fn under_rules(
+    pub(super) fn under_rules(
         &self,
         applies: impl Fn(&Rewrite) -> bool,
         work: impl FnOnce(bool) -> Result<bool, JsonError>,
@@ -156,6 +169,14 @@ impl EventContext<'_> {
             outcome => outcome,
         }
     }
+}
+
+/// Whether an event's settings plainly hold no internal address.
+fn looks_clean(event: &mut Object<'_>, ignores_jujus_keys: bool) -> bool {
+    ["application-settings", "changed-units"].into_iter().all(|name| {
+        let text = unparsed_text(event, name).ok().flatten();
+        text.is_some_and(|text| !reachability::may_hold_internal_address(text, ignores_jujus_keys))
+    })
 }
 
 /// A field's text, to judge it by without opening it. `None` if it is open already.

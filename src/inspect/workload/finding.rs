@@ -1,25 +1,17 @@
 //! A finding as the operator reads it: what was seen, and what to do about it.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::time::SystemTime;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::hosts::Mention;
+use super::observation::{DataPart, FindingKind, Observation};
+use super::snippets::Snippets;
 use crate::clock::unix_seconds;
 use crate::juju::OfferUuid;
-use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
-use crate::net::{Host, HostPort};
-use crate::text::excerpt;
+use crate::juju::kubernetes::PLACEHOLDER_PORT;
 
-/// For one unit or application.
-const MAX_OBSERVATIONS_OF_A_KIND: usize = 8;
 const MAX_LISTED: usize = 8;
-const MAX_KEY_CHARS: usize = 64;
-/// Stands in a snippet for a port that the relation data does not give.
-const EXAMPLE_PORT: u16 = 8080;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
@@ -38,128 +30,53 @@ pub struct Finding {
     pub last_seen: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FindingKind {
-    ClusterInternalAddress,
-    PrivateAddress,
-    PlaceholderPort,
-    MissingEgressSubnets,
-    UnreachableSecretBackend,
-    /// No fault: what a rule with `dry_run` would have changed.
-    DryRun,
-}
-
-impl FindingKind {
-    /// As in JSON, for a metric label.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ClusterInternalAddress => "cluster_internal_address",
-            Self::PrivateAddress => "private_address",
-            Self::PlaceholderPort => "placeholder_port",
-            Self::MissingEgressSubnets => "missing_egress_subnets",
-            Self::UnreachableSecretBackend => "unreachable_secret_backend",
-            Self::DryRun => "dry_run",
-        }
-    }
-}
-
-/// One thing seen in one setting. It holds no part of the value but an address.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Observation {
-    pub kind: FindingKind,
-    pub key: String,
-    pub host: Option<Host>,
-    pub port: Option<u16>,
-    /// What a dry run would have done.
-    pub change: Option<String>,
-}
-
-impl Observation {
-    pub fn new(kind: FindingKind, key: &str) -> Self {
-        Self { kind, key: excerpt(key, MAX_KEY_CHARS), host: None, port: None, change: None }
-    }
-
-    pub(super) fn at(kind: FindingKind, key: &str, mention: &Mention<'_>) -> Self {
-        Self { host: mention.host(), port: mention.port, ..Self::new(kind, key) }
-    }
-
-    pub fn add_to(self, observations: &mut Vec<Self>) {
-        let alike = observations.iter().filter(|observation| observation.kind == self.kind).count();
-        if alike < MAX_OBSERVATIONS_OF_A_KIND && !observations.contains(&self) {
-            observations.push(self);
-        }
-    }
-
-    pub fn address(&self) -> Option<String> {
-        let host = self.host.clone()?;
-        Some(match self.port {
-            Some(port) => HostPort { host, port }.to_string(),
-            None => host.to_string(),
-        })
-    }
-}
-
-/// A part of a relation that an event describes completely, so that new observations replace the old.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DataPart {
-    Application,
-    OfferingUnit(i64),
-    ConsumingUnit(i64),
-    Firewall,
-    SecretBackend,
-}
-
 /// All the observations of one kind on one offer.
+#[derive(Default)]
 pub struct Evidence<'a> {
     observations: BTreeSet<&'a Observation>,
     /// The consuming units concerned.
     units: BTreeSet<i64>,
-    /// One of the consuming controllers.
-    source: IpAddr,
-    last_seen: SystemTime,
+    /// The keys that are a secret's.
+    secret_keys: BTreeSet<&'a str>,
+    last_seen: u64,
 }
 
 impl<'a> Evidence<'a> {
-    pub fn new(source: IpAddr) -> Self {
-        Self {
-            observations: BTreeSet::new(),
-            units: BTreeSet::new(),
-            source,
-            last_seen: SystemTime::UNIX_EPOCH,
-        }
-    }
-
     pub fn add(&mut self, part: DataPart, observation: &'a Observation, last_seen: SystemTime) {
         self.observations.insert(observation);
-        self.last_seen = self.last_seen.max(last_seen);
-        if let DataPart::ConsumingUnit(id) = part {
-            self.units.insert(id);
+        self.last_seen = self.last_seen.max(unix_seconds(last_seen));
+        match part {
+            DataPart::ConsumingUnit(id) => _ = self.units.insert(id),
+            DataPart::Secret(_) => _ = self.secret_keys.insert(&observation.key),
+            _ => {}
         }
     }
 }
 
 impl Finding {
-    pub fn new(kind: FindingKind, controller: &str, offer: OfferUuid, seen: &Evidence<'_>) -> Self {
+    pub fn new(
+        kind: FindingKind,
+        controller: &str,
+        offer: OfferUuid,
+        seen: &Evidence<'_>,
+        snippets: &mut Snippets<'_>,
+    ) -> Self {
         let keys = first_few(seen.observations.iter().map(|observation| observation.key.clone()));
         let addresses = first_few(seen.observations.iter().filter_map(|observation| observation.address()));
-        let snippet = match kind {
-            FindingKind::MissingEgressSubnets => {
-                Some(format!("[[rewrites]]\noffer = \"{offer}\"\negress = [\"source\"]\n"))
-            }
-            FindingKind::UnreachableSecretBackend | FindingKind::DryRun => None,
-            _ => service_snippet(offer, seen),
-        };
+        let placed = keys.iter().map(|key| match seen.secret_keys.contains(key.as_str()) {
+            true => format!("{key} in a secret"),
+            false => key.clone(),
+        });
         Self {
             kind,
             controller: controller.to_owned(),
             offer,
-            summary: summary(kind, &keys.join(", "), &addresses.join(", "), seen),
+            summary: summary(kind, &Vec::from_iter(placed).join(", "), &addresses.join(", "), seen),
             remedy: remedy(kind).to_owned(),
             keys,
             addresses,
-            snippet,
-            last_seen: unix_seconds(seen.last_seen),
+            snippet: snippets.write(kind, controller, offer, &seen.observations),
+            last_seen: seen.last_seen,
         }
     }
 }
@@ -169,6 +86,10 @@ fn first_few<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) -> String {
+    let rewritten = |harm: &str| {
+        let places = first_few(seen.observations.iter().filter_map(|seen| seen.became.as_deref()));
+        format!("a rewrite ({keys}) turns {addresses} into {}, {harm}", places.join(", "))
+    };
     match kind {
         FindingKind::ClusterInternalAddress => {
             format!("relation data ({keys}) names {addresses}, known only inside the offering cluster")
@@ -176,9 +97,15 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
         FindingKind::PrivateAddress => {
             format!("relation data ({keys}) names {addresses}, private to the offering cloud")
         }
+        FindingKind::MachineName => {
+            format!("relation data ({keys}) names {addresses}, known only to the offering cloud's DNS")
+        }
         FindingKind::PlaceholderPort => {
             let at = if addresses.is_empty() { String::new() } else { format!(", in {addresses}") };
             format!("relation data ({keys}) names Juju's placeholder port {PLACEHOLDER_PORT}{at}")
+        }
+        FindingKind::ConsumerAddress => {
+            format!("a consumer's relation data ({keys}) names {addresses}, internal to the consumer's cloud")
         }
         FindingKind::MissingEgressSubnets => {
             let units: Vec<_> = seen.units.iter().take(MAX_LISTED).map(|id| format!("unit {id}")).collect();
@@ -187,6 +114,13 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
         FindingKind::UnreachableSecretBackend => {
             format!("secrets are kept at {addresses}, which consuming units probably cannot reach")
         }
+        FindingKind::InBandAddresses => {
+            rewritten("but this workload then hands its clients its own addresses")
+        }
+        FindingKind::MergedAddresses => rewritten("so different ports or units lead to one place"),
+        FindingKind::PortMismatch => rewritten("but cannot give clients the service's port"),
+        FindingKind::NameInIpField => rewritten("a name where the charm expects an IP address"),
+        FindingKind::RewrittenHttps => rewritten("which the workload's certificate may not name"),
         FindingKind::DryRun => {
             let change = |observation: &&Observation| {
                 Some(format!("in {}, {}", observation.key, observation.change.as_ref()?))
@@ -198,17 +132,20 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
 
 fn remedy(kind: FindingKind) -> &'static str {
     match kind {
-        FindingKind::ClusterInternalAddress => {
-            "Forward the workload's port with a service and name that service in the data, once for each \
-             address that clients use."
+        FindingKind::ClusterInternalAddress | FindingKind::MachineName => {
+            "Export these addresses to the consumer's cloud, or give each a service and a rewrite."
         }
         FindingKind::PrivateAddress => {
-            "Unless the consumer's cloud has a route there, forward the workload's port with a service and \
-             name that service in the data, once for each address that clients use."
+            "Unless the consumer's cloud has a route there, export these addresses to it, or give each a \
+             service and a rewrite."
         }
         FindingKind::PlaceholderPort => {
             "Nothing answers on that port. Have the charm open and publish its real port, or forward that \
              port from the application's pods with a service."
+        }
+        FindingKind::ConsumerAddress => {
+            "If the offered application dials these addresses and has no route there, export them from a \
+             gateway in the consumer's cloud and import them here. No rewrite works in this direction."
         }
         FindingKind::MissingEgressSubnets => {
             "The offered application may never admit such a unit. If this lasts, set egress-subnets on the \
@@ -216,52 +153,28 @@ fn remedy(kind: FindingKind) -> &'static str {
              gateway's own address."
         }
         FindingKind::UnreachableSecretBackend => {
-            "Units read secrets from the backend itself, and the gateway does not change its address. Give \
-             it an endpoint that both clouds reach, or set the offering model's secret backend to `internal`."
+            "Units read secrets from the backend itself. List it in this controller's secret_backends, so \
+             that the gateway reads them instead, or set the offering model's secret backend to `internal`."
+        }
+        FindingKind::InBandAddresses => {
+            "A rewrite reaches only the first connection. Export the workload's addresses instead."
+        }
+        FindingKind::MergedAddresses => {
+            "Unless any of them will do for every client, give each its own service and a rule with \
+             HOST:PORT in `from`, or export them and remove the rule."
+        }
+        FindingKind::PortMismatch => {
+            "The port is implied, or in another key. Advertise the service on the workload's own port, or \
+             export the address and remove the rule."
+        }
+        FindingKind::NameInIpField => {
+            "Advertise the service at an IP address, take this key out of the rule, or export the address \
+             and remove the rule."
+        }
+        FindingKind::RewrittenHttps => {
+            "Unless the certificate has the service's host, add it there, or export the address and remove \
+             the rule."
         }
         FindingKind::DryRun => "Remove dry_run from the rule to make these changes.",
     }
-}
-
-/// A service for one of the hosts. Joining several in one could send a primary's writes to a replica.
-fn service_snippet(offer: OfferUuid, seen: &Evidence<'_>) -> Option<String> {
-    let (observation, host) = seen
-        .observations
-        .iter()
-        .filter_map(|observation| Some((observation, observation.host.as_ref()?)))
-        .min_by_key(|(observation, _)| observation.port.is_none())?;
-    let keys = seen
-        .observations
-        .iter()
-        .filter(|other| other.host == observation.host)
-        .map(|other| other.key.as_str());
-    let keys = toml_edit::Array::from_iter(first_few(keys));
-    let (port, advice) = match observation.port {
-        Some(PLACEHOLDER_PORT) => (EXAMPLE_PORT, "  # the application's pods, and their real port"),
-        None | Some(0) => (EXAMPLE_PORT, "  # with the workload's real port, here and below"),
-        Some(port) => (port, ""),
-    };
-    let target = match observation.port {
-        Some(PLACEHOLDER_PORT) => headless_sibling(host)
-            .unwrap_or_else(|| Host::Name("APP-endpoints.MODEL.svc.cluster.local".to_owned())),
-        _ => host.clone(),
-    };
-    let target = HostPort { host: target, port };
-    let kind = observation.kind.name().split('_').next()?;
-    let name = format!("{:.8}-{kind}", offer.to_string());
-    let source = IpNet::from(seen.source.to_canonical());
-    Some(format!(
-        r#"[services.{name}]
-targets = ["{target}"]{advice}
-listen = "0.0.0.0:{port}"
-advertise = "gateway.example.com:{port}"  # where consuming units reach this gateway
-allow_from = ["{source}"]  # where they connect from
-
-[[rewrites]]
-offer = "{offer}"
-service = "{name}"
-keys = {keys}
-from = ["{host}"]
-"#
-    ))
 }

@@ -1,16 +1,18 @@
 //! Finds whole hosts in free text: lists, URLs, connection strings and JSON nested to any depth.
 //!
 //! The text is read as it stands on the wire, escapes and all, so that a rewrite can replace a span
-//! and keep every other byte. One pass, and no allocation for text of up to [`SHORT`] bytes.
+//! and keep every other byte. It takes time in proportion to the text.
 
+mod libpq;
 mod mask;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
-use crate::config::HostPattern;
+use crate::config::RewriteSource;
 use crate::net::{Host, HostPort};
 
 pub const SHORT: usize = 4096;
@@ -18,11 +20,34 @@ pub const SHORT: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mention<'a> {
     pub host: Seen<'a>,
+    /// The port that a client would dial, if the text tells.
     pub port: Option<u16>,
-    /// The host with its brackets and port.
+    pub port_place: PortPlace,
+    /// Of the URL whose host this is.
+    pub scheme: Option<Scheme>,
+    /// The host with its brackets and a joined port.
     pub span: Range<usize>,
     /// Whether an IPv6 address in this place needs brackets even with no port.
     needs_brackets: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PortPlace {
+    /// `host:port`.
+    Joined,
+    /// An `http` or `https` URL implies it.
+    Scheme,
+    /// The value of a libpq string's `port=`, which no other host shares.
+    Field(Range<usize>),
+    /// Where a rewrite cannot change it, or nowhere.
+    Apart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Http,
+    Https,
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,22 +59,30 @@ pub enum Seen<'a> {
 }
 
 impl Mention<'_> {
-    pub fn matches(&self, pattern: &HostPattern) -> bool {
-        match (self.host, pattern) {
-            (Seen::Ip(ip), HostPattern::Network(network)) => network.contains(&ip),
-            (Seen::Ip(ip), HostPattern::Host(Host::Ip(wanted))) => ip == *wanted,
-            (Seen::Name(name), HostPattern::Host(Host::Name(wanted))) => name.eq_ignore_ascii_case(wanted),
+    pub fn matches(&self, source: &RewriteSource) -> bool {
+        match source {
+            RewriteSource::Network(network) => matches!(self.host, Seen::Ip(ip) if network.contains(&ip)),
+            RewriteSource::Host(host) => self.is(host),
+            RewriteSource::Address(address) => self.port == Some(address.port) && self.is(&address.host),
+        }
+    }
+
+    fn is(&self, host: &Host) -> bool {
+        match (self.host, host) {
+            (Seen::Ip(ip), Host::Ip(wanted)) => ip == *wanted,
+            (Seen::Name(name), Host::Name(wanted)) => name.eq_ignore_ascii_case(wanted),
             _ => false,
         }
     }
 
-    /// The text that puts `service` in this mention's place.
-    pub fn replacement(&self, service: &HostPort) -> String {
-        match &service.host {
-            _ if self.port.is_some() => service.to_string(),
-            Host::Ip(IpAddr::V6(ip)) if self.needs_brackets => format!("[{ip}]"),
-            host => host.to_string(),
-        }
+    /// The text that puts `service` in this mention's span.
+    pub fn replacement(&self, service: &HostPort) -> impl fmt::Display {
+        let has_port = match self.port_place {
+            PortPlace::Joined => true,
+            PortPlace::Scheme => self.port != Some(service.port),
+            PortPlace::Field(_) | PortPlace::Apart => false,
+        };
+        Replacement { service, has_port, needs_brackets: self.needs_brackets }
     }
 
     /// In canonical form, unless the word is no valid name.
@@ -57,6 +90,22 @@ impl Mention<'_> {
         match self.host {
             Seen::Ip(ip) => Some(Host::Ip(ip)),
             Seen::Name(name) => Host::parse(name).ok(),
+        }
+    }
+}
+
+struct Replacement<'s> {
+    service: &'s HostPort,
+    has_port: bool,
+    needs_brackets: bool,
+}
+
+impl fmt::Display for Replacement<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.service.host {
+            _ if self.has_port => self.service.fmt(f),
+            Host::Ip(IpAddr::V6(ip)) if self.needs_brackets => write!(f, "[{ip}]"),
+            host => host.fmt(f),
         }
     }
 }
@@ -81,7 +130,8 @@ pub fn scan<'a>(text: &'a str, visit: impl FnMut(Mention<'a>)) {
     } else {
         text.as_bytes()
     };
-    Scanner { text, plain, at: 0, place: Place::Elsewhere, no_ipv6_before: 0 }.run(visit);
+    let (place, scheme, line) = (Place::Elsewhere, Scheme::Other, libpq::Line::default());
+    Scanner { text, plain, at: 0, place, scheme, line, no_ipv6_before: 0 }.run(visit);
 }
 
 /// Whether a field of this name holds a credential.
@@ -112,6 +162,9 @@ struct Scanner<'a, 'p> {
     plain: &'p [u8],
     at: usize,
     place: Place,
+    /// Of the latest URL.
+    scheme: Scheme,
+    line: libpq::Line,
     /// The end of the last run of digits and colons that was no IPv6 address. No tail of it is one either.
     no_ipv6_before: usize,
 }
@@ -161,10 +214,15 @@ impl<'a> Scanner<'a, '_> {
         self.at = self.end_of(start, is_word);
         let word = self.text.get(start..self.at)?;
         let name = word.strip_suffix('.').unwrap_or(word);
-        if let Ok(ip) = name.parse::<Ipv4Addr>() {
+        if self.byte(start).is_ascii_digit()
+            && let Ok(ip) = name.parse::<Ipv4Addr>()
+        {
             // A final dot belongs to a name, but after an IP it ends a sentence.
             self.at = start + name.len();
             return Some(Seen::Ip(ip.into()));
+        }
+        if word == "host" && self.byte(self.at) == b'=' {
+            self.line.read(self.plain, start);
         }
         let is_scheme = self.plain[self.at..].starts_with(b"://");
         (!is_scheme && !self.skip_secret_value(word)).then_some(Seen::Name(name))
@@ -185,12 +243,22 @@ impl<'a> Scanner<'a, '_> {
         let goes_on = self.byte(self.at) == b'%' && is_word(self.byte(self.at + 1));
         let is_network = port.is_none() && matches!(host, Seen::Ip(_)) && self.skip_prefix_length();
         let span = start - usize::from(has_brackets)..self.at;
-        (!goes_on && !is_network && self.place != Place::UrlPath).then_some(Mention {
-            host,
-            port,
-            span,
-            needs_brackets,
-        })
+        if goes_on || is_network || self.place == Place::UrlPath {
+            return None;
+        }
+        let scheme = (self.place == Place::UrlHosts).then_some(self.scheme);
+        let (port, port_place) = match (port, scheme) {
+            (Some(port), _) => (Some(port), PortPlace::Joined),
+            // Something stands for the port, as in `host:{port}`.
+            _ if self.byte(self.at) == b':' => (None, PortPlace::Apart),
+            (None, Some(Scheme::Http)) => (Some(80), PortPlace::Scheme),
+            (None, Some(Scheme::Https)) => (Some(443), PortPlace::Scheme),
+            _ => match self.line.port_of(self.text, &span) {
+                Some((port, field)) => (Some(port), field.map_or(PortPlace::Apart, PortPlace::Field)),
+                None => (None, PortPlace::Apart),
+            },
+        };
+        Some(Mention { host, port, port_place, scheme, span, needs_brackets })
     }
 
     /// The port of a `:5432` at `colon`, and where it ends.
@@ -241,10 +309,19 @@ impl<'a> Scanner<'a, '_> {
 
     fn punctuation(&mut self, byte: u8) {
         if self.plain[self.at..].starts_with(b"://") {
+            self.scheme = match self.text.get(..self.at).unwrap_or_default() {
+                before if has_suffix(before, "http") => Scheme::Http,
+                before if has_suffix(before, "https") => Scheme::Https,
+                _ => Scheme::Other,
+            };
             (self.place, self.at) = (Place::UrlHosts, self.end_of(self.at + 1, |byte| byte == b'/'));
             return;
         }
         self.at += 1;
+        if byte == b',' {
+            // An HTTP URL has one host, so this is the next item of a list.
+            self.scheme = Scheme::Other;
+        }
         self.place = match (self.place, byte) {
             (Place::UrlHosts, b'/') => Place::UrlPath,
             (Place::UrlHosts, b',' | b':' | b'@' | b'[' | b']')

@@ -3,10 +3,11 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::SystemTime;
 
-use super::finding::{DataPart, Observation};
+use super::interface::Interface;
+use super::observation::{DataPart, Observation};
 use crate::juju::OfferUuid;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RelationId {
     pub offer: OfferUuid,
     /// A hash, because the consumer chooses the token and so its length.
@@ -20,6 +21,11 @@ impl RelationId {
 }
 
 pub trait FindingObserver {
+    /// Only a registration names the interface, and the relation's later calls may use other connections.
+    fn register(&mut self, relation: RelationId, interface: Interface);
+
+    fn interface(&self, relation: RelationId) -> Interface;
+
     /// If not, an event that holds nothing to observe has nothing to clear either, and stays unparsed.
     fn has_findings(&self, relation: RelationId) -> bool;
 

@@ -1,61 +1,112 @@
-//! Which addresses probably mean nothing in the consumer's cloud.
+//! Which addresses probably mean nothing in another cloud.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
-use memchr::{memchr2_iter, memmem};
+use memchr::memchr2_iter;
+use memchr::memmem::Finder;
 
-use super::finding::{FindingKind, Observation};
 use super::hosts::{self, Mention, Seen, has_suffix};
+use super::observation::{FindingKind, Observation};
+use super::ports::before_last_word;
 use crate::juju::address::{Scope, is_public, scope_of};
-use crate::juju::kubernetes::PLACEHOLDER_PORT;
+use crate::juju::kubernetes::{PLACEHOLDER_PORT, is_pod_name, is_short_name};
 use crate::net::Host;
 
 const PLACEHOLDER: &str = "65535";
+/// The last labels that LXD, MAAS, OpenStack and the public clouds give their machines.
+const MACHINE_DOMAINS: [&str; 6] = ["lxd", "maas", "internal", "novalocal", "openstacklocal", "localdomain"];
 
-/// Long values are documents, not addresses. Nothing of a credential may reach a finding, and a
-/// version such as 10.2.0.1 is no address.
+/// Long values are documents, not addresses, and `egress-subnets` is where traffic comes from.
 pub fn is_worth_examining(key: &str, value: &str) -> bool {
-    let has =
-        |part: &str| key.as_bytes().windows(part.len()).any(|w| w.eq_ignore_ascii_case(part.as_bytes()));
     value.len() <= hosts::SHORT
-        && may_hold_internal_address(value)
-        && !hosts::names_a_secret(key)
-        && !["passw", "secret", "token", "credential", "version"].into_iter().any(has)
+        && key != "egress-subnets"
+        && may_hold_internal_address(value, false)
+        && !names_a_credential(key)
 }
 
-/// False only if `text` holds no such address. It is far quicker than a scan.
-pub fn may_hold_internal_address(text: &str) -> bool {
+/// Nothing of a credential may reach a finding, and a version such as 10.2.0.1 is no address.
+pub fn names_a_credential(key: &str) -> bool {
+    let has =
+        |part: &str| key.as_bytes().windows(part.len()).any(|w| w.eq_ignore_ascii_case(part.as_bytes()));
+    hosts::names_a_secret(key) || ["passw", "secret", "token", "credential", "version"].into_iter().any(has)
+}
+
+/// False only if `text`, a value or the JSON of many, holds no such address. It is far quicker than a scan.
+pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
+    static WORDS: LazyLock<[Finder<'_>; 4]> =
+        LazyLock::new(|| [PLACEHOLDER, "-endpoints", "juju-", "ip-1"].map(Finder::new));
     let text = text.as_bytes();
     let is_marker = |at: usize| match (&text[..=at], &text[at + 1..]) {
         ([.., b'1', b'0', b'.'] | [.., b'1', b'0', b'0', b'.'] | [.., b'1', b'7' | b'9', b'2', b'.'], _)
-        | ([.., b'2', b'4' | b'5', _, b'.'], _)
-        | ([.., b'f' | b'F', _, _, b'0'..=b'9' | b'a'..=b'f' | b'A'..=b'F', b':'], _) => true,
-        (_, after) => [&b"svc"[..], b"cluster."]
-            .iter()
-            .any(|label| after.get(..label.len()).is_some_and(|start| start.eq_ignore_ascii_case(label))),
+        | ([.., b'2', b'4' | b'5', _, b'.'], _) => !is_in_ignored_key(&text[..at], ignores_jujus_keys),
+        ([.., b'f' | b'F', _, _, b'0'..=b'9' | b'a'..=b'f' | b'A'..=b'F', b':'], _) => true,
+        ([.., b'.'], after @ [b'A'..=b'z', ..]) => {
+            ["svc", "cluster."].iter().chain(&MACHINE_DOMAINS).any(|label| {
+                after.get(..label.len()).is_some_and(|start| start.eq_ignore_ascii_case(label.as_bytes()))
+            })
+        }
+        _ => false,
     };
-    memchr2_iter(b'.', b':', text).any(is_marker) || memmem::find(text, PLACEHOLDER.as_bytes()).is_some()
+    // The end of a key such as `read-only-endpoints` is no name.
+    let has = |word: &Finder<'_>| {
+        word.find_iter(text).any(|at| !text[at + word.needle().len()..].starts_with(b"\":"))
+    };
+    memchr2_iter(b'.', b':', text).any(is_marker) || WORDS.iter().any(has)
 }
 
-pub fn mention(key: &str, mention: &Mention<'_>) -> Option<Observation> {
-    let is_placeholder = mention.port == Some(PLACEHOLDER_PORT);
+/// Whether `text` ends within an IPv4 address that opens the value of a key that nobody dials.
+fn is_in_ignored_key(text: &[u8], ignores_jujus_keys: bool) -> bool {
+    let digits = text.iter().rev().take(15).take_while(|byte| matches!(byte, b'0'..=b'9' | b'.')).count();
+    let before = &text[..text.len() - digits];
+    before.ends_with(br#""egress-subnets":""#)
+        || ignores_jujus_keys
+            && (before.ends_with(br#""ingress-address":""#) || before.ends_with(br#""private-address":""#))
+}
+
+pub fn fault_of(mention: &Mention<'_>) -> Option<FindingKind> {
     let kind = match mention.host {
-        // A word with no dot may be anything, such as the user of `user:65535`.
-        Seen::Name(name) if !name.contains('.') => return None,
-        _ if is_placeholder => FindingKind::PlaceholderPort,
-        Seen::Ip(ip) if is_private(ip) => FindingKind::PrivateAddress,
-        Seen::Name(name) if has_suffix(name, ".svc") || has_suffix(name, ".cluster.local") => {
-            FindingKind::ClusterInternalAddress
-        }
-        _ => return None,
+        Seen::Ip(ip) => is_private(ip).then_some(FindingKind::PrivateAddress),
+        Seen::Name(name) => fault_of_name(name, mention.port.is_some()),
     };
-    Some(Observation::at(kind, key, mention)).filter(|observation| observation.host.is_some())
+    // A word with no dot may be anything, such as the user of `user:65535`.
+    let is_host = kind.is_some() || !matches!(mention.host, Seen::Name(name) if !name.contains('.'));
+    if is_host && mention.port == Some(PLACEHOLDER_PORT) { Some(FindingKind::PlaceholderPort) } else { kind }
+}
+
+fn fault_of_name(name: &str, has_port: bool) -> Option<FindingKind> {
+    let domain = name.split('.').skip(1);
+    if domain.clone().any(|label| label.eq_ignore_ascii_case("svc"))
+        || has_suffix(name, ".cluster.local")
+        || is_pod_name(name)
+        || has_port && is_short_name(name)
+    {
+        return Some(FindingKind::ClusterInternalAddress);
+    }
+    let is_machine = match domain.last() {
+        Some(last) => MACHINE_DOMAINS.iter().any(|local| last.eq_ignore_ascii_case(local)),
+        None => is_machines_label(name),
+    };
+    is_machine.then_some(FindingKind::MachineName)
+}
+
+/// Juju's `juju-3f9a1c-0` and `juju-3f9a1c-0-lxd-1`, or EC2's `ip-172-31-5-6`.
+fn is_machines_label(label: &str) -> bool {
+    let is_number = |part: &str| part.parse::<u32>().is_ok();
+    let is_model = |part: &str| part.len() == 6 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
+    match label.split_once('-') {
+        Some(("juju", rest)) => {
+            rest.split('-').next().is_some_and(is_model)
+                && rest.rsplit_once('-').is_some_and(|(_, last)| is_number(last))
+        }
+        Some(("ip", rest)) => rest.starts_with('1') && rest.replace('-', ".").parse().is_ok_and(is_private),
+        _ => false,
+    }
 }
 
 /// The placeholder as a setting of its own, beside the host's.
-pub fn port_setting(key: &str, value: &str) -> Option<Observation> {
-    let is_port = key.rsplit(['-', '_']).next().is_some_and(|word| word.eq_ignore_ascii_case("port"));
-    (is_port && value == PLACEHOLDER).then(|| Observation::new(FindingKind::PlaceholderPort, key))
+pub fn is_placeholder_setting(key: &str, value: &str) -> bool {
+    value == PLACEHOLDER && before_last_word(&key.to_ascii_lowercase(), "port").is_some()
 }
 
 /// Judges the URL of a secret store. Every consuming unit dials it, so loopback is out of reach too.
@@ -67,7 +118,7 @@ pub fn backend(endpoint: &str) -> Option<Observation> {
     let observation = Observation::at(FindingKind::UnreachableSecretBackend, "endpoint", &first?);
     let is_out_of_reach = match observation.host.as_ref()? {
         Host::Ip(ip) => !is_public(*ip),
-        host @ Host::Name(name) => host.is_cluster_internal() || !name.contains('.'),
+        Host::Name(name) => !name.contains('.') || fault_of_name(name, true).is_some(),
     };
     is_out_of_reach.then_some(observation)
 }

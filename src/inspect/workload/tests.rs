@@ -1,3 +1,4 @@
+mod charms;
 mod findings;
 
 use std::net::IpAddr;
@@ -8,11 +9,12 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::config::{Egress, HostPattern, HostRewrite, Rewrite};
+use crate::config::{Config, Egress, HostRewrite, Import, Invitation, Link, Rewrite, RewriteSource};
 use crate::controller::findings::{Store, Writer};
 use crate::juju::OfferUuid;
 use crate::juju::json::{Json, JsonError};
 use crate::net::HostPort;
+use crate::secret::Secret;
 
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
 
@@ -23,6 +25,7 @@ struct Fixture {
     offer: OfferUuid,
     source: IpAddr,
     rules: Vec<Rewrite>,
+    config: Config,
     findings: Store,
     now: SystemTime,
 }
@@ -33,16 +36,17 @@ impl Fixture {
             offer: OFFER.parse().unwrap(),
             source: "::ffff:198.51.100.7".parse().unwrap(),
             rules: rules.into(),
+            config: configuration(""),
             findings: Store::default(),
             now: SystemTime::UNIX_EPOCH,
         }
     }
 
     fn send_text(&self, direction: Direction, text: &str) -> Result<String, JsonError> {
-        let Self { offer, source, ref rules, ref findings, now } = *self;
+        let Self { offer, source, ref rules, ref findings, ref config, now } = *self;
         let mut json = Json::parse(text).unwrap();
-        let context = EventContext { offer, source, rules, now };
-        let changed = direction(&mut json, &context, &mut findings.writer("prod".into(), source))?;
+        let context = EventContext { offer, source, rules, coverage: &Coverage::of(config), now };
+        let changed = direction(&mut json, &context, &mut findings.writer("prod".into()))?;
         assert_eq!(changed, json.to_string() != text, "{json}");
         Ok(json.to_string())
     }
@@ -53,16 +57,34 @@ impl Fixture {
 
     /// A connection that stays open, on which a unit has published no `egress-subnets`.
     fn connection_with_a_finding(&self) -> Writer {
-        let mut writer = self.findings.writer("prod".into(), self.source);
-        let context = EventContext { offer: self.offer, source: self.source, rules: &[], now: self.now };
+        let mut writer = self.findings.writer("prod".into());
+        let context = EventContext {
+            offer: self.offer,
+            source: self.source,
+            rules: &[],
+            coverage: &Coverage::default(),
+            now: self.now,
+        };
         let event = unit(0, json!({})).to_string();
         towards_offerer(&mut Json::parse(&event).unwrap(), &context, &mut writer).unwrap();
         writer
     }
 
     fn status(&self) -> Vec<Finding> {
-        self.findings.status(self.now)
+        self.findings.status(&self.config, self.now)
     }
+
+    fn kinds(&self) -> Vec<FindingKind> {
+        self.status().iter().map(|finding| finding.kind).collect()
+    }
+}
+
+fn configuration(tables: &str) -> Config {
+    let text = format!(
+        "[controllers.prod]\nuuid = '{OFFER}'\naddresses = ['juju.test']\nca_cert = 'system'\n\
+         listen = '0.0.0.0:17070'\nadvertise = ['gw.test:17070']\n{tables}"
+    );
+    crate::config::parse(&text, "cmr-gateway.toml".as_ref()).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn hosts(from: &str, to: &str) -> Rewrite {
@@ -70,14 +92,21 @@ fn hosts(from: &str, to: &str) -> Rewrite {
         service: "postgres".into(),
         to: HostPort::parse(to, None).unwrap(),
         keys: ["endpoints".to_owned(), "ingress-address".to_owned()].into(),
-        from: vec![HostPattern::Network(from.parse().unwrap())],
+        target_ports: [5432].into(),
+        from: vec![RewriteSource::Network(from.parse().unwrap())],
     };
     Rewrite { hosts: Some(hosts), ..egress(&[]) }
 }
 
 fn egress(networks: &[&str]) -> Rewrite {
     let egress = networks.iter().map(|text| text.parse().map_or(Egress::Source, Egress::Network)).collect();
-    Rewrite { offer: OFFER.parse().unwrap(), hosts: None, egress, dry_run: false }
+    Rewrite {
+        offer: OFFER.parse().unwrap(),
+        hosts: None,
+        egress,
+        egress_keys: vec!["egress-subnets".into()],
+        dry_run: false,
+    }
 }
 
 fn dry(rule: Rewrite) -> Rewrite {
@@ -191,7 +220,7 @@ fn unreadable_data_fails_only_under_a_rule_in_force() {
 #[test]
 fn clean_settings_are_not_even_opened() {
     let Fixture { offer, source, now, .. } = Fixture::new([]);
-    let context = EventContext { offer, source, rules: &[], now };
+    let context = EventContext { offer, source, rules: &[], coverage: &Coverage::default(), now };
     let text =
         unit(0, json!({"egress-subnets": "203.0.113.5/32", "url": "https://a.example:443"})).to_string();
     for direction in [towards_consumer as Direction, towards_offerer] {
@@ -246,10 +275,10 @@ proptest! {
             0 => v4.to_string(),
             1 => format!("::ffff:{}:304", hex::encode(first)),
             2 => format!("F{:X}{:02x}::1", first[0] % 16, first[1]),
-            _ => format!("a.{}", ["SVC", "b.cluster.local", "b:65535"][usize::from(first[0] % 3)]),
+            _ => format!("a.{}", ["SVC", "b.svc.c", "b.cluster.local", "b:65535", "LXD", "b-endpoints:1"][usize::from(first[0] % 6)]),
         };
         let mut is_suspect = false;
-        super::hosts::scan(&text, |mention| is_suspect |= reachability::mention("key", &mention).is_some());
-        prop_assert!(!is_suspect || reachability::may_hold_internal_address(&text));
+        super::hosts::scan(&text, |mention| is_suspect |= reachability::fault_of(&mention).is_some());
+        prop_assert!(!is_suspect || reachability::may_hold_internal_address(&text, true));
     }
 }

@@ -2,20 +2,20 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::inspect::workload::edits::Edits;
 
 /// Replaces 10.1.0.1, 10.9.0.0/16, fd00::5, pg.db.svc and `postgres`.
 fn rewritten(text: &str, service: &str) -> String {
     let hosts = ["10.1.0.1", "fd00::5", "pg.db.svc", "postgres"];
-    let mut from: Vec<_> = hosts.map(|host| HostPattern::Host(Host::parse(host).unwrap())).into();
-    from.push(HostPattern::Network("10.9.0.0/16".parse().unwrap()));
-    let (service, mut new, mut copied) = (HostPort::parse(service, None).unwrap(), String::new(), 0);
+    let mut from: Vec<_> = hosts.map(|host| RewriteSource::Host(Host::parse(host).unwrap())).into();
+    from.push(RewriteSource::Network("10.9.0.0/16".parse().unwrap()));
+    let (service, mut edits) = (HostPort::parse(service, None).unwrap(), Edits::new(text, ""));
     scan(text, |mention| {
-        if from.iter().any(|pattern| mention.matches(pattern)) {
-            new += &(text[copied..mention.span.start].to_owned() + &mention.replacement(&service));
-            copied = mention.span.end;
+        if from.iter().any(|source| mention.matches(source)) {
+            edits.replace(&mention, &service);
         }
     });
-    new + &text[copied..]
+    edits.finish().unwrap_or_else(|| text.to_owned())
 }
 
 #[test]
@@ -25,14 +25,14 @@ fn hosts_are_found_wherever_charms_put_them() {
         ("10.1.0.1:5432,10.9.3.3:5433, 10.1.0.12:5432", "gw:7,gw:7, 10.1.0.12:5432"),
         ("PG.db.SVC.:5432 pg.db.svc.", "gw:7 gw"),
         ("Connect to 10.1.0.1. Or 10.1.0.1:80.", "Connect to gw. Or gw:7."),
-        ("host=10.1.0.1 port=5432 password=10.1.0.1 x=1", "host=gw port=5432 password=10.1.0.1 x=1"),
+        ("host=10.1.0.1 port=5432 password=10.1.0.1 x=1", "host=gw port=7 password=10.1.0.1 x=1"),
         ("password='a 10.1.0.1' host='10.1.0.1'", "password='a 10.1.0.1' host='gw'"),
         ("postgres://postgres:10.1.0.1@postgres/postgres", "postgres://postgres:10.1.0.1@gw/postgres"),
         ("redis://10.1.0.1/0?replica=10.9.0.2:1", "redis://gw/0?replica=gw:7"),
         ("mongodb://u:a,10.1.0.1,b@10.1.0.1:1,10.9.0.2:1/db", "mongodb://u:a,10.1.0.1,b@gw:7,gw:7/db"),
         ("rabbit://u:p@10.1.0.1:1,u:p@10.9.0.2:1/v", "rabbit://u:p@gw:7,u:p@gw:7/v"),
         ("x://u:10.1.0.1#a/b@10.1.0.1", "x://u:10.1.0.1#a/b@gw"),
-        ("http://10.1.0.1:80/a@b,http://10.1.0.1/", "http://gw:7/a@b,http://gw/"),
+        ("http://10.1.0.1:80/a@b,http://10.1.0.1/", "http://gw:7/a@b,http://gw:7/"),
         ("u:10.1.0.1@tcp(10.1.0.1:3306)/db", "u:10.1.0.1@tcp(gw:7)/db"),
         ("1@10.1.0.1:9093,2@10.9.0.2:9093", "1@gw:7,2@gw:7"),
         ("rs0/10.1.0.1:27017", "rs0/gw:7"),
@@ -46,8 +46,31 @@ fn hosts_are_found_wherever_charms_put_them() {
         ),
         (r#"{"password":"","h":"10.1.0.1"}"#, r#"{"password":"","h":"gw"}"#),
         ("fd00::5,FD00:0::0005 [fd00::5] [fd00::5]:5432", "gw,gw gw gw:7"),
-        ("inet6:fd00::5, http://[fd00::5]/ fd00::5.", "inet6:gw, http://gw/ gw."),
+        ("inet6:fd00::5, http://[fd00::5]/ fd00::5.", "inet6:gw, http://gw:7/ gw."),
         ("::ffff:10.1.0.1 [::ffff:a01:1]:1 ::ffff:10.1.0.1:1", "gw gw:7 gw:7"),
+    ] {
+        assert_eq!(rewritten(text, "gw:7"), expected);
+    }
+}
+
+#[test]
+fn a_url_with_no_port_has_its_schemes() {
+    let urls = "http://10.1.0.1/a HTTPS://u@10.1.0.1 http://10.1.0.1:{port} redis://10.1.0.1";
+    assert_eq!(rewritten(urls, "gw:80"), "http://gw/a HTTPS://u@gw:80 http://gw:{port} redis://gw");
+    assert_eq!(rewritten(urls, "gw:443"), "http://gw:443/a HTTPS://u@gw http://gw:{port} redis://gw");
+}
+
+#[test]
+fn a_libpq_port_follows_its_own_host() {
+    for (text, expected) in [
+        ("port=1 dbname=a host=10.1.0.1", "port=7 dbname=a host=gw"),
+        ("host='10.1.0.1' password='a port=2' port='1'", "host='gw' password='a port=2' port='7'"),
+        (r"host=a port=1\nhost=10.1.0.1 port=2\nport=3", r"host=a port=1\nhost=gw port=7\nport=3"),
+        ("host=10.1.0.1 port=1, host=a port=2", "host=gw port=7, host=a port=2"),
+        (r#"[\"host=10.1.0.1\", \"host=10.1.0.1 port=1\"]"#, r#"[\"host=gw\", \"host=gw port=7\"]"#),
+        ("postgresql:///db?host=10.1.0.1&port=1", "postgresql:///db?host=gw&port=7"),
+        ("host=10.1.0.1,a port=1", "host=gw,a port=1"),
+        ("host=10.1.0.1 export=1 ssl_port=1", "host=gw export=1 ssl_port=1"),
     ] {
         assert_eq!(rewritten(text, "gw:7"), expected);
     }
@@ -77,8 +100,22 @@ fn an_ipv6_service_gets_brackets_where_they_are_needed() {
 /// With a scan that went back or ahead for each piece, these would not end.
 #[test]
 fn long_repetitive_text_takes_one_pass() {
-    for piece in ["a:", ":", "\\", "@", "a://b:c/", "pw ", "pw=\\", "1.1.1.1/", "/", " ", "[", "pw=\\\\\"\\"]
-    {
+    for piece in [
+        "host=a ",
+        "host=\n",
+        "a:",
+        ":",
+        "\\",
+        "@",
+        "a://b:c/",
+        "pw ",
+        "pw=\\",
+        "1.1.1.1/",
+        "/",
+        " ",
+        "[",
+        "pw=\\\\\"\\",
+    ] {
         let text = piece.repeat(200_000);
         assert!(rewritten(&text, "gw:7") == text, "{piece}");
     }
@@ -102,8 +139,8 @@ fn address() -> impl Strategy<Value = (String, String)> {
 
 const SETTINGS: [(&str, &str); 7] = [
     ("", ""),
-    ("host=", " port=5432"),
-    ("https://", "/a/b?c=d&e"),
+    ("host=", " user=a"),
+    ("ldaps://", "/a/b?c=d&e"),
     ("amqp://user:10.1.0.1@", "/vhost"),
     ("<", ">"),
     ("{\"at\": [\"", "\"], \"password\": \"10.1.0.1\"}"),

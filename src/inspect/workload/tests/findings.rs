@@ -4,10 +4,6 @@ use super::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn kinds(fixture: &Fixture) -> Vec<FindingKind> {
-    fixture.status().iter().map(|finding| finding.kind).collect()
-}
-
 fn backend(endpoint: &str) -> Value {
     let params = json!({"endpoint": endpoint, "token": "hunter2"});
     json!({"backend-config": {"config": {"type": "vault", "params": params}}})
@@ -24,7 +20,7 @@ fn with_every_fault() -> Fixture {
     fixture.send(towards_consumer, application(settings));
     fixture.send(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
     fixture.send(towards_offerer, unit(4, json!({"egress-subnets": ""})));
-    fixture.send(secret_backend, backend("https://10.0.0.9:8200"));
+    fixture.send(secret, backend("https://10.0.0.9:8200"));
     fixture
 }
 
@@ -53,8 +49,8 @@ fn snippets_are_valid_configuration() {
         with_every_fault().status().into_iter().filter_map(|found| found.snippet).collect();
     assert_eq!(snippets.len(), 4);
     assert!(snippets[2].contains(r#"targets = ["pg-endpoints.db.svc:8080"]"#), "{}", snippets[2]);
-    let config = crate::config::parse(&snippets.concat(), "cmr-gateway.toml".as_ref()).unwrap();
-    assert_eq!((config.services.len(), config.rewrites.len()), (3, 4));
+    let config = configuration(&snippets.concat());
+    assert_eq!((config.services.len(), config.rewrites.len(), config.exports.len()), (2, 3, 1));
 }
 
 #[test]
@@ -75,9 +71,9 @@ fn credentials_and_harmless_values_are_no_findings() {
     fixture.send(towards_consumer, unit(0, settings));
     fixture.send(
         towards_offerer,
-        unit(0, json!({"egress-subnets": "10.2.0.1/32", "ingress-address": "10.2.0.1"})),
+        unit(0, json!({"egress-subnets": "10.2.0.1/32", "ingress-address": "203.0.113.1"})),
     );
-    fixture.send(secret_backend, backend("https://vault.example.com:8200"));
+    fixture.send(secret, backend("https://vault.example.com:8200"));
     assert_eq!(fixture.status(), []);
 }
 
@@ -87,22 +83,32 @@ fn findings_clear_one_by_one_as_their_causes_go() {
     let mut fixture = with_every_fault();
     fixture.send(towards_consumer, application(json!({"endpoints": "db.example.com"})));
     fixture.send(towards_offerer, json!({"relation-token": "another", "departed-units": [4]}));
-    assert_eq!(kinds(&fixture), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
+    assert_eq!(fixture.kinds(), [PrivateAddress, MissingEgressSubnets, UnreachableSecretBackend]);
     fixture.send(towards_offerer, json!({"relation-token": "r1", "departed-units": [4]}));
-    fixture.send(secret_backend, backend("https://vault.example.com"));
-    assert_eq!(kinds(&fixture), [PrivateAddress]);
-    fixture.rules.push(hosts("10.152.183.0/24", "192.168.0.1:7"));
+    fixture.send(secret, backend("https://vault.example.com"));
+    assert_eq!(fixture.kinds(), [PrivateAddress]);
+    fixture.rules.push(hosts("10.152.183.0/24", "192.168.0.1:5432"));
     fixture.send(towards_consumer, unit(0, json!({"ingress-address": "10.152.183.12"})));
-    assert_eq!(kinds(&fixture), []);
+    assert_eq!(fixture.kinds(), []);
+}
+
+#[test]
+fn listing_a_backend_clears_its_finding() {
+    let mut fixture = Fixture::new([]);
+    fixture.send(secret, backend("https://10.0.0.9"));
+    for (listed, count) in [("10.0.0.9:8200", 1), ("10.0.0.9:443", 0)] {
+        fixture.config = configuration(&format!("secret_backends = ['{listed}']"));
+        assert_eq!(fixture.status().len(), count);
+    }
 }
 
 #[test]
 fn a_late_egress_address_or_the_relations_end_clears() {
     let fixture = with_every_fault();
     fixture.send(towards_offerer, unit(4, json!({"egress-subnets": "192.0.2.4/32"})));
-    assert!(!kinds(&fixture).contains(&FindingKind::MissingEgressSubnets));
+    assert!(!fixture.kinds().contains(&FindingKind::MissingEgressSubnets));
     fixture.send(towards_offerer, json!({"relation-token": "r1", "life": "dying"}));
-    assert_eq!(kinds(&fixture), [FindingKind::UnreachableSecretBackend]);
+    assert_eq!(fixture.kinds(), [FindingKind::UnreachableSecretBackend]);
 }
 
 #[test]
@@ -110,10 +116,10 @@ fn findings_go_stale_only_after_their_connection_ends() {
     let fixture = Fixture::new([]);
     let (all, connection) = (&fixture.findings, fixture.connection_with_a_finding());
     let much_later = fixture.now + 1000 * HOUR;
-    assert_eq!(all.status(much_later).len(), 1);
+    assert_eq!(all.status(&fixture.config, much_later).len(), 1);
     drop(connection);
-    assert_eq!(all.status(much_later + HOUR / 60).len(), 1);
-    assert_eq!(all.status(much_later + HOUR), []);
+    assert_eq!(all.status(&fixture.config, much_later + HOUR / 60).len(), 1);
+    assert_eq!(all.status(&fixture.config, much_later + HOUR), []);
 }
 
 #[test]
@@ -131,5 +137,5 @@ fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
     }
     let status = quiet.status();
     assert!(status.len() <= 513 && status.iter().all(|finding| finding.summary.len() < 1000));
-    assert!(kinds(&quiet).contains(&FindingKind::MissingEgressSubnets));
+    assert!(quiet.kinds().contains(&FindingKind::MissingEgressSubnets));
 }

@@ -1,0 +1,42 @@
+//! Which addresses work across the clouds as they are, because an export or an import carries them.
+
+use super::observation::{FindingKind, Observation};
+use crate::config::Config;
+use crate::net::Destinations;
+
+#[derive(Default)]
+pub struct Coverage {
+    exported: Vec<Destinations>,
+    imported: Vec<Destinations>,
+}
+
+impl Coverage {
+    pub fn of(config: &Config) -> Self {
+        Self {
+            exported: config.exports.values().map(|export| export.destinations.clone()).collect(),
+            imported: config.imports.values().map(|import| import.destinations.clone()).collect(),
+        }
+    }
+
+    /// What a rewrite has broken stays broken, because the client no longer dials the exported address.
+    pub fn mends(&self, seen: &Observation) -> bool {
+        use FindingKind::*;
+        match seen.kind {
+            ConsumerAddress => lists(&self.imported, seen),
+            ClusterInternalAddress | PrivateAddress | MachineName => self.exports(seen),
+            InBandAddresses | UnreachableSecretBackend => self.exports(seen),
+            PlaceholderPort | MissingEgressSubnets | DryRun => false,
+            MergedAddresses | PortMismatch | NameInIpField | RewrittenHttps => false,
+        }
+    }
+
+    pub(super) fn exports(&self, seen: &Observation) -> bool {
+        lists(&self.exported, seen)
+    }
+}
+
+/// Where the data gives no port, the host is enough.
+fn lists(all: &[Destinations], seen: &Observation) -> bool {
+    let Some(host) = &seen.host else { return false };
+    all.iter().any(|listed| listed.has_host(host) && seen.port.is_none_or(|port| listed.has_port(port)))
+}

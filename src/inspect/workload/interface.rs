@@ -1,0 +1,60 @@
+//! What is known of how the charms of an interface use addresses.
+
+/// Their charms dial what they publish themselves, never Juju's `ingress-address` or `private-address`.
+const OWN_KEYS_ONLY: &[&str] = &[
+    "alertmanager_dispatch",
+    "grafana_dashboard",
+    "grafana_datasource",
+    "ingress",
+    "ingress_per_unit",
+    "kafka_client",
+    "keystone",
+    "ldap",
+    "loki_push_api",
+    "mongodb_client",
+    "mysql_client",
+    "oauth",
+    "opensearch_client",
+    "pgsql",
+    "postgresql_client",
+    "prometheus_remote_write",
+    "prometheus_scrape",
+    "s3",
+    "tls-certificates",
+    "tracing",
+    "vault-kv",
+];
+/// The requirer dials the provider at one of Juju's keys.
+const DIALS_PROVIDER: &[&str] = &["ceph-client", "rabbitmq"];
+const IN_BAND: &[&str] = &["ceph-client", "kafka_client", "keystone", "mongodb_client"];
+
+/// The default is an interface of which nothing is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interface {
+    /// Nobody dials `ingress-address` or `private-address` of the offering units.
+    pub(super) ignores_offerers_keys: bool,
+    pub(super) ignores_consumers_keys: bool,
+    /// The offered workload's protocol tells its clients which addresses to dial next.
+    pub(super) is_in_band: bool,
+}
+
+impl Interface {
+    /// From the consumer's own endpoint, as it registers it.
+    pub fn of(interface: &str, role: &str, endpoint: &str) -> Self {
+        let (own_keys_only, dials_provider) =
+            (OWN_KEYS_ONLY.contains(&interface), DIALS_PROVIDER.contains(&interface));
+        let consumer_provides = role == "provider";
+        // Of MySQL's clients only MySQL Router, whose endpoint has this name, asks for the members.
+        let is_router = (interface, endpoint) == ("mysql_client", "backend-database");
+        Self {
+            ignores_offerers_keys: own_keys_only || dials_provider && consumer_provides,
+            ignores_consumers_keys: own_keys_only || dials_provider && !consumer_provides,
+            is_in_band: !consumer_provides && (IN_BAND.contains(&interface) || is_router),
+        }
+    }
+}
+
+/// Whether Juju itself sets this key to a unit's address.
+pub fn is_jujus_key(key: &str) -> bool {
+    matches!(key, "ingress-address" | "private-address")
+}

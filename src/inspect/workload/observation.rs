@@ -1,0 +1,143 @@
+//! One thing seen in one setting. Findings are made of these.
+
+use serde::{Deserialize, Serialize};
+
+use super::hosts::Mention;
+use crate::net::{Host, HostPort};
+use crate::text::excerpt;
+
+/// For one unit or application.
+const MAX_OBSERVATIONS_OF_A_KIND: usize = 8;
+const MAX_KEY_CHARS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    ClusterInternalAddress,
+    PrivateAddress,
+    MachineName,
+    PlaceholderPort,
+    ConsumerAddress,
+    MissingEgressSubnets,
+    UnreachableSecretBackend,
+    InBandAddresses,
+    /// Observed for each rewritten address, and true only of those that [`Observation::is_merged_with`] another.
+    MergedAddresses,
+    PortMismatch,
+    NameInIpField,
+    RewrittenHttps,
+    /// No fault: what a rule with `dry_run` would have changed.
+    DryRun,
+}
+
+impl FindingKind {
+    /// As in JSON, for a metric label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ClusterInternalAddress => "cluster_internal_address",
+            Self::PrivateAddress => "private_address",
+            Self::MachineName => "machine_name",
+            Self::PlaceholderPort => "placeholder_port",
+            Self::ConsumerAddress => "consumer_address",
+            Self::MissingEgressSubnets => "missing_egress_subnets",
+            Self::UnreachableSecretBackend => "unreachable_secret_backend",
+            Self::InBandAddresses => "in_band_addresses",
+            Self::MergedAddresses => "merged_addresses",
+            Self::PortMismatch => "port_mismatch",
+            Self::NameInIpField => "name_in_ip_field",
+            Self::RewrittenHttps => "rewritten_https",
+            Self::DryRun => "dry_run",
+        }
+    }
+}
+
+/// Whether a service could take an address's place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Rewritable {
+    Yes,
+    /// The port is out of a rewrite's reach.
+    OnSamePort,
+    No,
+}
+
+/// It holds no part of the value but an address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Observation {
+    pub kind: FindingKind,
+    pub key: String,
+    pub host: Option<Host>,
+    pub port: Option<u16>,
+    /// What a dry run would have done.
+    pub change: Option<String>,
+    /// Where a rewrite has sent the client.
+    pub became: Option<String>,
+    pub rewritable: Rewritable,
+    /// An export or import carried the address when it was seen. It is kept because a reload may end that.
+    pub was_covered: bool,
+}
+
+impl Observation {
+    pub fn new(kind: FindingKind, key: &str) -> Self {
+        Self {
+            kind,
+            key: excerpt(key, MAX_KEY_CHARS),
+            host: None,
+            port: None,
+            change: None,
+            became: None,
+            rewritable: Rewritable::No,
+            was_covered: false,
+        }
+    }
+
+    pub(super) fn at(kind: FindingKind, key: &str, mention: &Mention<'_>) -> Self {
+        Self { host: mention.host(), port: mention.port.filter(|&port| port != 0), ..Self::new(kind, key) }
+    }
+
+    pub fn add_to(self, observations: &mut Vec<Self>) {
+        let is_alike = |other: &&Self| (other.kind, other.was_covered) == (self.kind, self.was_covered);
+        if observations.iter().filter(is_alike).count() < MAX_OBSERVATIONS_OF_A_KIND
+            && !observations.contains(&self)
+        {
+            observations.push(self);
+        }
+    }
+
+    pub fn address(&self) -> Option<String> {
+        Some(address(self.host.as_ref()?, self.port))
+    }
+
+    /// Whether it showed a fault by itself when it was seen.
+    pub fn is_fault(&self) -> bool {
+        !self.was_covered && self.kind != FindingKind::MergedAddresses
+    }
+
+    /// Whether rewrites sent two different ports or units to one place.
+    pub fn is_merged_with(&self, other: &Self) -> bool {
+        if other.kind != self.kind || other.became != self.became {
+            return false;
+        }
+        let ports = self.port.zip(other.port);
+        // In different keys, a host alone, or a name beside an IP, is often the same unit again.
+        let is_ip = |seen: &Self| matches!(seen.host, Some(Host::Ip(_)));
+        let are_comparable = self.key == other.key || ports.is_some() && is_ip(self) == is_ip(other);
+        ports.is_some_and(|(one, another)| one != another) || self.host != other.host && are_comparable
+    }
+}
+
+pub(super) fn address(host: &Host, port: Option<u16>) -> String {
+    port.map_or_else(|| host.to_string(), |port| HostPort { host: host.clone(), port }.to_string())
+}
+
+/// A part of a relation that an event describes completely, so that new observations replace the old.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DataPart {
+    OfferingApplication,
+    OfferingUnit(i64),
+    ConsumingApplication,
+    ConsumingUnit(i64),
+    Firewall,
+    SecretBackend,
+    /// By a hash of its keys' names, because a reply does not name its secret.
+    Secret(u64),
+}
