@@ -16,7 +16,7 @@ use crate::text::printable;
 /// A proxy that makes Juju cross-model relations work across clouds.
 #[derive(Parser)]
 #[command(name = "cmr-gateway", version)]
-struct Cli {
+pub(super) struct Cli {
     #[command(subcommand)]
     command: Command,
 }

@@ -9,6 +9,8 @@ mod credentials;
 mod demo;
 mod dispatch;
 mod doctor;
+#[cfg(test)]
+mod documented;
 mod grant;
 mod init;
 mod invite;

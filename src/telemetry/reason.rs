@@ -48,6 +48,9 @@ macro_rules! reasons {
         }
 
         impl Reason {
+            #[cfg(test)]
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
             const fn row(self) -> (&'static str, &'static str, StatusCode) {
                 match self {
                     $(Self::$name => ($label, $code, StatusCode::$status),)*

@@ -33,41 +33,6 @@ fn every_example_loads_without_a_warning() {
     }
 }
 
-/// The loader lists a table's keys when it meets one that resembles none of them.
-#[test]
-fn the_reference_has_every_key() {
-    let tables = [
-        "admin",
-        "dns",
-        "health",
-        "limits",
-        "hub",
-        "links.a",
-        "services.b",
-        "exports.e",
-        "importer",
-        "imports.f",
-        "controllers.c",
-        "controllers.c.spaces.d",
-    ];
-    let text = format!(
-        "zz = 1\n[[rewrites]]\nzz = 1\n{}",
-        tables.map(|table| format!("[{table}]\nzz = 1\n")).concat()
-    );
-    let problems = parse(&text, Path::new("gw.toml")).unwrap_err().problems;
-    let lists: Vec<&str> =
-        problems.iter().filter_map(|diagnostic| diagnostic.remedy.strip_prefix("use one of: ")).collect();
-    assert_eq!(lists.len(), tables.len() + 2);
-    let reference = reference();
-    for key in lists.iter().flat_map(|list| list.split(", ")) {
-        let spellings = [format!("`{key}`"), format!(".{key}`"), format!("[{key}"), format!("{key}.NAME")];
-        assert!(
-            spellings.iter().any(|spelling| reference.contains(spelling)),
-            "{key} is not in the reference"
-        );
-    }
-}
-
 #[test]
 fn the_reference_gives_the_real_default_limits() {
     let reference = reference();
