@@ -131,7 +131,7 @@ async fn one_redirect_is_followed_and_only_to_a_listed_backend() {
     for url in [unlisted.url(), format!("http://{}", active.address)] {
         join!(reader.expect_try_again(), standby.redirect(&url));
     }
-    assert!(!standby.was_dialled() && !active.is_dialled() && !unlisted.is_dialled());
+    assert!(!standby.was_dialled() && !active.was_dialled() && !unlisted.was_dialled());
 }
 
 #[tokio::test]
