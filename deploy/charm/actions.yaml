@@ -1,0 +1,60 @@
+grant:
+  description: Issue an offer file, and return the Juju secret that holds it as `credential`.
+  params:
+    offer: {type: string, description: "CONTROLLER:OWNER/MODEL.OFFER, with the controller's name in `config`."}
+    login: {type: string, description: The URI of a secret with a `username` and `password` on that controller.}
+    user: {type: string, description: The Juju user who consumes. The default is the one who logs in.}
+    label: {type: string, description: "A name for the grant. With one, repeating the action returns the same secret."}
+    endpoints: {type: string, description: "The endpoints to allow, with commas between them. The default is all."}
+    force: {type: boolean, default: false, description: Issue another even if these terms have a live one.}
+  required: [offer, login]
+  additionalProperties: false
+
+invite:
+  description: Issue an invitation, and return the Juju secret that holds it as `credential`.
+  params:
+    site: {type: string, description: A name under `hub.sites`.}
+    export: {type: string, description: "A name under `exports`, in place of a site."}
+    label: {type: string, description: "A name for it. With one, repeating the action returns the same secret."}
+    force: {type: boolean, default: false, description: Issue another even if these terms have a live one.}
+  additionalProperties: false
+
+revoke:
+  description: Shut a credential or a user out of every unit.
+  params:
+    id: {type: string, description: "A credential's id, or the start of it."}
+    label: {type: string, description: A credential's label.}
+    user: {type: string, description: A user of `controller`.}
+    controller: {type: string, description: The controller's name in `config`.}
+    undo: {type: boolean, default: false, description: Lift the revocation of this whole `id` or this `user`.}
+  additionalProperties: false
+
+admit:
+  description: Let macaroons from before the gateway count as grants on every unit.
+  params:
+    fingerprints: {type: string, description: "As `doctor` lists them on this unit, with commas between them."}
+    label: {type: string, description: A name for them.}
+    controller: {type: string, description: The controller's name in `config`.}
+    model: {type: string, description: "The offering model's UUID, for a macaroon that this unit has not seen."}
+    offer: {type: string, description: "With `model`, the offer's UUID."}
+    user: {type: string, description: "With `model`, the user who consumed it."}
+  required: [fingerprints]
+  additionalProperties: false
+
+credentials:
+  description: List the credentials, with their last use on this unit.
+  params:
+    json: {type: boolean, default: false, description: Print JSON.}
+  additionalProperties: false
+
+doctor:
+  description: Check every address afresh from this unit. Fails if it finds a problem.
+  params:
+    json: {type: boolean, default: false, description: Print JSON.}
+  additionalProperties: false
+
+rotate-key:
+  description: Add a signing key that only verifies. Run it on the leader.
+  params:
+    activate: {type: boolean, default: false, description: "Sign with the added key, once every unit has it."}
+  additionalProperties: false

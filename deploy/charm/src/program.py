@@ -1,0 +1,102 @@
+"""Running the gateway's commands."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import configuration
+from configuration import ACCESS, CONFIG, Files, Setup
+from folders import read_folder, write_file, write_folder
+from problems import Problem
+
+import status
+
+# Longer than `grant` waits for a controller.
+TIMEOUT_SECONDS = 300
+BARE_CONFIG = "version = 1\n"
+
+Result = subprocess.CompletedProcess[str]
+# Takes a command and its standard input.
+Runner = Callable[[Sequence[str], str], Result]
+
+
+def run_process(command: Sequence[str], stdin: str) -> Result:
+    try:
+        return subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=TIMEOUT_SECONDS,
+            check=False,
+        )
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 126, "", f"cannot run {command[0]}: {error.strerror}")
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 124, "", f"{command[0]} took over {TIMEOUT_SECONDS} s")
+
+
+def failure(result: Result) -> Problem:
+    """Never from standard output, which may hold a credential."""
+    return Problem(result.stderr.strip().removeprefix("error: ") or f"{result.args[0]} ended with {result.returncode}")
+
+
+@dataclass(frozen=True)
+class Program:
+    """One binary, with the configuration in one folder."""
+
+    binary: Path
+    folder: Path
+    runner: Runner
+
+    def run(self, command: str, *arguments: str, stdin: str = "") -> Result:
+        return self.runner([str(self.binary), command, f"--config={self.folder / CONFIG}", *arguments], stdin)
+
+    def must(self, command: str, *arguments: str, stdin: str = "") -> Result:
+        result = self.run(command, *arguments, stdin=stdin)
+        if result.returncode != 0:
+            raise failure(result)
+        return result
+
+    def is_gateway(self) -> bool:
+        return self.runner([str(self.binary), "--version"], "").stdout.startswith("cmr-gateway ")
+
+    def status(self) -> status.Status | None:
+        output = self.run("status", "--json").stdout
+        return status.read(json.loads(output)) if output else None
+
+    def check(self, setup: Setup, access: str) -> None:
+        with self._trial(setup, access) as trial:
+            result = trial.run("check", "--json")
+            if result.returncode != 0 and not result.stdout:
+                raise failure(result)
+            if result.returncode != 0:
+                raise Problem(configuration.first_mistake(setup.config, json.loads(result.stdout)["errors"]))
+
+    def check_keys(self, keys: Files) -> None:
+        # To `check`, a missing key is only a warning.
+        self.on_keys(keys, "token")
+
+    def on_keys(self, keys: Files, command: str, *arguments: str) -> Files:
+        """Runs a command on a copy of the keys, and returns what it made of them."""
+        with self._trial(Setup(BARE_CONFIG, keys=keys), "") as trial:
+            trial.must(command, *arguments)
+            return configuration.only_keys(read_folder(trial.folder / "keys"))
+
+    @contextmanager
+    def _trial(self, setup: Setup, access: str) -> Iterator["Program"]:
+        with tempfile.TemporaryDirectory(prefix="cmr-gateway-") as name:
+            folder = Path(name)
+            write_folder(folder / "keys", setup.keys)
+            write_folder(folder / "files", setup.files)
+            write_file(folder / ACCESS, access.encode())
+            write_file(folder / CONFIG, setup.config.encode())
+            try:
+                yield Program(self.binary, folder, self.runner)
+            except Problem as problem:
+                raise Problem(str(problem).replace(f"{folder}/", "")) from None

@@ -1,0 +1,65 @@
+"""What the units share: the keys in the application's secret, and the ledger in the peer relation."""
+
+import configuration
+import ledger
+import ops
+from configuration import Files
+from ledger import Ledger
+from problems import Pending, Problem
+
+
+def read_secret(model: ops.Model, uri: str, name: str) -> dict[str, str]:
+    """Its newest revision. Tracking that one is what brings the next secret-changed."""
+    try:
+        return model.get_secret(id=uri).get_content(refresh=True)
+    except ops.ModelError:
+        raise Problem(f"cannot read the {name} secret; check its URI, and run `juju grant-secret`") from None
+    except UnicodeDecodeError:
+        raise Problem(f"the {name} secret is not UTF-8 text; use PEM and JSON files") from None
+
+
+class Replicas:
+    def __init__(self, model: ops.Model) -> None:
+        if (relation := model.get_relation("replicas")) is None:
+            raise Pending("waiting for the peer relation")
+        self.model = model
+        self.shared = relation.data[model.app]
+        self.own = relation.data[model.unit]
+        self.units = {unit.name: relation.data[unit] for unit in (*relation.units, model.unit)}
+
+    def ledger(self) -> Ledger:
+        return ledger.merge(*(ledger.decode(bag.get("ledger", "")) for bag in (self.shared, *self.units.values())))
+
+    def publish(self, entries: Ledger) -> None:
+        """Only the leader may write the application's databag. Until it has, every unit that knows more says so."""
+        news = ledger.beyond(entries, ledger.decode(self.shared.get("ledger", "")))
+        if news and self.model.unit.is_leader():
+            self.shared["ledger"], news = ledger.encode(entries), {}
+        if ledger.decode(self.own.get("ledger", "")) != news:
+            self.own["ledger"] = ledger.encode(news)
+
+    def keys(self) -> Files | None:
+        """None only if the application has never had any."""
+        if "keys-secret" not in self.shared:
+            return None
+        try:
+            secret = self.model.get_secret(id=self.shared["keys-secret"])
+            return configuration.files_of(secret.get_content(refresh=True))
+        except ops.ModelError:
+            raise Pending("cannot read the application's keys from Juju's secret backend") from None
+
+    def store_keys(self, keys: Files) -> None:
+        content = configuration.secret_of(keys)
+        if "keys-secret" not in self.shared:
+            secret = self.model.app.add_secret(content, label="keys", description="The gateway's keys. Back them up.")
+            self.shared["keys-secret"] = str(secret.id)
+        elif keys != self.keys():
+            self.model.get_secret(id=self.shared["keys-secret"]).set_content(content)
+        # This wakes the other units, whether or not they track the secret yet.
+        self.shared["keys"] = configuration.digest(keys)
+
+    def report_keys(self, keys: Files) -> None:
+        self.own["keys"] = configuration.digest(keys)
+
+    def units_with_other_keys(self) -> list[str]:
+        return sorted(name for name, bag in self.units.items() if bag.get("keys") != self.shared.get("keys"))

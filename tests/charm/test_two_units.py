@@ -1,0 +1,139 @@
+"""Two units, with relations running through both."""
+
+import json
+
+import ledger
+import pytest
+from conftest import eventually, refusals
+from ops import testing
+
+ACTIVE = testing.ActiveStatus()
+
+
+def listed(app, unit, capsys):
+    capsys.readouterr()
+    app.action(unit, "credentials", json=True)
+    return {row["label"]: row["revoked"] for row in json.loads(capsys.readouterr().out)["credentials"]}
+
+
+def test_from_install_to_a_new_leader(app, world, grant, capsys):
+    first, second = app.add_unit(0), app.add_unit(1)
+    assert all("config is empty" in unit.status.message for unit in app.units)
+
+    misspelt = world.config(more='auht = "enforce"')
+    mistake = testing.BlockedStatus("config line 10: controllers.prod.auht: unknown key; did you mean `auth`?")
+    app.configure(config=misspelt)
+    assert first.status == mistake
+    assert not first.systemd.is_active() and not second.systemd.is_active()
+
+    app.configure(config=world.config())
+    assert [(unit.status, unit.ports) for unit in app.units] == [(ACTIVE, {("tcp", 17070)})] * 2
+    assert first.gateway()["gateway_id"] == second.gateway()["gateway_id"]
+
+    # Each unit's grant works on the other.
+    (shop_results, shop_offer), (_, billing_offer) = grant(first, label="shop"), grant(second, label="billing")
+    app.settle()
+    shop, billing = world.consume(shop_offer, second), world.consume(billing_offer, first)
+    shop.receives()
+    billing.receives()
+    assert listed(app, first, capsys) == listed(app, second, capsys) == {"shop": False, "billing": False}
+    shop_logins = shop.counts()["logins"]
+
+    before = [(unit.systemd.reloads, dict(unit.bag)) for unit in app.units], dict(app.bag), len(app.secrets)
+    app.configure(config=world.config())
+    app.attach(app.resource)
+    assert grant(second, label="shop")[0] == shop_results
+    assert ([(unit.systemd.reloads, unit.bag) for unit in app.units], app.bag, len(app.secrets)) == before
+
+    # The old configuration serves on, and takes a revocation from the unit that does not lead.
+    app.configure(config=misspelt)
+    assert [unit.status for unit in app.units] == [mistake] * 2
+    billing.receives()
+    app.action(second, "revoke", label="billing")
+    app.settle()
+    eventually(lambda: refusals(first, "revoked_grant"))
+    assert "ledger" not in second.bag
+
+    app.configure(config=world.config(more="user_logins = true"))
+    assert [unit.status for unit in app.units] == [ACTIVE] * 2
+    app.lose(first)
+    replacement = app.add_unit(2)
+    assert (app.leader, replacement.status) == (second, ACTIVE)
+    assert listed(app, replacement, capsys) == {"shop": False, "billing": True}
+    eventually(lambda: refusals(replacement, "revoked_grant"))
+    world.consume(shop_offer, replacement).receives()
+    assert grant(second, label="shop")[0] == shop_results
+
+    shop.receives()
+    assert (shop.counts()["logins"], shop.counts()["restarts"], second.systemd.starts) == (shop_logins, 0, 1)
+    assert billing.counts()["terminations"] == billing.counts()["losses"] == 0
+
+    commands = [word for unit in (first, second) for command in unit.systemd.commands for word in command]
+    public = "\n".join([*app.visible, *commands, str(ledger.decode(app.bag["ledger"])), *app.bag.values()])
+    macaroon = json.loads(shop_offer)["macaroon"]
+    for secret in ("admin-password", "PRIVATE KEY", macaroon.get("s64") or macaroon["signature"], "eyJ"):
+        assert secret not in public
+
+
+def test_a_revocation_outlives_its_unit_and_a_leader_that_never_heard_of_it(app, unit):
+    other, id = app.add_unit(1), "ab" * 16
+    app.leader = None
+    app.action(other, "revoke", id=id)
+    app.settle()
+    assert id in unit.file("access.toml") and "ledger" not in app.bag
+
+    app.lose(other)
+    app.leader = unit
+    app.hook(unit, "leader_elected")
+    assert f"id/{id}" in ledger.decode(app.bag["ledger"])
+
+
+def test_revocations_at_once_on_both_units_are_both_kept(app, unit):
+    other = app.add_unit(1)
+    shared, app.bag = app.bag, dict(app.bag)
+    app.action(unit, "revoke", id="ab" * 16)
+    # The other unit's action began before the leader's ended.
+    written, app.bag = app.bag, shared
+    app.action(other, "revoke", user="bob", controller="prod")
+    app.bag = written
+    app.settle()
+    assert unit.file("access.toml") == other.file("access.toml")
+    assert "ab" * 16 in other.file("access.toml") and '"bob"' in unit.file("access.toml")
+
+
+def test_a_key_signs_only_once_every_unit_has_it(app, unit, world, grant):
+    other = app.add_unit(1)
+    _, old_offer = grant(unit)
+    with pytest.raises(testing.ActionFailed, match="run this on cmr-gateway/leader"):
+        app.action(other, "rotate-key")
+
+    assert app.action(unit, "rotate-key")["message"].startswith("Added a key")
+    assert app.action(unit, "rotate-key")["message"].startswith("A key is already waiting")
+    with pytest.raises(testing.ActionFailed, match="has not reached cmr-gateway/1"):
+        app.action(unit, "rotate-key", activate=True)
+    app.settle()
+    assert app.action(unit, "rotate-key", activate=True) == {"message": "The newest key now signs."}
+
+    # The other unit has yet to hear of the second step.
+    world.consume(grant(unit)[1], other).receives()
+    app.settle()
+    world.consume(old_offer, other).receives()
+    assert json.loads(other.file("keys/keys.json"))["active"] == 2
+
+
+def test_an_admission_reaches_the_other_unit(app, unit, world, capsys):
+    other = app.add_unit(1)
+    app.configure(config=world.config(more='auth = "observe"\nallow_from = ["10.20.0.0/24"]'))
+    offer = json.loads((world.prod / "pg.offer").read_text())
+    offer["external-controller"] |= {"addrs": ["gw.test:17070"], "ca-cert": unit.file("keys/ca.pem")}
+    world.consume(json.dumps(offer), other).receives()
+    fingerprint = other.gateway()["controllers"][0]["traffic"]["unadmitted"][0]["fingerprint"]
+    app.action(other, "doctor")
+    assert fingerprint in capsys.readouterr().out
+
+    with pytest.raises(testing.ActionFailed, match="no gateway lists"):
+        app.action(unit, "admit", fingerprints=fingerprint)
+    app.action(other, "admit", fingerprints=fingerprint, label="old shop")
+    app.configure(config=world.config())
+    world.consume(json.dumps(offer), unit).receives()
+    assert listed(app, unit, capsys) == {"old shop": False}
