@@ -7,7 +7,7 @@ export PATH=$tools/bin:$tools/python/bin:$PATH:/usr/sbin:/sbin
 
 debian_packages=(
     bind9-dnsutils binutils bubblewrap ca-certificates chromium curl dnsmasq-base dpkg-dev fonts-dejavu-core iproute2
-    jq man-db nftables openssl postgresql procps prometheus python3-yaml shellcheck systemd
+    jq man-db nftables openssl postgresql procps prometheus python3-yaml shellcheck systemd unzip
 )
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
 cloud_packages=(coredns mongodb=8.0)
@@ -53,7 +53,7 @@ install_vault() { install_apart vault vault "${vault_packages[@]}"; }
 install_python_packages() {
     [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
     "$tools/python/bin/pip" install --quiet --disable-pip-version-check \
-        --requirement tests/python/requirements.txt "${python_linters[@]}"
+        --requirement tests/python/requirements.txt --requirement tests/charm/requirements.txt "${python_linters[@]}"
 }
 
 install_cargo_deb() {
