@@ -52,7 +52,7 @@ pub async fn respond(
     changes: watch::Receiver<()>,
     own: impl Fn() -> Notice,
     mut on_notice: impl FnMut(&Arc<LinkConnection>),
-    mut on_stream: impl FnMut(&LinkConnection, Result<Opening, Malformed>, Incoming),
+    mut on_stream: impl FnMut(&Arc<LinkConnection>, Result<Opening, Malformed>, Incoming),
 ) -> String {
     // The opening end counts callers; the margin is for the control stream and those that are closing.
     let handshake =

@@ -276,6 +276,18 @@ async fn a_narrower_export_resets_what_it_forbids_and_a_revocation_the_rest() {
 }
 
 #[tokio::test]
+async fn a_stream_that_waited_for_a_new_link_is_served() {
+    for _ in 0..20 {
+        let clouds = Clouds::with_token(|keys| {
+            keys.sign(&ExportToken { id: "1d".into(), export: "db".into() }).unwrap()
+        })
+        .await;
+        let asked = probe::Probe::parse("127.0.0.1").unwrap();
+        assert_eq!(clouds.import.probe(&asked, Duration::from_secs(60)).await.outcome, probe::Outcome::Found);
+    }
+}
+
+#[tokio::test]
 async fn a_sites_token_or_another_exports_makes_no_link() {
     let site =
         Clouds::with_token(|keys| keys.sign(&SiteToken { id: "1d".into(), site: "db".into() }).unwrap())

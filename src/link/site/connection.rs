@@ -57,7 +57,7 @@ impl Protocol for HubLinks {
             }
         };
         let on_stream =
-            |session: &LinkConnection, opening, incoming| self.answer(route, session, opening, incoming);
+            |session: &Arc<LinkConnection>, opening, incoming| self.answer(route, session, opening, incoming);
         respond(upgraded, self.counters.clone(), self.peers.changes(), own, on_notice, on_stream).await
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
@@ -155,20 +155,16 @@ impl Export {
 
     /// Serves an importer's link until it ends.
     pub(super) async fn serve(self: &Arc<Self>, upgraded: Upgraded, peer: Peer) {
-        let (peer, mut is_listed) = (Arc::new(peer), false);
+        let (peer, listed) = (Arc::new(peer), Once::new());
         let own = || Notice { draining: self.draining.load(Relaxed), ..Notice::default() };
-        let on_notice = |connection: &Arc<LinkConnection>| {
-            if !std::mem::replace(&mut is_listed, true) {
-                self.enter(&peer, connection);
+        let on_notice = |connection: &Arc<LinkConnection>| listed.call_once(|| self.enter(&peer, connection));
+        let on_stream = |connection: &Arc<LinkConnection>, opening, incoming| {
+            // A stream may overtake the first notice, and no revocation would find a link that is not listed.
+            on_notice(connection);
+            if !connection.is_closed() {
+                self.open_stream(connection, &peer, opening, incoming)
+                    .unwrap_or_else(|refusal| self.refuse(&refusal, &peer));
             }
-        };
-        let on_stream = |connection: &LinkConnection, opening, incoming| {
-            // Until its first notice a link is not listed, and so no revocation would find it.
-            let outcome = match connection.peer().filter(|_| !connection.is_closed()) {
-                Some(_) => self.open_stream(connection, &peer, opening, incoming),
-                None => Err(Refusal::new(Reason::LinkStream, "a stream came before the link was ready")),
-            };
-            outcome.unwrap_or_else(|refusal| self.refuse(&refusal, &peer));
         };
         let reason = link::respond(
             upgraded,
