@@ -6,8 +6,8 @@ mkdir -p "$tools/bin"
 export PATH=$tools/bin:$tools/python/bin:$PATH:/usr/sbin:/sbin
 
 debian_packages=(
-    bind9-dnsutils binutils bubblewrap ca-certificates chromium curl dnsmasq-base dpkg-dev fonts-dejavu-core iproute2
-    jq man-db nftables openssl postgresql procps prometheus python3-yaml shellcheck systemd unzip
+    bind9-dnsutils binutils bubblewrap ca-certificates chromium curl dnsmasq-base dpkg-dev fonts-dejavu-core haproxy
+    iproute2 jq man-db nftables openssl postgresql procps prometheus python3-yaml shellcheck socat systemd unzip
 )
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
 cloud_packages=(coredns mongodb=8.0)
