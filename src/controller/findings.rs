@@ -13,6 +13,7 @@ use parking_lot::RwLock;
 
 use self::interfaces::Interfaces;
 use crate::config::{Config, Name};
+use crate::credentials::History;
 use crate::inspect::workload::{
     Coverage, DataPart, Evidence, Finding, FindingKind, FindingObserver, Interface, Observation, RelationId,
     Snippets,
@@ -68,12 +69,21 @@ pub struct Writer {
     connection: Arc<Connection>,
     /// When the latest message with an observation arrived, and how many lines it has logged.
     message: (SystemTime, usize),
+    /// Knows the offers' URLs, for the log.
+    history: Option<Arc<History>>,
+}
+
+impl Writer {
+    pub fn with_offer_urls(mut self, history: Arc<History>) -> Self {
+        self.history = Some(history);
+        self
+    }
 }
 
 impl Store {
     pub fn writer(&self, controller: Name) -> Writer {
         let connection = Arc::new(Connection { controller, is_open: true.into() });
-        Writer { store: self.clone(), connection, message: (SystemTime::UNIX_EPOCH, 0) }
+        Writer { store: self.clone(), connection, message: (SystemTime::UNIX_EPOCH, 0), history: None }
     }
 
     /// One finding for each kind that an offer has, leaving out what `config` exports or imports.
@@ -261,9 +271,14 @@ impl FindingObserver for Writer {
         self.message = (now, lines + new.len());
         for seen in new {
             let (kind, key, address) = (seen.kind.name(), &seen.key, seen.address());
+            let offer_url = self.history.as_ref().and_then(|history| history.offer_url(offer));
             match &seen.change {
-                Some(change) => tracing::info!(%controller, %offer, key, change, "dry run of a rewrite"),
-                None => tracing::info!(%controller, %offer, kind, key, address, "new finding; see `status`"),
+                Some(change) => {
+                    tracing::info!(%controller, %offer, offer_url, key, change, "dry run of a rewrite")
+                }
+                None => {
+                    tracing::info!(%controller, %offer, offer_url, kind, key, address, "new finding; see `status`")
+                }
             }
         }
     }

@@ -29,7 +29,11 @@ impl ConnectionRecorder {
     pub fn open(backend: Arc<Backend>, source: IpAddr) -> Self {
         backend.traffic.connections_total.fetch_add(1, Relaxed);
         let last_activity = unix_seconds(SystemTime::now());
-        let findings = backend.proxy.findings.writer(backend.name.clone());
+        let findings = backend
+            .proxy
+            .findings
+            .writer(backend.name.clone())
+            .with_offer_urls(backend.proxy.credentials.clone());
         Self { backend, source, findings, activities: Vec::new(), last_activity, met_wrong_controller: false }
     }
 

@@ -1,6 +1,7 @@
 //! The limits and task lists that span all controllers.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -18,7 +19,7 @@ use crate::telemetry::{Reason, Refusal, Refusals};
 pub struct ProxyShared {
     pub refusals: Refusals,
     pub findings: findings::Store,
-    pub credentials: History,
+    pub credentials: Arc<History>,
     pub relays: TaskTracker,
     /// Connections that are not relays. Even one that has said nothing yet may be asking for a discharge.
     pub requests: TaskTracker,
