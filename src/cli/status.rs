@@ -1,7 +1,7 @@
 //! `status`: what a running gateway, or each of its replicas, sees.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
@@ -14,7 +14,7 @@ use crate::clock::unix_seconds;
 use crate::keys::{self, AdminToken, Keys};
 use crate::secret::Secret;
 use crate::status::table::write_messages;
-use crate::status::{Assessment, Endpoint, FetchError, Status, replicas, sections};
+use crate::status::{Assessment, Endpoint, FetchError, OWN_TOKEN_SECONDS, Status, replicas, sections};
 use crate::text::printable;
 use crate::{config, files};
 
@@ -24,9 +24,6 @@ Examples:
   cmr-gateway status --json | jq '.gateways[].status.controllers[].name'
   cmr-gateway status --admin gw-1:17080 --admin gw-2:17080 --token-file admin.jwt
   cmr-gateway status --ready";
-
-/// Long enough for a replica whose clock is ahead.
-const OWN_TOKEN_SECONDS: u64 = 300;
 
 /// Show what the running gateway sees
 ///
@@ -54,7 +51,7 @@ pub struct Args {
 pub struct Gateways {
     /// An admin listener to ask; repeat it for replicas [default: the configuration's]
     #[arg(long = "admin", value_name = "URL")]
-    endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<Endpoint>,
     /// A file that holds an admin token [default: if one is needed, it is made from the configuration's keys]
     #[arg(long, value_name = "FILE", env = "CMR_GATEWAY_TOKEN_FILE")]
     token_file: Option<PathBuf>,
@@ -155,7 +152,8 @@ impl Gateways {
             let mut result = endpoint.status(token.as_ref()).await;
             if token.is_none()
                 && matches!(result, Err(FetchError::Unauthorized(_)))
-                && let Some(token) = own_token(config)
+                && let Some(token) =
+                    config::locate(&config.path).ok().and_then(|found| own_token(&found.keys_dir))
             {
                 result = endpoint.status(Some(&token)).await;
             }
@@ -178,9 +176,9 @@ impl Gateways {
         Ok(vec![listen.into()])
     }
 
-    fn given_token(&self) -> Result<Option<Secret>, Usage> {
+    pub fn given_token(&self) -> Result<Option<Secret>, Usage> {
         let Some(path) = &self.token_file else { return Ok(None) };
-        let text = files::read_text(path).map_err(|error| Usage(error.to_string()))?;
+        let text = files::read_input(path).map_err(|error| Usage(error.to_string()))?;
         let token = text.trim();
         if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
             let path = path.display();
@@ -191,8 +189,8 @@ impl Gateways {
 }
 
 /// Whoever can read the keys could run `token`, so they are spared the step.
-fn own_token(config: &ConfigFile) -> Option<Secret> {
-    let keys = Keys::load(&config::locate(&config.path).ok()?.keys_dir).ok()?;
+pub fn own_token(keys_dir: &Path) -> Option<Secret> {
+    let keys = Keys::load(keys_dir).ok()?;
     let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
     keys.sign(&AdminToken { id: keys::new_id(), expires }).ok().map(Secret::new)
 }

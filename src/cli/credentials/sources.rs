@@ -1,46 +1,36 @@
 //! Where the list of credentials comes from: this machine's files, and the running gateways.
 
-use std::path::PathBuf;
-use std::time::SystemTime;
-
 use futures_util::future::join_all;
 
 use crate::cli::Usage;
-use crate::clock::unix_seconds;
+use crate::cli::status::{Gateways, own_token};
 use crate::config::Config;
 use crate::credentials::{History, List, Record, issued};
-use crate::files;
-use crate::keys::{self, AdminToken, Keys};
-use crate::secret::Secret;
-use crate::status::{Endpoint, FetchError, OWN_TOKEN_SECONDS};
+use crate::status::{Endpoint, FetchError};
 
 #[derive(clap::Args)]
 pub struct Sources {
-    /// An admin listener to ask; repeat it for replicas [default: the configuration's]
-    #[arg(long = "admin", value_name = "URL")]
-    endpoints: Vec<Endpoint>,
-    /// A file that holds an admin token [default: if one is needed, it is made from the configuration's keys]
-    #[arg(long, value_name = "FILE", env = "CMR_GATEWAY_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
+    #[command(flatten)]
+    gateways: Gateways,
 }
 
 impl Sources {
     pub fn names_gateways(&self) -> bool {
-        !self.endpoints.is_empty()
+        !self.gateways.endpoints.is_empty()
     }
 
     /// The list, and whether every gateway that should have answered did.
     pub async fn gather(&self, config: Option<&Config>) -> Result<(List, bool), Usage> {
         let own = config.map(|config| config.admin_listen).filter(|listen| listen.port() != 0);
         let endpoints = match self.names_gateways() {
-            true => self.endpoints.clone(),
+            true => self.gateways.endpoints.clone(),
             false => own.into_iter().map(Endpoint::from).collect(),
         };
-        let token = &self.given_token()?;
+        let token = &self.gateways.given_token()?;
         let answers = join_all(endpoints.iter().map(|endpoint| async move {
             match endpoint.credentials(token.as_ref()).await {
                 Err(FetchError::Unauthorized(_)) if token.is_none() => {
-                    endpoint.credentials(config.and_then(own_token).as_ref()).await
+                    endpoint.credentials(config.and_then(|config| own_token(&config.keys_dir)).as_ref()).await
                 }
                 answer => answer,
             }
@@ -72,19 +62,6 @@ impl Sources {
         }
         Ok((List::with_answers(config, known, listed, warnings), is_complete))
     }
-
-    fn given_token(&self) -> Result<Option<Secret>, Usage> {
-        let Some(path) = &self.token_file else { return Ok(None) };
-        let text = files::read_input(path).map_err(|error| Usage(error.message))?;
-        let token = text.trim();
-        if token.is_empty() || !token.chars().all(|c| c.is_ascii_graphic()) {
-            return Err(Usage(format!(
-                "{} holds no token; write one with `cmr-gateway token`",
-                path.display()
-            )));
-        }
-        Ok(Some(Secret::new(token)))
-    }
 }
 
 /// With a warning for each file that cannot be read.
@@ -95,9 +72,4 @@ pub fn from_files(config: &Config) -> (Vec<Record>, Vec<String>) {
         Err(warning) => warnings.push(warning),
     }
     (records, warnings)
-}
-
-fn own_token(config: &Config) -> Option<Secret> {
-    let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
-    Keys::load(&config.keys_dir).ok()?.sign(&AdminToken { id: keys::new_id(), expires }).ok().map(Secret::new)
 }
