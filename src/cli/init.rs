@@ -93,7 +93,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         created => println!("Created {} in {}. Back them up.", created.join(", "), config.keys_dir.display()),
     }
-    if config.controllers.is_empty() && config.services.is_empty() && config.hub.is_none() {
+    let has_workloads =
+        !config.services.is_empty() || !config.exports.is_empty() || config.importer.is_some();
+    if config.controllers.is_empty() && !has_workloads && config.hub.is_none() {
         println!("Next: cmr-gateway init --from-juju NAME --advertise HOST:PORT");
     } else {
         println!("Next: cmr-gateway run");

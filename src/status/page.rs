@@ -81,7 +81,7 @@ fn table(section: &Table, is_paused: bool) -> Markup {
                 }
             }
             @if section.rows.len() > ROWS_SHOWN {
-                p.advice { (section.rows.len() - ROWS_SHOWN) " more are in the JSON." }
+                p.advice { (section.rows.len() - ROWS_SHOWN) " more are in the output of the commands." }
             }
             @for (text, snippet) in section.advice.iter().take(ROWS_SHOWN) {
                 p.advice { (prose(&printable(text))) }

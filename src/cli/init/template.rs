@@ -13,7 +13,7 @@ pub const HEADER: &str = r#"# cmr-gateway. Check edits with `cmr-gateway check`;
 # Relative paths start at this file's folder.
 
 keys_dir = "keys"    # secret: back it up, and give every replica the same copy
-state_dir = "state"  # a cache that may be deleted
+state_dir = "state"  # what the gateway learns and remembers
 
 [admin]
 listen = "127.0.0.1:17080"  # status page, metrics and probes
