@@ -84,7 +84,7 @@ fn standbys_keep_their_own_service_or_are_a_finding() {
     assert_eq!(apart.offers(old.clone()), pgsql(("gw.test", 5432), ("gw.test", 5433)));
     assert_eq!(apart.status(), []);
 
-    let merged = Fixture::on("pgsql", &primary.replace("from = [", &format!("from = ['{REPLICAS}', ")));
+    let merged = Fixture::on("pgsql", &primary.replace("\nfrom = [", &format!("\nfrom = ['{REPLICAS}', ")));
     merged.offers(old);
     assert_eq!(
         merged.status()[0].summary,
