@@ -38,7 +38,7 @@ async fn a_user_who_has_lost_access_is_named_until_it_is_back_and_is_no_outage()
         assert!(scene.watch_offer(&macaroon).await.is_err());
 
         let detail = scene.gateway.refusal("discharge_refused").await["detail"].to_string();
-        assert!(detail.contains("alice") && detail.contains(&offer.uuid), "{detail}");
+        assert!(detail.contains("alice") && detail.contains("admin/db.pg"), "{detail}");
         let controller = scene.gateway.status().await["controllers"][0].take();
         let lost = &controller["traffic"]["lost_access"][0];
         assert_eq!((lost["user"].as_str(), lost["offer"].as_str()), (Some("alice"), Some(&*offer.uuid)));
