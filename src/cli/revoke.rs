@@ -56,25 +56,41 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    revoke(&args).await?;
+    if !args.editor.print {
+        args.sources.check_reloads(&args.editor.config).await?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn revoke(args: &Args) -> anyhow::Result<()> {
     let config = args.editor.config.load()?;
-    let record = match &args {
+    let record = match args {
         Args { user: Some(user), controller: Some(controller), .. } => {
-            return revoke_user(&args, &config, user.trim(), controller).await;
+            return revoke_user(args, &config, user.trim(), controller).await;
         }
         Args { file: Some(path), .. } => file::credential_in(path, &config)?,
         Args { label: Some(label), .. } => {
-            let records = every_record(&args, &config).await?;
-            matching::by_label(&records, label.trim(), &config.revoked_ids, unix_seconds(SystemTime::now()))?
+            let records = every_record(args, &config).await?;
+            let now = unix_seconds(SystemTime::now());
+            let record = matching::by_label(&records, label.trim(), &config.revoked_ids, now)?;
+            let has_ended = config.revoked_ids.contains(&record.id) || record.has_expired(now);
+            if has_ended && !from_files(&config).1.is_empty() {
+                bail!(
+                    "nothing was revoked: an unreadable record may be a newer one of that label; give its id, or --file"
+                );
+            }
+            record
         }
         Args { id: Some(id), .. } => match config::parse_fingerprint(id.trim()) {
-            Err(_) => matching::by_prefix(&every_record(&args, &config).await?, id.trim())?,
-            Ok(id) => match find(&args, &config, &id).await? {
+            Err(_) => matching::by_prefix(&every_record(args, &config).await?, id.trim())?,
+            Ok(id) => match find(args, &config, &id).await? {
                 Some(record) => record,
                 None => {
                     eprintln!(
                         "warning: no credential on record has the id {id}; check it against `cmr-gateway credentials`"
                     );
-                    return args.editor.make(&[Edit::RevokeId(id)], "revoked").map(|_| ExitCode::SUCCESS);
+                    return args.editor.make(&[Edit::RevokeId(id)], "revoked").map(drop);
                 }
             },
         },
@@ -86,15 +102,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(controller) = controller.filter(|controller| controller.auth == Auth::Off) {
         bail!("its holder stays in while controllers.{} has auth = \"off\"; change that", controller.name);
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-async fn revoke_user(
-    args: &Args,
-    config: &Config,
-    typed: &str,
-    controller: &Name,
-) -> anyhow::Result<ExitCode> {
+async fn revoke_user(args: &Args, config: &Config, typed: &str, controller: &Name) -> anyhow::Result<()> {
     let user = config::parse_user(typed).map_err(|error| Usage(format!("--user: {error}")))?;
     if config.controllers.contains_key(controller) {
         let records = records_of(args.sources.gather(Some(config)).await?.0);
@@ -105,7 +116,7 @@ async fn revoke_user(
         }
     }
     args.editor.make(&[Edit::RevokeUser { controller: controller.clone(), user }], "revoked")?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// A gateway that is slow to answer delays no revocation that the files explain.

@@ -177,3 +177,21 @@ async fn a_revoked_grant_stays_out_once_its_key_is_retired() {
     scene.assert_watch_refused(&macaroons[1]).await;
     scene.watch_offer(&macaroons[2]).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_revocation_that_may_shut_nobody_out_is_no_success() {
+    let scene = Scene::start("").await;
+    let folder = &scene.gateway.folder;
+    folder.succeed(&["token", "--label=old"]).await;
+    folder.succeed(&["revoke", "--label=old"]).await;
+    folder.write("issued/cut.json", "{\"version\": 1, \"id");
+    let output = folder.run(&["revoke", "--label=old"]).await;
+    assert!(output.code == Some(1) && output.stderr.contains("unreadable record"), "{output:?}");
+
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let west = controller("west", &scene.offerer, &format!("listen = \"{}\"", taken.local_addr().unwrap()));
+    folder.write("cmr-gateway.toml", &(folder.read("cmr-gateway.toml") + &west));
+    scene.gateway.await_status("the failure", |status| status["reload"]["error"].is_string()).await;
+    let output = folder.run(&["revoke", "--user=bob", "--controller=prod"]).await;
+    assert!(output.code == Some(1) && output.stderr.contains("not in force"), "{output:?}");
+}

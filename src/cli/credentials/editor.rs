@@ -9,7 +9,7 @@ pub struct Editor {
     pub config: ConfigFile,
     /// Show the edit instead of making it, for a file that is read-only or managed elsewhere
     #[arg(long)]
-    print: bool,
+    pub print: bool,
 }
 
 impl Editor {

@@ -1,12 +1,19 @@
 //! Where the list of credentials comes from: this machine's files, and the running gateways.
 
-use futures_util::future::join_all;
+use std::time::Duration;
 
-use crate::cli::Usage;
+use anyhow::bail;
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+
 use crate::cli::status::{Gateways, own_token};
+use crate::cli::{ConfigFile, Usage};
 use crate::config::Config;
 use crate::credentials::{History, List, Record, issued};
 use crate::status::{Endpoint, FetchError};
+
+/// The cause of a failed reload may have been mended a moment ago.
+const RELOAD_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
 pub struct Sources {
@@ -17,6 +24,26 @@ pub struct Sources {
 impl Sources {
     pub fn names_gateways(&self) -> bool {
         !self.gateways.endpoints.is_empty()
+    }
+
+    /// Fails if a gateway that answers cannot take up an edit that was just made.
+    pub async fn check_reloads(&self, config: &ConfigFile) -> anyhow::Result<()> {
+        let deadline = Instant::now() + RELOAD_PATIENCE;
+        loop {
+            let answers = self.gateways.ask(config).await.unwrap_or_default();
+            let mut failures = answers
+                .iter()
+                .filter_map(|answer| Some((&answer.endpoint, answer.status()?.reload.error.as_ref()?)));
+            match failures.next() {
+                None => return Ok(()),
+                Some((endpoint, error)) if Instant::now() >= deadline => {
+                    bail!(
+                        "this is not in force at {endpoint}, which serves its old configuration until this is mended: {error}"
+                    )
+                }
+                Some(_) => sleep(RELOAD_PATIENCE / 20).await,
+            }
+        }
     }
 
     /// The list, and whether every gateway that should have answered did.
