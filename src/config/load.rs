@@ -99,7 +99,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         tunnel::read_export(name, table, &mut entrances, &mut sockets)
     });
     let importer = root.table("importer", |table| tunnel::read_importer(table, &mut sockets));
-    let imports = tunnel::read_imports(root, importer.as_ref(), invitations);
+    let imports = tunnel::read_imports(root, importer.as_ref(), &links, invitations);
     let rewrites = service::read_rewrites(root, &services);
     entrances.warn_of_unused_links(root);
 

@@ -107,6 +107,7 @@ fn is_routable(pool: Ipv4Net) -> bool {
 pub fn read_imports(
     root: &Table,
     importer: Option<&Importer>,
+    links: &BTreeMap<Name, Option<Link>>,
     invitations: Invitations,
 ) -> BTreeMap<Name, Option<Import>> {
     let mut earlier: Vec<(Name, HostSet)> = Vec::new();
@@ -125,18 +126,24 @@ pub fn read_imports(
                 break;
             }
         }
-        let Link { invitation, proxy, .. } = &*import.link;
-        let dialled =
-            proxy.as_ref().map_or(&invitation.addresses[..], |proxy| std::slice::from_ref(&proxy.address));
-        if let Some(address) = dialled.iter().find(|address| import.destinations.has_host(&address.host)) {
-            place.error(
-                format!("{address} is imported too, so the link would be sent back to this importer"),
-                "set `hosts` to leave it out",
-            );
-        }
         earlier.extend(import.destinations.hosts.iter().map(|hosts| (name.clone(), hosts.clone())));
         Some(import)
     });
+    let all_links = imports.values().flatten().map(|import| &*import.link).chain(links.values().flatten());
+    for Link { name, invitation, proxy } in all_links {
+        let dialled =
+            proxy.as_ref().map_or(&invitation.addresses[..], |proxy| std::slice::from_ref(&proxy.address));
+        for address in dialled {
+            if let Some(((import, _), field)) =
+                earlier.iter().find(|(_, hosts)| hosts.matches(&address.host)).zip(root.get("imports"))
+            {
+                field.error(
+                    format!("import {import} holds {address}, so the link of {name} would be sent back to this importer"),
+                    "set that import's `hosts` to leave it out",
+                );
+            }
+        }
+    }
     match (root.get("imports"), root.get("importer")) {
         (Some(field), None) if !imports.is_empty() => {
             field.error("an import needs an [importer]", "add that table, with `listen` and `allow_from`");

@@ -90,6 +90,8 @@ impl Clouds {
         let (folder, keys) = (tempfile::tempdir().unwrap(), Arc::new(Keys::generate().unwrap()));
         let dns = name_server(Duration::ZERO, |name| {
             Some(match name {
+                // As a cluster's DNS does with a short name, when it has no upstream.
+                "k-0.endpoints." => return None,
                 "pg.db.test." | "mongo.db.test." | "k-0.endpoints.db.test." | "unlisted.test." => {
                     Ok([127, 0, 0, 1])
                 }

@@ -75,6 +75,12 @@ impl ExportSettings {
         if peer.link.as_ref().is_some_and(|link| !export.entrances.links.contains(link)) {
             return Err(Refusal::new(Reason::NotLinked, "the export is no longer served over this link"));
         }
+        if peer.link.is_none() && export.entrances.listen.is_none() {
+            return Err(Refusal::new(
+                Reason::UnknownExport,
+                "the export is no longer served at this address",
+            ));
+        }
         if export.allows_source(peer.source.ip()) { Ok(()) } else { Err(Refusal::source_not_allowed()) }
     }
 }

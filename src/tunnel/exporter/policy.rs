@@ -4,8 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
 use ipnet::IpNet;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::config::{self, Config, SpaceUse};
 use crate::dial::{self, LookupError, Resolver};
@@ -13,7 +16,7 @@ use crate::net::{Host, HostPort, Networks, forbidden};
 use crate::tunnel::probe::{Outcome, Probe, Reply};
 
 /// Less than a stub resolver waits for the importer.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Of one name, no more are dialled.
 const MAX_IPS: usize = 32;
 
@@ -83,10 +86,10 @@ impl Policy {
     async fn resolve(&self, host: &Host, port: Option<u16>) -> Result<Vec<IpAddr>, Reply> {
         self.lists(host, port)?;
         let found = match host {
-            Host::Ip(ip) => Ok(Ok(vec![*ip])),
-            Host::Name(name) => tokio::time::timeout(LOOKUP_TIMEOUT, self.look_up(name)).await,
+            Host::Ip(ip) => Ok(vec![*ip]),
+            Host::Name(name) => self.look_up(name).await,
         };
-        let mut ips = match found.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned()))) {
+        let mut ips = match found {
             Ok(ips) => ips,
             Err(error @ LookupError::NoSuchName) => {
                 return Err(Reply::new(Outcome::NoSuchName, format!("{host}: {error}")));
@@ -110,9 +113,18 @@ impl Policy {
     /// The system's search list does not apply, so that a name reaches only what the export says.
     async fn look_up(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
         let searched = self.export.search.iter().map(|domain| format!("{name}.{domain}."));
-        let mut failure = LookupError::NoSuchName;
+        // Asked together, so that a name which gets no answer leaves time for the others.
+        let ask = async |candidate: String| {
+            let answer = timeout(LOOKUP_TIMEOUT, self.resolver.lookup(&candidate)).await;
+            answer.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned())))
+        };
+        let mut answers = FuturesOrdered::new();
         for candidate in [format!("{name}.")].into_iter().chain(searched) {
-            match self.resolver.lookup(&candidate).await {
+            answers.push_back(ask(candidate));
+        }
+        let mut failure = LookupError::NoSuchName;
+        while let Some(answer) = answers.next().await {
+            match answer {
                 Ok(ips) => return Ok(ips),
                 Err(LookupError::NoSuchName) => {}
                 // A cluster's DNS often fails a short name for want of an upstream, and knows the long one.

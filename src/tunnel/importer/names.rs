@@ -125,13 +125,29 @@ impl Names {
         self.loaded.get_or_init(async || drop(spawn_blocking(move || this.load_blocking()).await)).await;
     }
 
+    /// Older first, this pool's among them. Those of other pools keep a changed pool's addresses with their names.
     fn load_blocking(&self) {
-        let read = match fs::read(&self.path) {
+        let entries = fs::read_dir(files::folder_of(&self.path)).into_iter().flatten().flatten();
+        let is_table = |name: &str| name.starts_with("importer-") && name.ends_with(".jsonl");
+        let tables = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_table));
+        let mut tables = Vec::from_iter(
+            tables.map(|entry| (entry.metadata().and_then(|file| file.modified()).ok(), entry.path())),
+        );
+        tables.sort();
+        for (_, path) in tables {
+            self.load_file(&path);
+        }
+    }
+
+    fn load_file(&self, path: &Path) {
+        let read = match fs::read(path) {
             Ok(bytes) => read_into(&mut self.table.lock(), &bytes, Instant::now()).map_err(io::Error::other),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
         };
-        if let Err(error) = read {
+        if let Err(error) = read
+            && path.file_name() == self.path.file_name()
+        {
             let damage = format!(
                 "{} cannot be read whole: {error}; a name that it lost gets an address again when it is asked for",
                 self.path.display()
@@ -204,6 +220,15 @@ mod tests {
         let names = open(folder.path());
         assert_eq!(names.name_at(first).await.as_deref(), Some("a.db"));
         assert_eq!((names.address_of("b.db").await, names.damage()), (Some(second), None));
+    }
+
+    #[tokio::test]
+    async fn a_wider_pool_keeps_every_address_and_another_replicas_takes_none() {
+        let folder = tempfile::tempdir().unwrap();
+        let address = open(folder.path()).assign("a.db").await.unwrap();
+        let with_pool = |pool: &str| Names::new(folder.path(), pool.parse().unwrap());
+        assert_eq!(with_pool("198.18.0.0/16").address_of("a.db").await, Some(address));
+        assert_eq!(with_pool("198.19.0.0/16").address_of("a.db").await, None);
     }
 
     #[tokio::test]
