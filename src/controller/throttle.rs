@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::net::{RateLimiter, Source};
 
 /// A source gets one part in this many. The promise is a quarter, and not all that it causes can be timed.
-const PARTS: u32 = 6;
+const PARTS: u32 = 8;
 /// Waking a task, which happens before its turn is timed.
 const COST_OF_A_TURN: Duration = Duration::from_micros(20);
 /// A source may run this far ahead of its rate before it is paused.
@@ -111,7 +111,7 @@ mod tests {
     fn a_source_gets_under_a_quarter_over_any_number_of_connections() {
         for connections in [1, 4, 2500] {
             let (worked, _) = flood(&Mutex::default(), connections);
-            assert!((8..15).contains(&worked.as_secs()), "{connections}: {worked:?}");
+            assert!((6..15).contains(&worked.as_secs()), "{connections}: {worked:?}");
         }
     }
 
