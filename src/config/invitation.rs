@@ -97,7 +97,7 @@ impl Invitation {
         SITE.parse(&EXPORT, text).map(|(invitation, _)| invitation)
     }
 
-    #[cfg(any(test, fuzzing))]
+    #[cfg(test)]
     pub fn render(&self) -> String {
         format!("{:#}\n", SITE.json(self))
     }
