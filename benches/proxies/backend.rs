@@ -1,96 +1,133 @@
 //! What stands behind the contenders: controllers that answer from memory, and a sink for bulk TCP.
 
+use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
-use futures_util::{FutureExt, SinkExt, StreamExt};
-use memchr::memmem;
+use bytes::Bytes;
+use cmr_gateway::internal::sim::{Port, Server};
+use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt};
+use http_body_util::Full;
+use hyper_util::rt::TokioIo;
+use memchr::memmem::{self, Finder};
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use crate::messages::{self, ID_PREFIX, LARGE, response};
+use crate::messages::{self, ID_PREFIX, response};
 
-/// The reply to each request whose envelope holds a certain word, or `None` for one that waits for ever.
-type Replies = Vec<(memmem::Finder<'static>, Option<String>)>;
+/// A call's macaroons are this near to its end.
+const TAIL: usize = 2048;
+const COUNTED: usize = 1 << 20;
 
-pub async fn start_controller(number: usize, tls: TlsAcceptor) -> Result<SocketAddr> {
-    let first_event = json!({"results": [{"watcher-id": "1", "changes": messages::change(0)}]});
-    let replies = [
-        ("PublishRelationChanges", Some(json!({"results": [{}]}))),
-        ("RemoteRelationWatcher", Some(json!({"watcher-id": "", "changes": messages::change(LARGE)}))),
-        ("Next", None),
-        ("Login", Some(messages::login_result(number))),
-        ("WatchRelationChanges", Some(first_event)),
-        ("GetConsumeDetails", Some(messages::consume_details())),
-        ("WatchControllerInfo", Some(json!({"results": [{"NotifyWatcherId": "1"}]}))),
-        ("ControllerInfo", Some(json!({"results": [{"addresses": ["10.0.0.1:17070"], "cacert": ""}]}))),
-        ("", Some(json!({}))),
-    ];
-    let replies = replies.map(|(word, reply)| (memmem::Finder::new(word), reply.as_ref().map(response)));
-    let replies = Arc::new(Vec::from(replies));
-    serve(move |socket| answer(socket, tls.clone(), replies.clone())).await
+pub struct Controller {
+    /// The reply to each request whose envelope holds a certain word, or `None` for one that waits for ever.
+    replies: Vec<(Finder<'static>, Option<String>)>,
+    /// A word that only the stored macaroon holds, and the reply to a call with that.
+    challenge: Option<(Finder<'static>, String)>,
+    /// How many the gateway added to the latest call of over [`COUNTED`] bytes.
+    pub egress_networks: Arc<AtomicUsize>,
 }
 
-async fn answer(socket: TcpStream, tls: TlsAcceptor, replies: Arc<Replies>) -> Result<()> {
-    let stream = tls.accept(socket).await?;
-    let mut socket =
-        tokio_tungstenite::accept_async_with_config(stream, Some(messages::websocket_config())).await?;
-    loop {
-        let next = match socket.next().now_or_never() {
-            Some(next) => next,
-            None => {
-                socket.flush().await?;
-                socket.next().await
+impl Controller {
+    /// `event` is the JSON of every relation event but the first.
+    pub fn new(number: usize, event: &str) -> Self {
+        let first_event = json!({"results": [{"watcher-id": "1", "changes": messages::change(0)}]});
+        let replies = [
+            ("PublishRelationChanges", Some(response(json!({"results": [{}]})))),
+            (
+                "RemoteRelationWatcher",
+                Some(response(format_args!(r#"{{"watcher-id":"","changes":{event}}}"#))),
+            ),
+            ("Next", None),
+            ("Login", Some(response(messages::login_result(number)))),
+            ("WatchRelationChanges", Some(response(first_event))),
+            ("GetConsumeDetails", Some(response(messages::consume_details()))),
+            ("WatchControllerInfo", Some(response(json!({"results": [{"NotifyWatcherId": "1"}]})))),
+            (
+                "ControllerInfo",
+                Some(response(json!({"results": [{"addresses": ["10.0.0.1:17070"], "cacert": ""}]}))),
+            ),
+            ("", Some(response(json!({})))),
+        ];
+        let challenge = Some((Finder::new(messages::EXPIRED), response(messages::challenge())));
+        let replies = replies.map(|(word, reply)| (Finder::new(word), reply)).into();
+        Self { replies, challenge, egress_networks: Arc::default() }
+    }
+
+    pub fn never_challenging(self) -> Self {
+        Self { challenge: None, ..self }
+    }
+
+    pub fn start(self, tls: TlsAcceptor) -> io::Result<Server> {
+        let controller = Arc::new(self);
+        Server::start(Port::ANY_ON_LOOPBACK, move |socket| {
+            controller.clone().answer(socket, tls.clone()).map_err(io::Error::other)
+        })
+    }
+
+    async fn answer(self: Arc<Self>, socket: TcpStream, tls: TlsAcceptor) -> Result<()> {
+        let mut stream = BufReader::with_capacity(4, tls.accept(socket).await?);
+        if stream.fill_buf().await? == b"POST" {
+            let discharge = hyper::service::service_fn(|_| async {
+                Ok::<_, Infallible>(http::Response::new(Full::<Bytes>::from(
+                    messages::discharge().to_string(),
+                )))
+            });
+            let server = hyper::server::conn::http1::Builder::new();
+            return Ok(server.serve_connection(TokioIo::new(stream), discharge).await?);
+        }
+        let mut socket =
+            tokio_tungstenite::accept_async_with_config(stream, Some(messages::websocket_config())).await?;
+        loop {
+            let next = match socket.next().now_or_never() {
+                Some(next) => next,
+                None => {
+                    socket.flush().await?;
+                    socket.next().await
+                }
+            };
+            let request = next.context("closed")??.into_data();
+            let parsed;
+            let (id, envelope) = match request.strip_prefix(ID_PREFIX) {
+                Some(rest) => {
+                    (&rest[..memchr::memchr(b',', rest).context("no id")?], &rest[..rest.len().min(128)])
+                }
+                // The gateway's health checks order their keys otherwise, and are too few to need speed.
+                None => {
+                    parsed = serde_json::from_slice::<serde_json::Value>(&request)?["request-id"].to_string();
+                    (parsed.as_bytes(), &request[..])
+                }
+            };
+            if request.len() > COUNTED {
+                self.egress_networks.store(memmem::find_iter(&request, messages::EGRESS).count(), Relaxed);
             }
-        };
-        let request = next.context("closed")??.into_data();
-        let envelope = &request[..request.len().min(128)];
-        let Some(rest) = envelope.strip_prefix(ID_PREFIX) else {
-            // The gateway's health checks order their keys otherwise, and are too few to need speed.
-            let id = serde_json::from_slice::<serde_json::Value>(&request)?["request-id"].to_string();
-            if let Some(reply) = reply_to(&request, &replies) {
-                socket.feed(messages::with_id(id.as_bytes(), reply)).await?;
+            let reply = self.reply_to(envelope, &request[request.len().saturating_sub(TAIL)..]);
+            for frame in reply.into_iter().flat_map(|reply| messages::frames(id, reply)) {
+                socket.feed(frame).await?;
             }
-            continue;
-        };
-        if let Some(reply) = reply_to(envelope, &replies) {
-            socket
-                .feed(messages::with_id(&rest[..memchr::memchr(b',', rest).context("no id")?], reply))
-                .await?;
+        }
+    }
+
+    fn reply_to(&self, envelope: &[u8], tail: &[u8]) -> Option<&str> {
+        match &self.challenge {
+            Some((expired, challenge)) if expired.find(tail).is_some() => Some(challenge),
+            _ => self.replies.iter().find(|(word, _)| word.find(envelope).is_some())?.1.as_deref(),
         }
     }
 }
 
-fn reply_to<'r>(request: &[u8], replies: &'r Replies) -> Option<&'r str> {
-    replies.iter().find(|(word, _)| word.find(request).is_some())?.1.as_deref()
-}
-
 /// Reads to the end, then says how much it read.
-pub async fn start_sink() -> Result<SocketAddr> {
-    serve(|mut socket| async move {
+pub fn start_sink(address: SocketAddr) -> io::Result<Server> {
+    Server::start(address, |mut socket| async move {
         let (mut buffer, mut total) = (vec![0; 1 << 20], 0);
         while let read @ 1.. = socket.read(&mut buffer).await? {
             total += read as u64;
         }
-        Ok(socket.write_u64(total).await?)
+        socket.write_u64(total).await
     })
-    .await
-}
-
-async fn serve<F>(handle: impl Fn(TcpStream) -> F + Send + 'static) -> Result<SocketAddr>
-where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let address = listener.local_addr()?;
-    tokio::spawn(async move {
-        while let Ok((socket, _)) = listener.accept().await {
-            let _ = socket.set_nodelay(true);
-            tokio::spawn(handle(socket));
-        }
-    });
-    Ok(address)
 }

@@ -57,19 +57,18 @@ impl Front {
 impl Connection {
     pub async fn queue(&mut self, request: &str) -> Result<()> {
         self.last_id += 1;
-        Ok(self.socket.feed(messages::with_id(self.last_id.to_string().as_bytes(), request)).await?)
+        for frame in messages::frames(self.last_id.to_string().as_bytes(), request) {
+            self.socket.feed(frame).await?;
+        }
+        Ok(())
     }
 
-    /// Any error ends the benchmark: a refusal is much cheaper than a call.
+    /// Any error ends the benchmark: a refusal or a challenge is not the call that is to be measured.
     pub async fn reply(&mut self) -> Result<Bytes> {
         self.socket.flush().await?;
         let reply = self.socket.next().await.context("the connection was closed")??.into_data();
-        let start = &reply[..reply.len().min(48)];
-        ensure!(
-            memchr::memmem::find(start, br#","response":"#).is_some(),
-            "{}",
-            String::from_utf8_lossy(&reply)
-        );
+        let start = &reply[..reply.len().min(96)];
+        ensure!(memchr::memmem::find(start, br#""error":"#).is_none(), "{}", String::from_utf8_lossy(&reply));
         Ok(reply)
     }
 

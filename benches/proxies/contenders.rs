@@ -1,4 +1,4 @@
-//! Configures, starts and measures the gateway and its peers. Each is pinned to the first core.
+//! Configures and starts the gateway and its peers.
 
 use std::fmt::Write;
 use std::fs;
@@ -8,9 +8,11 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use tokio::net::TcpStream;
 
 use crate::client::Front;
-use crate::messages::controller_uuid;
+use crate::messages::{self, controller_uuid};
+use crate::processes::Processes;
 use crate::tls;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,26 +21,39 @@ pub enum Kind {
         controllers: usize,
         cores: &'static str,
     },
+    /// A gateway with [`messages::rewrite_rule`].
+    Rewriting,
     /// A hub and a site, measured together.
     Linked,
+    /// An importer and an exporter, measured together.
+    Tunnel,
     HaProxy,
+    /// Two HAProxies with TLS between them, measured together.
+    HaProxyPair,
     Nginx,
 }
 
-pub const GATEWAY: Kind = Kind::Gateway { controllers: 1, cores: "0" };
+pub const GATEWAY: Kind = Kind::Gateway { controllers: 1, cores: FIRST_CORE };
+pub const FIRST_CORE: &str = "0";
+pub const BOTH_CORES: &str = "0,1";
 
 /// What the contenders are put in front of.
+#[derive(Clone)]
 pub struct Stage {
     pub dir: PathBuf,
     pub binary: PathBuf,
+    /// They challenge a stored macaroon, so the gateway must renew it.
     pub controllers: Vec<SocketAddr>,
+    /// It takes the stored macaroon, so the peers carry the same short call both ways.
+    pub peers_controller: SocketAddr,
     pub sink: SocketAddr,
 }
 
 pub struct Contender {
-    processes: Vec<Child>,
+    pub processes: Processes,
     pub front: Front,
     pub service: SocketAddr,
+    pub sink: SocketAddr,
 }
 
 /// The load comes from one address, and much faster than any controller's.
@@ -46,58 +61,71 @@ const LIMITS: &str = "[limits]\nmax_handshakes_per_minute = 10000000\n";
 
 impl Stage {
     pub async fn start(&self, kind: Kind) -> Result<Contender> {
-        let [address, service, admin, hub, hub_admin] = free_addresses()?;
-        let is_peer = matches!(kind, Kind::HaProxy | Kind::Nginx);
+        fs::write(self.dir.join("log"), "")?;
+        let [address, service, admin, between, other_admin] = free_addresses()?;
         let controllers = if let Kind::Gateway { controllers, .. } = kind { controllers } else { 1 };
-        let processes = match kind {
+        let listening = || [address, service].map(|address| format!("listen = \"{address}\""));
+        let processes = Processes(match kind {
             Kind::HaProxy => vec![self.haproxy(address, service)?],
+            Kind::HaProxyPair => self.haproxy_pair(service, between)?,
             Kind::Nginx => vec![self.nginx(address)?],
             Kind::Gateway { cores, .. } => {
-                let entrances = [address, service].map(|address| format!("listen = \"{address}\""));
-                vec![self.gateway(
-                    "gateway.toml",
-                    cores,
-                    &self.gateway_config(admin, controllers, entrances)?,
-                )?]
+                vec![self.gateway("gateway.toml", cores, &self.config(admin, controllers, listening())?)?]
+            }
+            Kind::Rewriting => {
+                let config = self.config(admin, 1, listening())? + &messages::rewrite_rule();
+                vec![self.gateway("gateway.toml", FIRST_CORE, &config)?]
             }
             Kind::Linked => {
-                let config = format!(
-                    "keys_dir = \"hub-keys\"\n[admin]\nlisten = \"{hub_admin}\"\n{LIMITS}[hub]\nlisten = \"{hub}\"\n\
-                     advertise = [\"{hub}\"]\nsites.site.ports = {{ c0 = \"{address}\", sink = \"{service}\" }}\n"
+                let hub = format!(
+                    "[hub]\nlisten = \"{between}\"\nadvertise = [\"{between}\"]\n\
+                     sites.site.ports = {{ c0 = \"{address}\", sink = \"{service}\" }}\n"
                 );
-                let hub = self.gateway("hub.toml", "0", &config)?;
-                let _ = fs::remove_file(self.dir.join("invite"));
-                self.command(&["invite", "site", "--output", "invite", "--config", "hub.toml"])?;
-                let config = self.gateway_config(admin, 1, [0; 2].map(|_| "links = [\"hub\"]".to_owned()))?;
-                vec![
-                    hub,
-                    self.gateway("gateway.toml", "0", &(config + "[links.hub]\ninvitation = \"invite\"\n"))?,
-                ]
+                let site = self.config(admin, 1, [0; 2].map(|_| "links = [\"hub\"]".to_owned()))?;
+                self.invited(other_admin, &hub, "site", &(site + "[links.hub]\ninvitation = \"invite\"\n"))?
             }
-        };
+            Kind::Tunnel => {
+                let exporter = format!(
+                    "[exports.sink]\nhosts = [\"{}\"]\nports = [{}]\nlisten = \"{between}\"\nadvertise = [\"{between}\"]\n",
+                    self.sink.ip(),
+                    self.sink.port()
+                );
+                let importer = format!(
+                    "[admin]\nlisten = \"{admin}\"\n[importer]\nlisten = \"{service}\"\nallow_from = [\"10.0.0.0/8\"]\n\
+                     [imports.sink]\ninvitation = \"invite\"\n"
+                );
+                self.invited(other_admin, &exporter, "--export=sink", &importer)?
+            }
+        });
+        let is_peer = matches!(kind, Kind::HaProxy | Kind::HaProxyPair | Kind::Nginx);
         let tls = tls::connector(&self.dir.join(if is_peer { "front-ca.pem" } else { "keys/ca.pem" }))?;
-        let contender = Contender { processes, front: Front { address, tls, controllers }, service };
+        let front = Front { address, tls, controllers };
+        self.wait_until(async || match kind {
+            Kind::Tunnel | Kind::HaProxyPair => TcpStream::connect(service).await.is_ok(),
+            _ => front.open(controllers - 1, "/api").await.is_ok(),
+        })
+        .await?;
+        // Leaves time for the gateway's first health checks, which are no part of any workload.
+        tokio::time::sleep(Duration::from_millis(200 + 15 * controllers as u64)).await;
+        Ok(Contender { processes, front, service, sink: self.sink })
+    }
+
+    pub async fn wait_until(&self, is_up: impl AsyncFn() -> bool) -> Result<()> {
         for _ in 0..200 {
-            if contender.front.open(controllers - 1, "/api").await.is_ok() {
-                // Leaves time for the gateway's first health checks, which are no part of any workload.
-                tokio::time::sleep(Duration::from_millis(200 + 15 * controllers as u64)).await;
-                return Ok(contender);
+            if is_up().await {
+                return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         bail!("a contender did not start: {}", fs::read_to_string(self.dir.join("log"))?)
     }
 
-    fn gateway_config(
-        &self,
-        admin: SocketAddr,
-        controllers: usize,
-        [front, service]: [String; 2],
-    ) -> Result<String> {
+    fn config(&self, admin: SocketAddr, controllers: usize, [front, service]: [String; 2]) -> Result<String> {
         let mut config = format!(
             "[admin]\nlisten = \"{admin}\"\n{LIMITS}[services.sink]\ntargets = [\"{}\"]\n\
-             advertise = \"sink.test:1\"\nallow_from = [\"127.0.0.0/8\"]\n{service}\n",
-            self.sink
+             advertise = \"{}:5432\"\nallow_from = [\"127.0.0.0/8\"]\n{service}\n",
+            self.sink,
+            messages::SERVICE_HOST
         );
         for (number, address) in self.controllers.iter().take(controllers).enumerate() {
             writeln!(
@@ -110,33 +138,63 @@ impl Stage {
         Ok(config)
     }
 
-    fn gateway(&self, file: &str, cores: &str, config: &str) -> Result<Child> {
+    pub fn gateway(&self, file: &str, cores: &str, config: &str) -> Result<Child> {
         fs::write(self.dir.join(file), config)?;
-        self.command(&["init", "--config", file])?;
+        self.command(&self.binary, &["init", "--config", file])?;
         self.spawn(cores, &self.binary, &["run", "--config", file])
+    }
+
+    /// A gateway with these tables, and another that dials it with the file `invite`.
+    fn invited(&self, admin: SocketAddr, tables: &str, invitee: &str, dialler: &str) -> Result<Vec<Child>> {
+        let config = format!("keys_dir = \"other-keys\"\n[admin]\nlisten = \"{admin}\"\n{LIMITS}{tables}");
+        fs::write(self.dir.join("other.toml"), &config)?;
+        self.command(&self.binary, &["init", "--config", "other.toml"])?;
+        let _ = fs::remove_file(self.dir.join("invite"));
+        self.command(&self.binary, &["invite", invitee, "--output", "invite", "--config", "other.toml"])?;
+        let listener = self.gateway("other.toml", FIRST_CORE, &config)?;
+        Ok(vec![listener, self.gateway("gateway.toml", FIRST_CORE, dialler)?])
     }
 
     fn haproxy(&self, address: SocketAddr, service: SocketAddr) -> Result<Child> {
         let config = include_str!("haproxy.cfg").replace("$SERVICE", &service.to_string());
-        fs::write(self.dir.join("haproxy.cfg"), self.fill(&config, address))?;
-        self.spawn("0", Path::new("haproxy"), &["-db", "-f", "haproxy.cfg"])
+        self.haproxy_with("haproxy.cfg", &self.fill(&config, address))
+    }
+
+    fn haproxy_pair(&self, service: SocketAddr, between: SocketAddr) -> Result<Vec<Child>> {
+        let half = |file, bind: String, next: String| {
+            self.haproxy_with(
+                file,
+                &include_str!("haproxy-pair.cfg").replace("$BIND", &bind).replace("$NEXT", &next),
+            )
+        };
+        Ok(vec![
+            half("far.cfg", format!("{between} ssl crt front.pem"), self.sink.to_string())?,
+            half(
+                "near.cfg",
+                service.to_string(),
+                format!("{between} ssl verify required ca-file front-ca.pem"),
+            )?,
+        ])
+    }
+
+    fn haproxy_with(&self, file: &str, config: &str) -> Result<Child> {
+        fs::write(self.dir.join(file), config)?;
+        self.spawn(FIRST_CORE, Path::new("haproxy"), &["-db", "-f", file])
     }
 
     fn nginx(&self, address: SocketAddr) -> Result<Child> {
         fs::write(self.dir.join("nginx.conf"), self.fill(include_str!("nginx.conf"), address))?;
         let prefix = self.dir.to_str().context("the folder's name is not UTF-8")?;
-        self.spawn("0", Path::new("nginx"), &["-e", "stderr", "-p", prefix, "-c", "nginx.conf"])
+        self.spawn(FIRST_CORE, Path::new("nginx"), &["-e", "stderr", "-p", prefix, "-c", "nginx.conf"])
     }
 
     fn fill(&self, template: &str, address: SocketAddr) -> String {
-        let values = [("$FRONT", address), ("$CONTROLLER", self.controllers[0]), ("$SINK", self.sink)];
+        let values = [("$FRONT", address), ("$CONTROLLER", self.peers_controller), ("$SINK", self.sink)];
         values.iter().fold(template.to_owned(), |text, (name, value)| text.replace(name, &value.to_string()))
     }
 
-    fn command(&self, arguments: &[&str]) -> Result<()> {
-        let output = Command::new(&self.binary).args(arguments).current_dir(&self.dir).output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(())
+    fn command(&self, program: &Path, arguments: &[&str]) -> Result<()> {
+        run(Command::new(program).args(arguments).current_dir(&self.dir))
     }
 
     fn spawn(&self, cores: &str, program: &Path, arguments: &[&str]) -> Result<Child> {
@@ -147,42 +205,15 @@ impl Stage {
     }
 }
 
+pub fn run(command: &mut Command) -> Result<()> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
 /// The peers cannot be given port 0.
-fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
+pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
     let held = (0..N).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
     let addresses = held.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
     Ok(std::array::from_fn(|index| addresses[index]))
-}
-
-impl Contender {
-    /// User and system time of every thread.
-    pub fn cpu(&self) -> Result<Duration> {
-        let mut nanoseconds = 0;
-        for process in &self.processes {
-            for thread in fs::read_dir(format!("/proc/{}/task", process.id()))? {
-                let stat = fs::read_to_string(thread?.path().join("schedstat"))?;
-                nanoseconds += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
-            }
-        }
-        Ok(Duration::from_nanos(nanoseconds))
-    }
-
-    /// Resident memory that no file backs.
-    pub fn memory_kib(&self) -> Result<f64> {
-        let of = |process: &Child| {
-            let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-            let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
-            Ok(line.trim().trim_end_matches(" kB").parse::<f64>()?)
-        };
-        self.processes.iter().map(of).sum()
-    }
-}
-
-impl Drop for Contender {
-    fn drop(&mut self) {
-        for process in &mut self.processes {
-            let _ = process.kill();
-            let _ = process.wait();
-        }
-    }
 }

@@ -1,24 +1,49 @@
 //! The messages of the benchmark, shaped like Juju's. Each is the text that follows its request id.
 
+use std::fmt::Display;
+
+use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 
 pub const MODEL: &str = "11111111-1111-4111-8111-111111111111";
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
-const RELATION: &str = "bc1d178e-c411-45b1-81f5-81a315267c2d";
+pub const RELATION: &str = "bc1d178e-c411-45b1-81f5-81a315267c2d";
 const APPLICATION: &str = "fb68298a-18d1-4645-80fd-674a37794e41";
+const SIGNATURE: &str = "HCUiFwWPyAHBSu7szJWgJKwRqVfgxuXDOLZXSMNhBkY";
+/// The first caveat of the macaroon that the consumer stores.
+pub const EXPIRED: &str = "time-before 2001-01-01T00:00:00.123456789Z";
+const UNEXPIRED: &str = "time-before 2101-01-01T00:00:00.123456789Z";
+pub const SERVICE_HOST: &str = "sink.test";
+pub const EGRESS: &str = "203.0.113.7/32";
 pub const LARGE: usize = 256 << 10;
+/// The size of Juju's write buffer.
+const FRAME: usize = 4096;
 
 pub const ID_PREFIX: &[u8] = br#"{"request-id":"#;
 
 /// Binary, which Juju accepts too, so that the load spends no time checking UTF-8.
-pub fn with_id(id: &[u8], rest: &str) -> Message {
-    Message::binary([ID_PREFIX, id, rest.as_bytes()].concat())
+pub fn frames(id: &[u8], rest: &str) -> impl Iterator<Item = Message> + use<> {
+    let message = Bytes::from([ID_PREFIX, id, rest.as_bytes()].concat());
+    (0..message.len()).step_by(FRAME).map(move |start| {
+        let (kind, end) =
+            (if start == 0 { Data::Binary } else { Data::Continue }, message.len().min(start + FRAME));
+        Message::Frame(Frame::message(message.slice(start..end), OpCode::Data(kind), end == message.len()))
+    })
 }
 
 pub fn websocket_config() -> WebSocketConfig {
-    WebSocketConfig::default().read_buffer_size(16 << 10)
+    WebSocketConfig::default().read_buffer_size(16 << 10).max_frame_size(None)
+}
+
+pub fn rewrite_rule() -> String {
+    format!(
+        "[[rewrites]]\noffer = \"{OFFER}\"\nservice = \"sink\"\nfrom = [\"10.0.0.0/8\"]\negress = [\"{EGRESS}\"]\n\
+         keys = [\"ingress-address\", \"private-address\", \"endpoints\"]\n"
+    )
 }
 
 pub fn controller_uuid(number: usize) -> String {
@@ -30,7 +55,7 @@ fn request(facade: &str, method: &str, params: &Value) -> String {
     format!(",\"type\":\"{facade}\",\"version\":3,{watcher}\"request\":\"{method}\",\"params\":{params}}}\n")
 }
 
-pub fn response(response: &Value) -> String {
+pub fn response(response: impl Display) -> String {
     format!(",\"response\":{response}}}\n")
 }
 
@@ -55,23 +80,44 @@ pub fn get_consume_details() -> String {
     request("ApplicationOffers", "GetConsumeDetails", &json!({"offer-urls": {"offer-urls": ["admin/db.pg"]}}))
 }
 
-pub fn consume_details() -> Value {
-    let caveats = [
-        "time-before 2027-01-01T00:00:00.123456789Z".to_owned(),
+/// The conditions of a macaroon or a discharge for the offer.
+fn caveats(expiry: &str) -> Vec<Value> {
+    let conditions = [
+        expiry.to_owned(),
         format!("declared source-model-uuid {MODEL}"),
         format!("declared offer-uuid {OFFER}"),
         "declared username alice".to_owned(),
     ];
+    conditions.map(|condition| json!({"i": condition})).into()
+}
+
+fn macaroon(caveats: &[Value]) -> Value {
+    json!({"c": caveats, "l": format!("juju model {MODEL}"), "i64": "AwoQ".repeat(36), "s64": SIGNATURE})
+}
+
+pub fn consume_details() -> Value {
     json!({"results": [{
         "offer": {"source-model-tag": format!("model-{MODEL}"), "offer-uuid": OFFER},
-        "macaroon": {
-            "c": caveats.map(|condition| json!({"i": condition})),
-            "l": format!("juju model {MODEL}"),
-            "i64": "AwoQ".repeat(36),
-            "s64": "HCUiFwWPyAHBSu7szJWgJKwRqVfgxuXDOLZXSMNhBkY",
-        },
+        "macaroon": macaroon(&caveats(EXPIRED)),
         "external-controller": {"controller-tag": format!("controller-{}", controller_uuid(0))},
     }]})
+}
+
+pub fn challenge() -> Value {
+    let third_party =
+        json!({"i64": "AwA", "v64": "xQ76".repeat(24), "l": "https://c0.test:17070/offeraccess"});
+    let bare = macaroon(&[third_party, json!({"i": UNEXPIRED})]);
+    let wrapped = json!({"m": bare, "v": 3, "ns": "std:", "cdata": {"AwA": "A3_I".repeat(120)}});
+    let info = json!({"macaroon": bare, "bakery-macaroon": wrapped, "macaroon-path": "/"});
+    json!({"results": [{"error": {"message": "expired", "code": "macaroon discharge required", "info": info}}]})
+}
+
+pub fn discharge() -> Value {
+    let mut caveats = caveats(UNEXPIRED);
+    caveats.push(
+        json!({"i": "declared relation-key remote-fb68298a18d1464580fd674a37794e41:db postgresql:database"}),
+    );
+    json!({"Macaroon": {"m": {"c": caveats, "i64": "AwA", "s64": SIGNATURE}, "v": 3, "ns": "std:"}})
 }
 
 /// A relation change whose settings hold so many bytes of base64, as a charm's dashboards do.
@@ -97,7 +143,7 @@ fn crowded_change() -> Value {
     change
 }
 
-/// What a consumer that holds one macaroon sends.
+/// What a consumer that has stored one macaroon sends.
 pub struct Calls {
     pub login: String,
     pub watch: String,

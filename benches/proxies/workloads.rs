@@ -5,17 +5,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
+use crate::bulk;
 use crate::client::Connection;
 use crate::contenders::Contender;
 use crate::messages::{Calls, LARGE};
+use crate::report::Figures;
 
 const WARM_UP: Duration = Duration::from_millis(300);
 const MEASURED: Duration = Duration::from_millis(1500);
-const BULK_MIB: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Workload {
@@ -31,6 +30,7 @@ pub enum Workload {
         connections: usize,
     },
     Bulk,
+    RedirectedBulk,
 }
 
 #[derive(Clone, Copy)]
@@ -40,9 +40,6 @@ pub enum Exchange {
     Crowded,
 }
 
-/// Named figures. Ratios make sense only for those that are costs.
-pub type Figures = Vec<(&'static str, f64)>;
-
 impl Workload {
     pub async fn run(self, contender: &Contender, calls: &Arc<Calls>) -> Result<Figures> {
         match self {
@@ -51,50 +48,38 @@ impl Workload {
                 let mut shares: Vec<_> =
                     (0..tasks).map(|_| open.split_off(open.len() - connections / tasks)).collect();
                 shares = exchange_for(WARM_UP, shares, exchange, calls).await?.0;
-                let (cpu, started) = (contender.cpu()?, Instant::now());
+                let (cpu, started) = (contender.processes.cpu()?, Instant::now());
                 let (_open, latencies) = exchange_for(MEASURED, shares, exchange, calls).await?;
-                let mut figures = timing(contender.cpu()? - cpu, started.elapsed(), latencies);
+                let mut figures = timing(contender.processes.cpu()? - cpu, started.elapsed(), latencies);
                 figures.extend((connections > 500).then_some(("KiB per connection", memory)));
                 Ok(figures)
             }
             Self::Connect => {
                 connect(contender, calls, 50).await?;
-                let (cpu, started) = (contender.cpu()?, Instant::now());
+                let (cpu, started) = (contender.processes.cpu()?, Instant::now());
                 let latencies = connect(contender, calls, 500).await?;
-                Ok(timing(contender.cpu()? - cpu, started.elapsed(), latencies))
+                Ok(timing(contender.processes.cpu()? - cpu, started.elapsed(), latencies))
             }
             Self::Idle { connections } => {
-                let before = contender.memory_kib()?;
+                let before = contender.processes.memory_kib()?;
                 let (mut open, idle) = relate(contender, calls, connections).await?;
                 let exchanges = stream::iter(&mut open).map(|connection| exchange_large(connection, calls));
                 exchanges.buffer_unordered(8).try_collect::<()>().await?;
-                let after = (contender.memory_kib()? - before) / connections as f64;
+                let after = (contender.processes.memory_kib()? - before) / connections as f64;
                 Ok(vec![("KiB per idle connection", idle), ("KiB after 256 KiB each way", after)])
             }
-            Self::Bulk => {
-                let (mut socket, block) = (TcpStream::connect(contender.service).await?, vec![7; 1 << 20]);
-                let (cpu, started) = (contender.cpu()?, Instant::now());
-                for _ in 0..BULK_MIB {
-                    socket.write_all(&block).await?;
-                }
-                socket.shutdown().await?;
-                ensure!(socket.read_u64().await? == (BULK_MIB as u64) << 20, "the sink lost bytes");
-                let per_mib = (contender.cpu()? - cpu).as_secs_f64() * 1e6 / BULK_MIB as f64;
-                Ok(vec![
-                    ("CPU µs per MiB", per_mib),
-                    ("MiB per second", BULK_MIB as f64 / started.elapsed().as_secs_f64()),
-                ])
-            }
+            Self::Bulk => bulk::to_service(contender).await,
+            Self::RedirectedBulk => bulk::redirected(contender).await,
         }
     }
 }
 
 /// Returns the connections, and the memory that each added.
 async fn relate(contender: &Contender, calls: &Calls, count: usize) -> Result<(Vec<Connection>, f64)> {
-    let before = contender.memory_kib()?;
+    let before = contender.processes.memory_kib()?;
     let opening = stream::iter(0..count).map(|number| contender.front.relate(number, calls));
     let open = opening.buffer_unordered(8).try_collect().await?;
-    Ok((open, (contender.memory_kib()? - before) / count as f64))
+    Ok((open, (contender.processes.memory_kib()? - before) / count as f64))
 }
 
 async fn connect(contender: &Contender, calls: &Calls, count: usize) -> Result<Vec<Duration>> {
