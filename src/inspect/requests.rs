@@ -93,7 +93,7 @@ impl Session {
                 };
                 let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
-                rewritten = is_changed.then(|| format!("{json}\n"));
+                rewritten = is_changed.then(|| json.to_message());
                 if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
                     let keep = |text, json: &mut Json<'_>| {
                         Repeatable::new(text, only_item(json, key)?, kind, model, credential, self.id)

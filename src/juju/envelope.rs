@@ -20,7 +20,7 @@ impl<'a> Header<'a> {
         let envelope = message.fields()?;
         envelope.check_spelling(&["request-id", "params"])?;
         for name in ["version", "trace-flags"] {
-            envelope.field(name)?.map(|value| value.decode::<i64>("an integer")).transpose()?;
+            envelope.field(name)?.map(|value| value.as_integer("an integer")).transpose()?;
         }
         for name in ["trace-id", "span-id"] {
             envelope.text(name)?;

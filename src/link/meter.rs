@@ -8,12 +8,15 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::time::Instant;
 
 use super::Totals;
 use super::window::WindowBudget;
 use crate::net::Stream;
+
+/// rustls by itself reads 4 KiB at a time.
+const READ: usize = 128 << 10;
 
 /// What all the links between one site and one hub have in common.
 #[derive(Debug, Default)]
@@ -63,7 +66,7 @@ impl LastHeard {
 /// A link's socket. Any byte counts as a heartbeat, so a heartbeat that queues behind a bulk transfer
 /// does not end the link.
 pub struct Wire {
-    stream: Stream,
+    stream: BufReader<Stream>,
     heard: LastHeard,
 }
 
@@ -71,7 +74,7 @@ impl Wire {
     pub fn new(stream: Stream) -> (Self, LastHeard) {
         shorten_queue(&stream);
         let heard = LastHeard::default();
-        (Self { stream, heard: heard.clone() }, heard)
+        (Self { stream: BufReader::with_capacity(READ, stream), heard: heard.clone() }, heard)
     }
 }
 

@@ -192,7 +192,7 @@ fn edit_units(
     let Some(units) = event.field("changed-units")? else { return Ok(false) };
     units.edit_elements(|unit| {
         let unit = unit.fields()?;
-        edit(unit.field("unit-id")?.map_or(Ok(0), |id| id.decode("a unit number"))?, unit)
+        edit(unit.field("unit-id")?.map_or(Ok(0), |id| id.as_integer("a unit number"))?, unit)
     })
 }
 

@@ -197,7 +197,8 @@ impl<'a> Scanner<'a, '_> {
         let end = self.end_of(start, |byte| byte.is_ascii_hexdigit() || byte == b':' || byte == b'.');
         self.no_ipv6_before = end;
         let run = self.text.get(start..end)?;
-        if !run.contains(':') || is_word(self.byte(end)) || (start > 0 && is_word(self.byte(start - 1))) {
+        let has_first_group = run.bytes().find(|byte| !byte.is_ascii_hexdigit()) == Some(b':');
+        if !has_first_group || is_word(self.byte(end)) || (start > 0 && is_word(self.byte(start - 1))) {
             return None;
         }
         // What follows the address may be punctuation or, after a dotted ending, a port.

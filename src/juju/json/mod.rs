@@ -3,7 +3,10 @@
 //! What is never opened is written back byte for byte, so unknown fields and exact numbers survive edits.
 
 mod object;
+#[cfg(any(test, fuzzing))]
+pub mod oracle;
 mod parse;
+mod scan;
 mod value;
 mod walk;
 

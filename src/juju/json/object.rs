@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::fmt;
 
+use super::scan::plain_length;
 use super::{Json, JsonError, Object};
 
 /// Far more than any Juju struct has.
@@ -123,12 +123,19 @@ fn folds_alike(key: &str, name: &'static str) -> bool {
     key.chars().map(fold).eq(name.chars().map(fold))
 }
 
-impl fmt::Display for Object<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("{")?;
+impl Object<'_> {
+    pub(super) fn push_to(&self, text: &mut String) {
+        text.push('{');
         for (index, (key, value)) in self.members.iter().enumerate() {
-            write!(f, "{}{}:{value}", if index == 0 { "" } else { "," }, Json::of(key))?;
+            text.extend((index > 0).then_some(','));
+            if plain_length(key.as_bytes()) == key.len() {
+                text.extend(["\"", key, "\""]);
+            } else {
+                Json::of(key).push_to(text);
+            }
+            text.push(':');
+            value.push_to(text);
         }
-        f.write_str("}")
+        text.push('}');
     }
 }

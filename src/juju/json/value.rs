@@ -74,6 +74,12 @@ impl<'a> Json<'a> {
         }
     }
 
+    pub fn as_integer(&self, expected: &'static str) -> Result<i64, JsonError> {
+        // Some parsers read this as a float.
+        let digits = self.unopened().filter(|digits| *digits != "-0");
+        digits.and_then(|digits| digits.parse().ok()).ok_or(JsonError::Expected(expected))
+    }
+
     /// For scalars and lists of them. Structs go through [`Json::fields`], which knows how Go reads keys.
     pub fn decode<T: DeserializeOwned>(&self, expected: &'static str) -> Result<T, JsonError> {
         match self.unopened() {
@@ -84,19 +90,36 @@ impl<'a> Json<'a> {
     }
 }
 
-impl fmt::Display for Json<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Json<'_> {
+    /// Appends the value's text.
+    pub fn push_to(&self, text: &mut String) {
         match self {
-            Self::Unopened(text) => f.write_str(text),
-            Self::Written(text) => f.write_str(text),
-            Self::Object(object) => object.fmt(f),
+            Self::Unopened(own) => text.push_str(own),
+            Self::Written(own) => text.push_str(own),
+            Self::Object(object) => object.push_to(text),
             Self::Array(elements) => {
-                f.write_str("[")?;
+                text.push('[');
                 for (index, element) in elements.iter().enumerate() {
-                    write!(f, "{}{element}", if index == 0 { "" } else { "," })?;
+                    text.extend((index > 0).then_some(','));
+                    element.push_to(text);
                 }
-                f.write_str("]")
+                text.push(']');
             }
         }
+    }
+
+    /// The text of a whole message, as Juju ends it.
+    pub fn to_message(&self) -> String {
+        let mut text = String::new();
+        self.push_to(&mut text);
+        text + "\n"
+    }
+}
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = String::new();
+        self.push_to(&mut text);
+        f.write_str(&text)
     }
 }

@@ -2,20 +2,15 @@
 //!
 //! Relation data has no bound on its units or settings but that of the message.
 
-use std::fmt::{self, Write};
+use std::borrow::Cow;
+use std::fmt;
 
-use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
-use serde_json::value::RawValue;
-
-use super::parse::Key;
+use super::scan::Scanner;
 use super::{Json, JsonError};
 
 /// Edits may make a container this many times as long, and [`SPARE_BYTES`] more.
 const MAX_GROWTH: usize = 4;
 const SPARE_BYTES: usize = 256 << 10;
-
-/// Takes a member's key, which is empty in an array, and its text.
-type Visit<'v, 'a> = &'v mut dyn FnMut(&str, &'a str) -> Result<(), JsonError>;
 
 #[derive(Clone, Copy)]
 enum Container {
@@ -51,7 +46,8 @@ impl<'a> Json<'a> {
         *self = Self::Written(match last_entry(text, key)? {
             Some(old) => {
                 let start = offset(text, old);
-                format!("{}{value}{}", &text[..start], &text[start + old.len()..])
+                let value = value.unopened().map_or_else(|| value.to_string().into(), Cow::Borrowed);
+                [&text[..start], &value, &text[start + old.len()..]].concat()
             }
             None => with_member(text, format_args!("{}:{value}", Json::of(key))),
         });
@@ -74,12 +70,15 @@ impl<'a> Json<'a> {
     ) -> Result<bool, JsonError> {
         let text = self.text_of(container)?;
         let (mut new, mut copied) = (String::new(), 0);
-        walk(text, &mut |key, old| {
+        walk(text, |key, old| {
             let mut member = Self::Unopened(old);
             if edit(key, &mut member)? {
                 let start = offset(text, old);
-                // Writing to a string cannot fail.
-                let _ = write!(new, "{}{member}", &text[copied..start]);
+                if copied == 0 {
+                    new.reserve(text.len() + text.len() / 4);
+                }
+                new.push_str(&text[copied..start]);
+                member.push_to(&mut new);
                 copied = start + old.len();
             }
             if new.len() > MAX_GROWTH * text.len() + SPARE_BYTES { Err(JsonError::TooLong) } else { Ok(()) }
@@ -104,7 +103,7 @@ impl<'a> Json<'a> {
 
 fn last_entry<'a>(map: &'a str, wanted: &str) -> Result<Option<&'a str>, JsonError> {
     let mut found = None;
-    walk(map, &mut |key, value| {
+    walk(map, |key, value| {
         if key == wanted {
             found = Some(value);
         }
@@ -124,44 +123,10 @@ fn with_member(container: &str, member: impl fmt::Display) -> String {
     format!("{before}{comma}{member}{bracket}")
 }
 
-fn walk<'a>(text: &'a str, visit: Visit<'_, 'a>) -> Result<(), JsonError> {
-    let mut walker = Walker { visit, failure: JsonError::Syntax };
-    serde_json::Deserializer::from_str(text).deserialize_any(&mut walker).map_err(|_| walker.failure)
-}
-
-struct Walker<'v, 'a> {
-    visit: Visit<'v, 'a>,
-    /// serde's errors carry only text.
-    failure: JsonError,
-}
-
-impl<'a> Walker<'_, 'a> {
-    fn member<E: Error>(&mut self, key: &str, value: &'a RawValue) -> Result<(), E> {
-        (self.visit)(key, value.get()).map_err(|failure| {
-            self.failure = failure;
-            E::custom(failure)
-        })
-    }
-}
-
-impl<'a> Visitor<'a> for &mut Walker<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object or an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut access: A) -> Result<(), A::Error> {
-        while let Some(element) = access.next_element()? {
-            self.member::<A::Error>("", element)?;
-        }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut access: A) -> Result<(), A::Error> {
-        while let Some((Key(key), value)) = access.next_entry()? {
-            self.member::<A::Error>(&key, value)?;
-        }
-        Ok(())
-    }
+/// `visit` gets each member's key, which is empty in an array, and its text.
+fn walk<'a>(text: &'a str, mut visit: impl FnMut(&str, &'a str) -> Result<(), JsonError>) -> Result<(), JsonError> {
+    Scanner::whole(text, |scanner| match scanner.peek() {
+        b'[' => scanner.array(|scanner| visit("", scanner.span()?)),
+        _ => scanner.object(|scanner, key| visit(&key.decode()?, scanner.span()?)),
+    })
 }
