@@ -12,7 +12,9 @@ use tokio::time::{sleep, timeout};
 use super::channel::Channel;
 use super::message::{Notice, Opening};
 use super::meter::{LinkCounters, shorten_queue};
-use super::session::{LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended};
+use super::session::{
+    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_a_frame,
+};
 use crate::dial::{Attempt, Pace, race};
 use crate::net::{self, Stream};
 
@@ -47,7 +49,8 @@ impl Opener {
         own: impl Fn() -> Notice,
         mut on_notice: impl FnMut(&Arc<Self>),
     ) -> String {
-        let handshake = configured!(h2::client::Builder::new()).enable_push(false).handshake(tls);
+        let handshake =
+            configured!(h2::client::Builder::new()).enable_push(false).handshake(with_room_for_a_frame(tls));
         let (requests, mut driver) = match timeout(SETUP_TIMEOUT, handshake).await {
             Ok(Ok(halves)) => halves,
             Ok(Err(error)) => return ended(Err(error)),

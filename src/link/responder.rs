@@ -13,7 +13,9 @@ use super::channel::{Channel, Pump};
 use super::hello::Malformed;
 use super::message::{Notice, Opening};
 use super::meter::LinkCounters;
-use super::session::{LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended};
+use super::session::{
+    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_a_frame,
+};
 
 /// A stream that the other end asks for. Dropping it declines.
 pub struct Incoming {
@@ -55,8 +57,9 @@ pub async fn respond(
     mut on_stream: impl FnMut(&Arc<LinkConnection>, Result<Opening, Malformed>, Incoming),
 ) -> String {
     // The opening end counts callers; the margin is for the control stream and those that are closing.
-    let handshake =
-        configured!(h2::server::Builder::new()).max_concurrent_streams(2 * MAX_STREAMS).handshake(tls);
+    let handshake = configured!(h2::server::Builder::new())
+        .max_concurrent_streams(2 * MAX_STREAMS)
+        .handshake(with_room_for_a_frame(tls));
     let mut driver = match timeout(SETUP_TIMEOUT, handshake).await {
         Ok(Ok(driver)) => driver,
         Ok(Err(error)) => return ended(Err(error)),

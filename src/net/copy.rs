@@ -2,6 +2,7 @@
 //! half-close, back-pressure, and a reset when the other end fails.
 
 mod error;
+mod socket;
 #[cfg(target_os = "linux")]
 mod splice;
 #[cfg(test)]
@@ -12,7 +13,7 @@ use std::io;
 use std::net::Shutdown;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -21,11 +22,13 @@ use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 
 use self::error::{CopyError, unless_blocked};
+use self::socket::Socket;
 use super::stream::reset_on_close;
 use super::{Io, Stream};
 
-/// A buffer of this size exists only while it holds data.
-const CHUNK: usize = 64 << 10;
+/// A buffer of this size exists only while it holds data. With a link's headers it still fits one TCP segment
+/// of the kernel's, which takes just under 64 KiB.
+const CHUNK: usize = 63 << 10;
 /// A read of this size suggests that more follows, and that a pipe will pay for its extra calls.
 const BULK: usize = 16 << 10;
 /// How long to go on delivering what an end sent before it broke: often its reason.
@@ -53,7 +56,7 @@ pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU6
     }
     for end in [a, b] {
         if let SharedStream::Socket(socket) = end {
-            reset_on_close(socket, false);
+            reset_on_close(&*socket.watched()?, false);
         }
     }
     Ok(())
@@ -72,7 +75,7 @@ async fn one_way(from: &SharedStream, to: &SharedStream, count: &AtomicU64) -> R
         };
         let moved = match spliced {
             Some(moved) => moved,
-            None => match poll_fn(|cx| from.poll_chunk(cx)).await.map_err(CopyError::Read)? {
+            None => match from.read_chunk().await.map_err(CopyError::Read)? {
                 None => continue,
                 Some(chunk) if chunk.is_empty() => return Ok(()),
                 Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?,
@@ -115,7 +118,7 @@ async fn conclude(
 
 /// A stream that both directions use at once. They run in one task, so the lock is never contended.
 enum SharedStream {
-    Socket(TcpStream),
+    Socket(Socket),
     Other(Mutex<Box<dyn Io>>),
 }
 
@@ -126,7 +129,7 @@ impl From<Stream> for SharedStream {
                 reset_on_close(&socket, true);
                 // A socket that refuses its options is broken, which its first use reports.
                 let _ = tune(&socket);
-                Self::Socket(socket)
+                Self::Socket(Socket::new(socket))
             }
             Stream::Other(other) => Self::Other(Mutex::new(other)),
         }
@@ -135,29 +138,35 @@ impl From<Stream> for SharedStream {
 
 impl SharedStream {
     /// An empty chunk is the end of the stream. `None` means that a socket had nothing after all.
-    fn poll_chunk(&self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Vec<u8>>>> {
-        let mut chunk;
-        let read = match self {
+    async fn read_chunk(&self) -> io::Result<Option<Vec<u8>>> {
+        match self {
             Self::Socket(socket) => {
-                ready!(socket.poll_read_ready(cx))?;
-                chunk = Vec::with_capacity(CHUNK);
-                socket.try_read_buf(&mut chunk)
+                let socket = socket.watched()?;
+                poll_fn(|cx| socket.poll_read_ready(cx)).await?;
+                let mut chunk = Vec::with_capacity(CHUNK);
+                Ok(unless_blocked(socket.try_read_buf(&mut chunk))?.map(|_| chunk))
             }
             Self::Other(other) => {
-                chunk = Vec::with_capacity(CHUNK);
-                ready!(pin!(other.lock().read_buf(&mut chunk)).poll(cx))
+                poll_fn(|cx| {
+                    let mut chunk = Vec::with_capacity(CHUNK);
+                    ready!(pin!(other.lock().read_buf(&mut chunk)).poll(cx))?;
+                    Poll::Ready(Ok(Some(chunk)))
+                })
+                .await
             }
-        };
-        Poll::Ready(unless_blocked(read).map(|read| read.map(|_| chunk)))
+        }
     }
 
     async fn write_all(&self, mut data: &[u8]) -> io::Result<()> {
         while !data.is_empty() {
-            let written = poll_fn(|cx| match self {
-                Self::Socket(socket) => socket.poll_write_ready(cx).map(|_| socket.try_write(data)),
-                Self::Other(other) => Pin::new(&mut *other.lock()).poll_write(cx, data),
-            });
-            match unless_blocked(written.await)? {
+            let written = match self {
+                Self::Socket(socket) => {
+                    let socket = socket.watched()?;
+                    poll_fn(|cx| socket.poll_write_ready(cx)).await.and_then(|()| socket.try_write(data))
+                }
+                Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_write(cx, data)).await,
+            };
+            match unless_blocked(written)? {
                 Some(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Some(written) => data = &data[written..],
                 None => {}
@@ -171,7 +180,7 @@ impl SharedStream {
 
     async fn shut_down(&self) -> io::Result<()> {
         match self {
-            Self::Socket(socket) => SockRef::from(socket).shutdown(Shutdown::Write),
+            Self::Socket(socket) => SockRef::from(&*socket.watched()?).shutdown(Shutdown::Write),
             Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_shutdown(cx)).await,
         }
     }
@@ -179,7 +188,12 @@ impl SharedStream {
     /// Waits until a socket is reset or its keepalive gives up.
     async fn failure(&self) -> io::Error {
         let Self::Socket(socket) = self else { return pending().await };
-        match socket.ready(Interest::ERROR).await.and_then(|_| socket.take_error()) {
+        let error = async {
+            let socket = socket.watched()?;
+            socket.ready(Interest::ERROR).await?;
+            socket.take_error()
+        };
+        match error.await {
             Ok(Some(error)) | Err(error) => error,
             Ok(None) => io::ErrorKind::ConnectionReset.into(),
         }

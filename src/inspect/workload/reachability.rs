@@ -39,7 +39,10 @@ pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
     let text = text.as_bytes();
     let is_marker = |at: usize| match (&text[..=at], &text[at + 1..]) {
         // No address begins after a dot.
-        ([.., b'.', b'1', b'0', b'.'] | [.., b'.', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'.'], [b'0'..=b'9', ..]) => false,
+        (
+            [.., b'.', b'1', b'0', b'.'] | [.., b'.', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'.'],
+            [b'0'..=b'9', ..],
+        ) => false,
         ([.., b'1', b'0', b'.'] | [.., b'1', b'0', b'0', b'.'] | [.., b'1', b'7' | b'9', b'2', b'.'], _)
         | ([.., b'2', b'4' | b'5', _, b'.'], _) => !is_in_ignored_key(&text[..at], ignores_jujus_keys),
         ([.., b'f' | b'F', _, _, b'0'..=b'9' | b'a'..=b'f' | b'A'..=b'F', b':'], _) => true,

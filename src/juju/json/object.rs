@@ -16,6 +16,7 @@ impl<'a> Object<'a> {
         Self { members: Vec::with_capacity(members), ..Self::default() }
     }
 
+    #[inline]
     pub(super) fn push(&mut self, key: Cow<'a, str>, value: Json<'a>) {
         self.has_unfolded_key |=
             key.bytes().fold(false, |any, b| any | b.is_ascii_uppercase() | !b.is_ascii());
@@ -43,22 +44,26 @@ impl<'a> Object<'a> {
     }
 
     /// Refuses a key that Go would take for one of these fields although it is spelt otherwise.
+    #[inline]
     pub fn check_spelling(&self, names: &[&'static str]) -> Result<(), JsonError> {
-        if !self.has_unfolded_key {
-            return Ok(());
-        }
+        if self.has_unfolded_key { self.check_unfolded_keys(names) } else { Ok(()) }
+    }
+
+    fn check_unfolded_keys(&self, names: &[&'static str]) -> Result<(), JsonError> {
         let is_misspelt =
             |name: &'static str| self.members.iter().any(|(key, _)| key != name && folds_alike(key, name));
         names.iter().find(|name| is_misspelt(name)).map_or(Ok(()), |name| Err(JsonError::Misspelt(name)))
     }
 
     /// A struct's field, by its lower-case name. As in Go, `null` is as good as absent.
+    #[inline]
     pub fn field(&mut self, name: &'static str) -> Result<Option<&mut Json<'a>>, JsonError> {
         self.check_spelling(&[name])?;
         Ok(self.entry(name).filter(|value| !value.is_null()))
     }
 
     /// A string field. As in Go, an absent one is empty.
+    #[inline]
     pub fn text(&mut self, name: &'static str) -> Result<Cow<'a, str>, JsonError> {
         self.field(name)?.map_or(Ok(Cow::Borrowed("")), |value| value.as_str())
     }
@@ -74,6 +79,7 @@ impl<'a> Object<'a> {
     }
 
     /// A map's entry, by its exact key. As in Go, the last of several wins.
+    #[inline]
     pub fn entry(&mut self, key: &str) -> Option<&mut Json<'a>> {
         self.members.iter_mut().rev().find(|(other, _)| other == key).map(|(_, value)| value)
     }

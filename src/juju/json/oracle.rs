@@ -16,12 +16,15 @@ use super::{Json, JsonError, Object, ParsePlan};
 
 /// Panics unless both parsers refuse `text`, or both find the same keys and spans at every level.
 pub fn assert_agreement(text: &str) {
-    const NESTED: ParsePlan = ParsePlan::Members(&[("params", ParsePlan::TOP), ("a", ParsePlan::Each(&ParsePlan::TOP))]);
+    const NESTED: ParsePlan =
+        ParsePlan::Members(&[("params", ParsePlan::TOP), ("a", ParsePlan::Each(&ParsePlan::TOP))]);
     for plan in [&ParsePlan::TOP, &NESTED, &ParsePlan::Each(&NESTED)] {
         match (Json::parse_with(text, plan), document(text, plan)) {
             (Ok(ours), Ok(theirs)) => compare(ours, theirs),
             // Text with both faults may be refused for either.
-            (Err(ours), Err(theirs)) => assert!(ours == theirs || serde_json::from_str::<&RawValue>(text).is_err()),
+            (Err(ours), Err(theirs)) => {
+                assert!(ours == theirs || serde_json::from_str::<&RawValue>(text).is_err())
+            }
             (ours, theirs) => panic!("{:?}, but serde_json gives {:?}", ours.err(), theirs.err()),
         }
     }
@@ -46,7 +49,9 @@ fn compare(mut ours: Json<'_>, mut theirs: Json<'_>) {
         };
         theirs = match open(text, &ParsePlan::TOP) {
             Ok(opened) => opened,
-            Err(error) => return assert!(ours.map().err() == Some(error) || ours.array().err() == Some(error)),
+            Err(error) => {
+                return assert!(ours.map().err() == Some(error) || ours.array().err() == Some(error));
+            }
         };
         let expected = members_of(&mut theirs).into_iter().map(|(key, value)| (key, value.to_string()));
         assert_eq!((outcome, members), (Ok(false), expected.collect()));

@@ -74,7 +74,11 @@ struct Opener {
 
 impl Opener {
     #[inline]
-    fn value<'a>(&mut self, scanner: &mut Scanner<'a>, plan: Option<&ParsePlan>) -> Result<Json<'a>, JsonError> {
+    fn value<'a>(
+        &mut self,
+        scanner: &mut Scanner<'a>,
+        plan: Option<&ParsePlan>,
+    ) -> Result<Json<'a>, JsonError> {
         match plan.map(|plan| (plan, scanner.peek())) {
             Some((ParsePlan::Members(wanted), b'{')) => self.object(scanner, wanted),
             Some((ParsePlan::Each(_), b'{')) => self.object(scanner, &[]),
@@ -84,7 +88,11 @@ impl Opener {
         }
     }
 
-    fn array<'a>(&mut self, scanner: &mut Scanner<'a>, plan: Option<&ParsePlan>) -> Result<Json<'a>, JsonError> {
+    fn array<'a>(
+        &mut self,
+        scanner: &mut Scanner<'a>,
+        plan: Option<&ParsePlan>,
+    ) -> Result<Json<'a>, JsonError> {
         let mut elements = Vec::new();
         scanner.array(|scanner| {
             elements.push(self.value(scanner, plan)?);
@@ -93,7 +101,11 @@ impl Opener {
         Ok(Json::Array(elements))
     }
 
-    fn object<'a>(&mut self, scanner: &mut Scanner<'a>, wanted: &[(&str, ParsePlan)]) -> Result<Json<'a>, JsonError> {
+    fn object<'a>(
+        &mut self,
+        scanner: &mut Scanner<'a>,
+        wanted: &[(&str, ParsePlan)],
+    ) -> Result<Json<'a>, JsonError> {
         self.count(USUAL_MEMBERS)?;
         let mut object = Object::with_capacity(USUAL_MEMBERS);
         scanner.object(|scanner, key| {

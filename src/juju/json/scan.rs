@@ -33,7 +33,10 @@ impl<'a> Key<'a> {
 
 impl<'a> Scanner<'a> {
     /// Runs `read`, which must take the one value that `text` is.
-    pub fn whole<T>(text: &'a str, read: impl FnOnce(&mut Self) -> Result<T, JsonError>) -> Result<T, JsonError> {
+    pub fn whole<T>(
+        text: &'a str,
+        read: impl FnOnce(&mut Self) -> Result<T, JsonError>,
+    ) -> Result<T, JsonError> {
         let mut scanner = Self { text, at: 0, depth: 0 };
         let value = read(&mut scanner)?;
         scanner.peek();
@@ -76,7 +79,10 @@ impl<'a> Scanner<'a> {
 
     /// Takes an array. `element` must take each value.
     #[inline]
-    pub fn array(&mut self, element: impl FnMut(&mut Self) -> Result<(), JsonError>) -> Result<(), JsonError> {
+    pub fn array(
+        &mut self,
+        element: impl FnMut(&mut Self) -> Result<(), JsonError>,
+    ) -> Result<(), JsonError> {
         self.container(b'[', b']', element)
     }
 
@@ -118,7 +124,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Returns whether it has an escape.
-    #[inline]
+    #[inline(always)]
     fn rest_of_string(&mut self) -> Result<bool, JsonError> {
         let mut has_escape = false;
         loop {
@@ -128,7 +134,11 @@ impl<'a> Scanner<'a> {
             }
             self.at += match self.rest() {
                 [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) => 6,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) =>
+                {
+                    6
+                }
                 _ => return Err(Syntax),
             };
             has_escape = true;
@@ -194,7 +204,8 @@ pub fn plain_length(bytes: &[u8]) -> usize {
     for (index, block) in blocks.iter().enumerate() {
         let block = u8x16::from_array(*block);
         let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let found = (block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')) | is_control).to_bitmask();
+        let found = (block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')) | is_control)
+            .to_bitmask();
         if found != 0 {
             return index * 16 + found.trailing_zeros() as usize;
         }

@@ -124,7 +124,10 @@ fn with_member(container: &str, member: impl fmt::Display) -> String {
 }
 
 /// `visit` gets each member's key, which is empty in an array, and its text.
-fn walk<'a>(text: &'a str, mut visit: impl FnMut(&str, &'a str) -> Result<(), JsonError>) -> Result<(), JsonError> {
+fn walk<'a>(
+    text: &'a str,
+    mut visit: impl FnMut(&str, &'a str) -> Result<(), JsonError>,
+) -> Result<(), JsonError> {
     Scanner::whole(text, |scanner| match scanner.peek() {
         b'[' => scanner.array(|scanner| visit("", scanner.span()?)),
         _ => scanner.object(|scanner, key| visit(&key.decode()?, scanner.span()?)),

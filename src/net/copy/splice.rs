@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::io::Interest;
-use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::error::{CopyError, unless_blocked};
+use super::socket::Socket;
 
 const PIPE_SIZE: usize = 1 << 20;
 /// Together half of what Linux lets an ordinary user keep in pipes.
@@ -26,16 +26,18 @@ static OPEN: Semaphore = Semaphore::const_new(MAX_PIPES);
 ///
 /// `None` leaves the next step to a plain read: there is no pipe to be had, or nothing came. Only a
 /// plain read can tell why nothing came, because splicing also stops at TCP's urgent mark.
-pub async fn once(from: &TcpStream, to: &TcpStream) -> Result<Option<usize>, CopyError> {
-    poll_fn(|cx| from.poll_read_ready(cx)).await.map_err(CopyError::Read)?;
+pub async fn once(from: &Socket, to: &Socket) -> Result<Option<usize>, CopyError> {
+    let source = from.watched().map_err(CopyError::Read)?;
+    poll_fn(|cx| source.poll_read_ready(cx)).await.map_err(CopyError::Read)?;
     let Some(pipe) = Pipe::take() else { return Ok(None) };
-    let filled = match splice(from, None, &pipe.inlet, None, PIPE_SIZE, FLAGS) {
+    let filled = match splice(&source, None, &pipe.inlet, None, PIPE_SIZE, FLAGS) {
         Ok(filled) => filled,
         // The last three come from sandboxes that have no splice.
         Err(Errno::AGAIN | Errno::INTR | Errno::INVAL | Errno::NOSYS | Errno::PERM) => 0,
         Err(errno) => return Err(CopyError::Read(errno.into())),
     };
-    pipe.drain(filled, to).await.map_err(CopyError::Write)?;
+    drop(source);
+    pipe.drain(filled, to, || from.unwatch()).await.map_err(CopyError::Write)?;
     pipe.give_back();
     Ok((filled > 0).then_some(filled))
 }
@@ -59,7 +61,8 @@ impl Pipe {
         Some(Self { outlet, inlet, _counted: counted })
     }
 
-    async fn drain(&self, mut left: usize, to: &TcpStream) -> io::Result<()> {
+    async fn drain(&self, mut left: usize, to: &Socket, if_blocked: impl Fn()) -> io::Result<()> {
+        let to = &*to.watched()?;
         while left > 0 {
             poll_fn(|cx| to.poll_write_ready(cx)).await?;
             let sent =
@@ -67,7 +70,7 @@ impl Pipe {
             match unless_blocked(sent)? {
                 Some(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Some(sent) => left -= sent,
-                None => {}
+                None => if_blocked(),
             }
         }
         Ok(())
