@@ -304,6 +304,8 @@ pub struct HostRewrite {
     pub service: Name,
     /// That service's `advertise`.
     pub to: HostPort,
+    /// `to`, written once for the million times that one event may need it.
+    pub to_text: String,
     /// The ports of that service's targets.
     pub target_ports: BTreeSet<u16>,
     pub keys: BTreeSet<String>,

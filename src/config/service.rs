@@ -85,6 +85,7 @@ fn read_hosts(table: &Table, services: &Services) -> Option<HostRewrite> {
     Some(HostRewrite {
         service: service.name.clone(),
         to: service.advertise.clone(),
+        to_text: service.advertise.to_string(),
         target_ports: service.targets.iter().map(|target| target.port).collect(),
         keys: BTreeSet::from_iter(keys?),
         from: from?,

@@ -2,13 +2,15 @@
 
 use std::time::SystemTime;
 
+use bytes::Bytes;
+
 use super::recorder::ConnectionRecorder;
 use crate::inspect::{Session, SideRequest, SideResponse, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 use crate::telemetry::{Reason, Refusal};
 
 /// Inspecting more than this could keep a runtime thread from other connections for too long.
-const LARGE: usize = 256 << 10;
+const LARGE: usize = 512 << 10;
 
 /// Why a relay ends.
 #[derive(Debug)]
@@ -158,6 +160,7 @@ impl Exchange {
     fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), CloseCause> {
         match input {
             Input::Request(message) => {
+                let message = Bytes::from(message);
                 let verdict = self.session.request(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
             }
@@ -180,7 +183,8 @@ impl Exchange {
     ) -> Result<(), CloseCause> {
         match verdict {
             Verdict::Forward => onward(self).message(message),
-            Verdict::Rewrite(text) => onward(self).message(text.as_bytes()),
+            Verdict::Rewrite(text) => onward(self).owned_message(text.into()),
+            Verdict::Splice(spliced) => onward(self).joined_message(&spliced.parts()),
             Verdict::Answer(text) => {
                 self.own_answers += 1;
                 self.to_consumer.message(text.as_bytes());

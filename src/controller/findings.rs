@@ -136,12 +136,12 @@ impl Contents {
         });
     }
 
-    fn contains(&self, id: RelationId) -> bool {
-        self.offers.get(&id.offer).is_some_and(|relations| relations.contains_key(&id.token_hash))
+    fn entries(&self, id: RelationId) -> Option<&Entries> {
+        self.offers.get(&id.offer)?.get(&id.token_hash)
     }
 
     fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry) {
-        if !self.contains(id) && !self.make_room(id.offer, entry.has_fault()) {
+        if self.entries(id).is_none() && !self.make_room(id.offer, entry.has_fault()) {
             return;
         }
         let entries = self.offers.entry(id.offer).or_default().entry(id.token_hash).or_default();
@@ -159,7 +159,10 @@ impl Contents {
     fn remove(&mut self, id: RelationId, part: Option<DataPart>) {
         let Some(relations) = self.offers.get_mut(&id.offer) else { return };
         let Some(entries) = relations.get_mut(&id.token_hash) else { return };
-        entries.retain(|other, _| part.is_some_and(|part| part != *other));
+        match part {
+            Some(part) => drop(entries.remove(&part)),
+            None => entries.clear(),
+        }
         if entries.is_empty() {
             relations.remove(&id.token_hash);
         }
@@ -192,10 +195,7 @@ impl Contents {
 
     /// Those of a stored part's observations that are findings.
     fn findings_in(&self, id: RelationId, part: DataPart) -> Vec<Observation> {
-        let Some(entries) = self.offers.get(&id.offer).and_then(|relations| relations.get(&id.token_hash))
-        else {
-            return Vec::new();
-        };
+        let Some(entries) = self.entries(id) else { return Vec::new() };
         let observations = entries.get(&part).into_iter().flat_map(|entry| &entry.observations);
         observations.filter(|seen| !seen.was_covered && holds(seen, entries)).cloned().collect()
     }
@@ -242,7 +242,7 @@ impl FindingObserver for Writer {
     }
 
     fn has_findings(&self, relation: RelationId) -> bool {
-        self.store.0.read().contains(relation)
+        self.store.0.read().entries(relation).is_some()
     }
 
     fn replace(
@@ -284,8 +284,9 @@ impl FindingObserver for Writer {
     }
 
     fn clear(&mut self, relation: RelationId, part: Option<DataPart>) {
-        // Most relations have no findings, and those need no exclusive lock.
-        if self.has_findings(relation) {
+        // Most parts have no findings, and those need no exclusive lock.
+        let has_part = |entries: &Entries| part.is_none_or(|part| entries.contains_key(&part));
+        if self.store.0.read().entries(relation).is_some_and(has_part) {
             self.store.0.write().remove(relation, part);
         }
     }

@@ -1,7 +1,7 @@
 //! Small formats: what is read must be written back to the same meaning.
 
 use crate::juju::address::Server;
-use crate::juju::json::Json;
+use crate::juju::json::{Json, oracle};
 use crate::juju::macaroon::{Macaroon, declare};
 use crate::juju::offer_url::OfferUrl;
 use crate::net::{Host, HostPort};
@@ -20,6 +20,10 @@ pub fn address(input: &[u8]) {
             Host::Name(name) => assert!(name.parse::<std::net::IpAddr>().is_err()),
         }
     }
+}
+
+pub fn json(input: &[u8]) {
+    oracle::assert_agreement(&String::from_utf8_lossy(input));
 }
 
 pub fn offer_url(input: &[u8]) {

@@ -11,7 +11,7 @@ mod streams;
 mod tls;
 mod tunnel;
 
-pub use formats::{address, macaroon, offer_url};
+pub use formats::{address, json, macaroon, offer_url};
 pub use relation_data::rewrite;
 pub use session::envelope;
 pub use streams::{frames, link, proxy_header};
@@ -32,6 +32,7 @@ mod tests {
             ("address", address),
             ("envelope", envelope),
             ("frames", frames),
+            ("json", json),
             ("link", link),
             ("macaroon", macaroon),
             ("offer_url", offer_url),

@@ -107,7 +107,10 @@ pub fn envelope(input: &[u8]) {
             let Some(id) = renewing.pop() else { continue };
             let discharge =
                 if answer.is_empty() { Discharge::Refused } else { Discharge::Issued(answer.to_vec()) };
-            match session.resume(id, SideResponse::Discharge(discharge), SystemTime::UNIX_EPOCH, &mut log) {
+            match session
+                .resume(id, SideResponse::Discharge(discharge), SystemTime::UNIX_EPOCH, &mut log)
+                .joined()
+            {
                 Verdict::Rewrite(repeated) => assert!(repeated.contains(OFFER) || !enforces),
                 _ => drop(in_flight.remove(&id)),
             }
@@ -116,8 +119,12 @@ pub fn envelope(input: &[u8]) {
         let (is_request, line) = line.strip_prefix(b">").map_or((false, line), |request| (true, request));
         let message = str::from_utf8(line)
             .map_or_else(|_| line.to_vec(), |text| text.replace("$GRANT", &WORLD.caveat).into_bytes());
-        let inspect = if is_request { Session::request } else { Session::reply };
-        let passed = match inspect(&mut session, &message, SystemTime::UNIX_EPOCH, &mut log) {
+        let verdict = match is_request {
+            true => session.request(&message.clone().into(), SystemTime::UNIX_EPOCH, &mut log),
+            false => session.reply(&message, SystemTime::UNIX_EPOCH, &mut log),
+        };
+        let passed = match verdict.joined() {
+            Verdict::Splice(_) => unreachable!("it was joined"),
             Verdict::Close(_) => return,
             Verdict::Discard => continue,
             Verdict::Hold { id, .. } => {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use bytes::Bytes;
+
 use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, Reply};
@@ -30,12 +32,12 @@ const ITEM_FIELDS: &[&str] =
     &["relation-token", "application-token", "source-model-tag", "remote-endpoint", "bakery-version"];
 
 impl Session {
-    pub fn request(&mut self, message: &[u8], now: SystemTime, observer: &mut dyn Observer) -> Verdict {
-        let (id, text, mut json) = match parse(message) {
+    pub fn request(&mut self, message: &Bytes, now: SystemTime, observer: &mut dyn Observer) -> Verdict {
+        let (id, mut json) = match parse(message) {
             Ok(parsed) => parsed,
             Err(malformed) => return Verdict::Close(malformed.into()),
         };
-        self.check_request(id, text, &mut json, now, observer).unwrap_or_else(|refusal| {
+        self.check_request(id, message, &mut json, now, observer).unwrap_or_else(|refusal| {
             observer.observe(Event::Refused(&refusal));
             Verdict::Answer(refusal.reply_to(id))
         })
@@ -44,7 +46,7 @@ impl Session {
     fn check_request(
         &mut self,
         id: u64,
-        text: &str,
+        message: &Bytes,
         json: &mut Json<'_>,
         now: SystemTime,
         observer: &mut dyn Observer,
@@ -61,7 +63,7 @@ impl Session {
         let mut absent = Object::default();
         let params = json.fields()?.fields("params")?.unwrap_or(&mut absent);
         let mut call = Call::new(method);
-        let mut rewritten = None;
+        let mut verdict = Verdict::Forward;
         match (method.args, self.path) {
             (Args::Plain, _) if method.reply == Reply::NextEvent => {
                 call.watched_offer = self.watched_offers.get(&*header.watcher).copied();
@@ -93,23 +95,33 @@ impl Session {
                 };
                 let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
-                rewritten = is_changed.then(|| json.to_message());
+                let rewritten = is_changed.then(|| Bytes::from(json.to_message()));
                 if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
-                    let keep = |text, json: &mut Json<'_>| {
-                        Repeatable::new(text, only_item(json, key)?, kind, model, credential, self.id)
+                    let mut keep = |request, json: &mut Json<'_>| {
+                        Repeatable::new(
+                            request,
+                            only_item(json, key)?,
+                            kind,
+                            model,
+                            credential,
+                            &mut self.cache_keys,
+                        )
                     };
                     let repeatable = match &rewritten {
-                        Some(text) => keep(text, &mut Json::parse_with(text, &PARSE_PLAN)?)?,
-                        None => keep(text, json)?,
+                        Some(request) => keep(request, &mut parse(request)?.1)?,
+                        None => keep(message, json)?,
                     };
                     call.repeatable = repeatable.map(Box::new);
-                    rewritten = self.with_cached_macaroons(&mut call, now, observer)?.or(rewritten);
                 }
+                verdict = match self.with_cached_macaroons(&mut call, now, observer)? {
+                    Some(spliced) => Verdict::Splice(spliced),
+                    None => rewritten.map_or(Verdict::Forward, |request| Verdict::Splice(request.into())),
+                };
             }
             (_, Path::Controller) => return Err(Refusal::forbidden_method(method.facade, method.name)),
         }
         self.in_flight.insert(id, call);
-        Ok(rewritten.map_or(Verdict::Forward, Verdict::Rewrite))
+        Ok(verdict)
     }
 
     fn check_room(&self, id: u64, method: &Method) -> Result<(), Refusal> {
@@ -198,10 +210,10 @@ impl Session {
     }
 }
 
-fn parse(message: &[u8]) -> Result<(u64, &str, Json<'_>), JsonError> {
+fn parse(message: &[u8]) -> Result<(u64, Json<'_>), JsonError> {
     let text = simdutf8::basic::from_utf8(message).map_err(|_| JsonError::Syntax)?;
     let mut json = Json::parse_with(text, &PARSE_PLAN)?;
-    Ok((envelope::request_id(&mut json)?, text, json))
+    Ok((envelope::request_id(&mut json)?, json))
 }
 
 fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], JsonError> {

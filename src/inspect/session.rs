@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use super::calls::Calls;
 use super::login::{Login, Path};
 use super::methods::Reply;
+use super::renewal::{CacheKeys, Spliced};
 use super::{Credential, Rules, SideRequest, grants, workload};
 use crate::config::Auth;
 use crate::juju::{OfferUuid, envelope};
@@ -20,6 +21,8 @@ pub enum Verdict {
     Forward,
     /// Pass this on instead.
     Rewrite(String),
+    /// The same for a request.
+    Splice(Spliced),
     /// Pass nothing on, and send this to the consumer.
     Answer(String),
     /// Pass nothing on. Make these requests, and call [`Session::resume`] as each ends.
@@ -32,12 +35,22 @@ pub enum Verdict {
     Close(Refusal),
 }
 
+#[cfg(any(test, fuzzing))]
+impl Verdict {
+    /// A splice as the rewrite that the controller sees.
+    pub fn joined(self) -> Self {
+        match self {
+            Self::Splice(spliced) => Self::Rewrite(String::from_utf8_lossy(&spliced.parts().concat()).into()),
+            other => other,
+        }
+    }
+}
+
 pub struct Session {
     pub(super) rules: Arc<Rules>,
     pub(super) path: Path,
     pub(super) source: IpAddr,
-    /// Random. It keeps this connection's cached renewals from other connections.
-    pub(super) id: u64,
+    pub(super) cache_keys: CacheKeys,
     pub(super) login: Login,
     pub(super) in_flight: Calls,
     /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
@@ -55,7 +68,7 @@ impl Session {
             rules,
             path,
             source,
-            id: fastrand::u64(..),
+            cache_keys: CacheKeys::new(),
             login: Login::NotTried,
             in_flight: Calls::default(),
             credentials: Vec::new(),

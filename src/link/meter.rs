@@ -15,9 +15,6 @@ use super::Totals;
 use super::window::WindowBudget;
 use crate::net::Stream;
 
-/// rustls by itself reads 4 KiB at a time.
-const READ: usize = 128 << 10;
-
 /// What all the links between one site and one hub have in common.
 #[derive(Debug, Default)]
 pub struct LinkCounters {
@@ -66,7 +63,7 @@ impl LastHeard {
 /// A link's socket. Any byte counts as a heartbeat, so a heartbeat that queues behind a bulk transfer
 /// does not end the link.
 pub struct Wire {
-    stream: BufReader<Stream>,
+    stream: Stream,
     heard: LastHeard,
 }
 
@@ -74,7 +71,12 @@ impl Wire {
     pub fn new(stream: Stream) -> (Self, LastHeard) {
         shorten_queue(&stream);
         let heard = LastHeard::default();
-        (Self { stream: BufReader::with_capacity(READ, stream), heard: heard.clone() }, heard)
+        (Self { stream, heard: heard.clone() }, heard)
+    }
+
+    pub fn read_ahead(&mut self, bytes: usize) {
+        let socket = std::mem::replace(&mut self.stream, Stream::Other(Box::new(tokio::io::empty())));
+        self.stream = Stream::Other(Box::new(BufReader::with_capacity(bytes, socket)));
     }
 }
 

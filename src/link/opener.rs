@@ -13,7 +13,7 @@ use super::channel::Channel;
 use super::message::{Notice, Opening};
 use super::meter::{LinkCounters, shorten_queue};
 use super::session::{
-    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_a_frame,
+    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_frames,
 };
 use crate::dial::{Attempt, Pace, race};
 use crate::net::{self, Stream};
@@ -50,7 +50,7 @@ impl Opener {
         mut on_notice: impl FnMut(&Arc<Self>),
     ) -> String {
         let handshake =
-            configured!(h2::client::Builder::new()).enable_push(false).handshake(with_room_for_a_frame(tls));
+            configured!(h2::client::Builder::new()).enable_push(false).handshake(with_room_for_frames(tls));
         let (requests, mut driver) = match timeout(SETUP_TIMEOUT, handshake).await {
             Ok(Ok(halves)) => halves,
             Ok(Err(error)) => return ended(Err(error)),

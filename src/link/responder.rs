@@ -14,7 +14,7 @@ use super::hello::Malformed;
 use super::message::{Notice, Opening};
 use super::meter::LinkCounters;
 use super::session::{
-    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_a_frame,
+    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_frames,
 };
 
 /// A stream that the other end asks for. Dropping it declines.
@@ -59,7 +59,7 @@ pub async fn respond(
     // The opening end counts callers; the margin is for the control stream and those that are closing.
     let handshake = configured!(h2::server::Builder::new())
         .max_concurrent_streams(2 * MAX_STREAMS)
-        .handshake(with_room_for_a_frame(tls));
+        .handshake(with_room_for_frames(tls));
     let mut driver = match timeout(SETUP_TIMEOUT, handshake).await {
         Ok(Ok(driver)) => driver,
         Ok(Err(error)) => return ended(Err(error)),

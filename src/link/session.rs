@@ -52,8 +52,10 @@ pub(super) use configured;
 /// Fits the largest data record and the few that travel with it.
 pub const MAX_FRAME: usize = MAX_OUTBOUND + 64;
 
-/// rustls takes 64 KiB at a time, and would send the end of a full frame in a write of its own.
-pub fn with_room_for_a_frame(mut tls: TlsStream<Wire>) -> TlsStream<Wire> {
+/// By itself rustls reads 4 KiB at a time, and sends the end of a full frame in a write of its own.
+/// Only a peer whose token was accepted gets this memory.
+pub fn with_room_for_frames(mut tls: TlsStream<Wire>) -> TlsStream<Wire> {
+    tls.get_mut().0.read_ahead(2 * MAX_FRAME);
     match &mut tls {
         TlsStream::Client(tls) => tls.get_mut().1.set_buffer_limit(Some(2 * MAX_FRAME)),
         TlsStream::Server(tls) => tls.get_mut().1.set_buffer_limit(Some(2 * MAX_FRAME)),

@@ -8,6 +8,7 @@ use std::io::Cursor;
 use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 
+const TEXT: OpCode = OpCode::Data(Data::Text);
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL_PAYLOAD: usize = 125;
 /// The most that is allocated for a frame before its payload arrives.
@@ -100,7 +101,9 @@ impl Reader {
                 OpCode::Control(_) => &mut self.control,
             };
             let (arrived, rest) = input.split_at(frame.remaining.min(input.len()));
-            append_masked(payload, arrived, frame.mask);
+            let start = payload.len();
+            payload.extend_from_slice(arrived);
+            apply_mask(&mut payload[start..], frame.mask);
             *input = rest;
             frame.remaining -= arrived.len();
             if frame.remaining > 0 {
@@ -169,16 +172,31 @@ impl Outbox {
     }
 
     pub fn message(&mut self, payload: &[u8]) {
-        self.push(OpCode::Data(Data::Text), payload);
+        self.joined_message(&[payload]);
+    }
+
+    pub fn joined_message(&mut self, parts: &[&[u8]]) {
+        self.push(TEXT, parts);
+    }
+
+    /// A large one stays in its own memory, which is quicker than having the kernel clear as much again.
+    pub fn owned_message(&mut self, mut payload: Vec<u8>) {
+        if !self.is_empty() || payload.len() < PIECE {
+            return self.message(&payload);
+        }
+        let mask = self.push_header(TEXT, payload.len());
+        apply_mask(&mut payload, mask);
+        payload.splice(..0, std::mem::take(&mut self.bytes));
+        self.bytes = payload;
     }
 
     pub fn pong(&mut self, payload: &[u8]) {
-        self.push(OpCode::Control(Control::Pong), payload);
+        self.push(OpCode::Control(Control::Pong), &[payload]);
     }
 
     pub fn close(&mut self, code: u16, reason: &str) {
         let reason = &reason[..reason.floor_char_boundary(MAX_CONTROL_PAYLOAD - 2)];
-        self.push(OpCode::Control(Control::Close), &[&code.to_be_bytes(), reason.as_bytes()].concat());
+        self.push(OpCode::Control(Control::Close), &[&code.to_be_bytes(), reason.as_bytes()]);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -207,21 +225,26 @@ impl Outbox {
         std::mem::take(&mut self.bytes)
     }
 
-    fn push(&mut self, opcode: OpCode, payload: &[u8]) {
+    fn push(&mut self, opcode: OpCode, parts: &[&[u8]]) {
+        let length = parts.iter().map(|part| part.len()).sum();
+        self.bytes.reserve(MAX_HEADER + length);
+        let (mask, start) = (self.push_header(opcode, length), self.bytes.len());
+        parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
+        apply_mask(&mut self.bytes[start..], mask);
+    }
+
+    /// Returns the mask for the payload.
+    fn push_header(&mut self, opcode: OpCode, length: usize) -> Option<[u8; 4]> {
         let mask = (self.role == Role::Client).then(|| fastrand::u32(..).to_ne_bytes());
-        self.bytes.reserve(MAX_HEADER + payload.len());
         // Writing to a vector cannot fail.
-        let _ = FrameHeader { opcode, mask, ..FrameHeader::default() }
-            .format(payload.len() as u64, &mut self.bytes);
-        append_masked(&mut self.bytes, payload, mask);
+        let _ = FrameHeader { opcode, mask, ..FrameHeader::default() }.format(length as u64, &mut self.bytes);
+        mask
     }
 }
 
-fn append_masked(to: &mut Vec<u8>, bytes: &[u8], mask: Option<[u8; 4]>) {
-    let start = to.len();
-    to.extend_from_slice(bytes);
+fn apply_mask(bytes: &mut [u8], mask: Option<[u8; 4]>) {
     let Some(mask) = mask else { return };
-    let (words, tail) = to[start..].as_chunks_mut::<4>();
+    let (words, tail) = bytes.as_chunks_mut::<4>();
     for word in words {
         *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
     }
@@ -286,13 +309,17 @@ mod tests {
 
     #[test]
     fn tungstenite_reads_what_the_outbox_writes() {
-        for size in [0, 125, 126, 65_535, 65_536] {
+        for size in [0, 125, 126, 65_535, 65_536, PIECE + 1] {
             let (mut outbox, text) = (Outbox::new(Role::Client), "x".repeat(size));
-            outbox.message(text.as_bytes());
+            outbox.owned_message(text.clone().into());
+            outbox.owned_message(text.clone().into());
+            outbox.joined_message(&[b"a", text.as_bytes(), b"bc"]);
             outbox.close(1011, &"é".repeat(100));
             let stream = Cursor::new(outbox.take());
             let mut server = WebSocket::from_raw_socket(stream, tungstenite::protocol::Role::Server, None);
-            assert_eq!(server.read().unwrap(), Message::text(text));
+            for expected in [&text, &text, &format!("a{text}bc")] {
+                assert_eq!(server.read().unwrap(), Message::text(expected));
+            }
             assert!(
                 matches!(server.read().unwrap(), Message::Close(Some(frame)) if u16::from(frame.code) == 1011)
             );

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::digest;
+use bytes::Bytes;
 use lru::LruCache;
 
 use crate::inspect::Credential;
@@ -25,7 +26,7 @@ pub struct Key([u8; 32]);
 /// A challenge with its bound discharge.
 pub struct Renewed {
     /// The JSON array.
-    pub macaroons: String,
+    pub macaroons: Bytes,
     /// What they were let through on.
     pub credential: Arc<Credential>,
 }

@@ -8,5 +8,5 @@ mod state;
 mod steps;
 
 pub use cache::RenewalCache;
-pub use state::RenewalOutcome;
-pub(super) use state::Repeatable;
+pub(super) use state::{CacheKeys, Repeatable};
+pub use state::{RenewalOutcome, Spliced};

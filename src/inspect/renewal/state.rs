@@ -1,6 +1,9 @@
 //! Where one call's renewal stands, and how it can end.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
 
 use super::cache::Key;
 use crate::inspect::Credential;
@@ -8,6 +11,9 @@ use crate::inspect::methods::Item;
 use crate::juju::ModelUuid;
 use crate::juju::json::{JsonError, Object};
 use crate::juju::macaroon::Challenge;
+
+/// Juju's relation tokens are UUIDs.
+const LONGEST_TOKEN: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RenewalOutcome {
@@ -20,7 +26,7 @@ pub enum RenewalOutcome {
 
 /// A one-item call, kept until it is answered in case it has to be repeated.
 pub struct Repeatable {
-    pub(super) request: String,
+    pub(super) request: Bytes,
     /// Where in `request` the consumer's macaroons are.
     pub(super) macaroons: Range<usize>,
     pub(super) offer_argument: String,
@@ -29,6 +35,67 @@ pub struct Repeatable {
     /// Under which its renewed macaroons are cached.
     pub(super) key: Key,
     pub(super) state: RenewalState,
+}
+
+/// A request that is kept for a renewal, with any renewed macaroons in place of its own. Neither is copied.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Spliced {
+    request: Bytes,
+    replaced: Range<usize>,
+    macaroons: Bytes,
+}
+
+impl Spliced {
+    pub fn parts(&self) -> [&[u8]; 3] {
+        [&self.request[..self.replaced.start], &self.macaroons, &self.request[self.replaced.end..]]
+    }
+}
+
+impl From<Bytes> for Spliced {
+    fn from(request: Bytes) -> Self {
+        Self { request, replaced: 0..0, macaroons: Bytes::new() }
+    }
+}
+
+/// Makes one connection's cache keys.
+pub struct CacheKeys {
+    /// Random. It keeps this connection's cached renewals from other connections.
+    connection: u64,
+    /// Most calls are about the same relation as the one before, which saves a digest.
+    latest: Option<Box<(Arc<Credential>, bool, String, Key)>>,
+}
+
+impl CacheKeys {
+    pub fn new() -> Self {
+        Self { connection: fastrand::u64(..), latest: None }
+    }
+
+    /// `model` is the connection's, and so always the same.
+    fn of_relation(
+        &mut self,
+        model: ModelUuid,
+        credential: &Arc<Credential>,
+        is_offer: bool,
+        relation: &str,
+    ) -> Key {
+        if let Some((known, was_offer, known_relation, key)) = self.latest.as_deref()
+            && Arc::ptr_eq(known, credential)
+            && (*was_offer, &**known_relation) == (is_offer, relation)
+        {
+            return *key;
+        }
+        let key = Key::of(&[
+            credential.grant().map_or("", |grant| &grant.id).as_bytes(),
+            credential.user().unwrap_or_default().as_bytes(),
+            model.as_bytes(),
+            credential.offer().as_ref().map_or(&[], |offer| offer.as_bytes()),
+            &[u8::from(is_offer)],
+            relation.as_bytes(),
+        ]);
+        self.latest = (relation.len() <= LONGEST_TOKEN)
+            .then(|| Box::new((credential.clone(), is_offer, relation.to_owned(), key)));
+        key
+    }
 }
 
 pub(super) enum RenewalState {
@@ -42,12 +109,12 @@ pub(super) enum RenewalState {
 impl Repeatable {
     /// `item` was parsed from `request`. Returns `None` if it has no macaroons.
     pub(in crate::inspect) fn new(
-        request: &str,
+        request: &Bytes,
         item: &mut Object<'_>,
         kind: Item,
         model: ModelUuid,
-        credential: &Credential,
-        connection: u64,
+        credential: &Arc<Credential>,
+        keys: &mut CacheKeys,
     ) -> Result<Option<Self>, JsonError> {
         let offer_argument = item.text("offer-uuid")?.into_owned();
         let relation = match kind {
@@ -58,21 +125,15 @@ impl Repeatable {
         let Some(text) = item.field("macaroons")?.and_then(|list| list.unopened()) else { return Ok(None) };
         let Some(macaroons) = range_in(request, text) else { return Ok(None) };
 
-        let relation_key = Key::of(&[
-            credential.grant().map_or("", |grant| &grant.id).as_bytes(),
-            credential.user().unwrap_or_default().as_bytes(),
-            model.as_bytes(),
-            credential.offer().as_ref().map_or(&[], |offer| offer.as_bytes()),
-            &[u8::from(matches!(kind, Item::Offer | Item::Endpoint))],
-            relation.as_bytes(),
-        ]);
+        let is_offer = matches!(kind, Item::Offer | Item::Endpoint);
+        let relation_key = keys.of_relation(model, credential, is_offer, &relation);
         let key = match (credential.grant(), kind) {
-            (None, _) => Key::of(&[relation_key.as_bytes(), text.as_bytes(), &connection.to_le_bytes()]),
+            (None, _) => Key::of(&[relation_key.as_bytes(), text.as_bytes(), &keys.connection.to_le_bytes()]),
             // A secret can move to another relation, which only the macaroons would show.
             (Some(_), Item::SecretUri) => Key::of(&[relation_key.as_bytes(), text.as_bytes()]),
             (Some(_), _) => relation_key,
         };
-        let (request, state) = (request.to_owned(), RenewalState::SentAsItCame);
+        let (request, state) = (request.clone(), RenewalState::SentAsItCame);
         Ok(Some(Self { request, macaroons, offer_argument, relation_key, key, state }))
     }
 
@@ -84,13 +145,17 @@ impl Repeatable {
         matches!(self.state, RenewalState::Renewing(..))
     }
 
-    pub(super) fn with(&self, macaroons: &str) -> String {
-        [&self.request[..self.macaroons.start], macaroons, &self.request[self.macaroons.end..]].concat()
+    pub(super) fn with(&self, macaroons: &Bytes) -> Spliced {
+        Spliced {
+            request: self.request.clone(),
+            replaced: self.macaroons.clone(),
+            macaroons: macaroons.clone(),
+        }
     }
 }
 
 /// Where `part`, a slice of `whole`, lies in it.
-fn range_in(whole: &str, part: &str) -> Option<Range<usize>> {
+fn range_in(whole: &[u8], part: &str) -> Option<Range<usize>> {
     let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
     let range = start..start.checked_add(part.len())?;
     whole.get(range.clone()).map(|_| range)

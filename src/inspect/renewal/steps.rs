@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
+
 use super::cache::{self, Renewed};
-use super::state::{RenewalOutcome, RenewalState};
+use super::state::{RenewalOutcome, RenewalState, Spliced};
 use crate::inspect::calls::Call;
 use crate::inspect::{Discharge, Event, Observer, Path, Session, SideRequest, Verdict, grants};
 use crate::juju::ModelUuid;
@@ -27,7 +29,7 @@ impl Session {
         call: &mut Call,
         now: SystemTime,
         observer: &mut dyn Observer,
-    ) -> Result<Option<String>, Refusal> {
+    ) -> Result<Option<Spliced>, Refusal> {
         let Some(repeatable) = &mut call.repeatable else { return Ok(None) };
         let mut found = None;
         observer.with_renewals(&mut |cache| found = cache.get(repeatable.key, now));
@@ -100,7 +102,7 @@ impl Session {
                 Ok(macaroons) => match self.repeat(&mut call, macaroons, model, now, observer) {
                     Ok(request) => {
                         self.in_flight.insert(id, call);
-                        return Verdict::Rewrite(request);
+                        return Verdict::Splice(request);
                     }
                     Err(refusal) => {
                         observer.observe(Event::Refused(&refusal));
@@ -139,7 +141,7 @@ impl Session {
         model: ModelUuid,
         now: SystemTime,
         observer: &mut dyn Observer,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Spliced, Refusal> {
         let (Some(repeatable), [credential]) = (&call.repeatable, &call.credentials[..]) else {
             return Err(JsonError::Expected("one item").into());
         };
@@ -152,10 +154,10 @@ impl Session {
         call.credentials = vec![credential.clone()];
         self.remember(&call.credentials, observer)?;
         observer.observe(Event::Renewal(RenewalOutcome::Renewed, &credential));
-        let request = repeatable.with(&macaroons);
-        let renewed = Arc::new(Renewed { macaroons: macaroons.clone(), credential });
+        let renewed =
+            Arc::new(Renewed { macaroons: Bytes::copy_from_slice(macaroons.as_bytes()), credential });
         observer.with_renewals(&mut |cache| cache.insert(repeatable.key, renewed.clone(), until, now));
-        Ok(request)
+        Ok(repeatable.with(&renewed.macaroons))
     }
 
     /// `try again`, or `None` once that has been said too often and the consumer is to have the challenge.

@@ -151,6 +151,7 @@ fn let_through(verdict: Verdict, original: &str) -> Option<Variable> {
     match verdict {
         Verdict::Forward => Some(Variable::of(original)),
         Verdict::Rewrite(text) => Some(Variable::of(&text)),
+        Verdict::Splice(_) => unreachable!("it was joined"),
         Verdict::Answer(_) | Verdict::Hold { .. } | Verdict::Discard | Verdict::Close(_) => None,
     }
 }

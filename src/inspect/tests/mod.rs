@@ -144,7 +144,7 @@ impl Conversation {
     }
 
     fn request(&mut self, text: &str) -> Verdict {
-        self.session.request(text.as_bytes(), self.now, &mut self.seen)
+        self.session.request(&text.to_owned().into(), self.now, &mut self.seen).joined()
     }
 
     fn reply(&mut self, text: &str) -> Verdict {

@@ -65,7 +65,7 @@ impl Conversation {
     #[track_caller]
     fn renew(&mut self, recorded: &Recorded, discharge: Discharge) -> Verdict {
         let (id, _) = self.challenged(recorded);
-        self.session.discharged(id, discharge, self.now, &mut self.seen)
+        self.session.discharged(id, discharge, self.now, &mut self.seen).joined()
     }
 
     /// Renews, and has the repeated call succeed.
@@ -121,7 +121,8 @@ fn the_gateway_asks_for_the_discharge_and_repeats_the_call_as_jujus_client_did()
         assert_eq!(conversation.reply(&recorded.success), Verdict::Discard);
 
         let Conversation { session, seen, now } = &mut conversation;
-        let Verdict::Rewrite(repeated) = session.discharged(id, issued(&recorded.discharge), *now, seen)
+        let Verdict::Rewrite(repeated) =
+            session.discharged(id, issued(&recorded.discharge), *now, seen).joined()
         else {
             panic!("not repeated")
         };

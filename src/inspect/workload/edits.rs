@@ -1,10 +1,8 @@
 //! Builds a value with some of its addresses replaced, by copying the runs between them.
 
-use std::fmt::{Display, Write};
 use std::ops::Range;
 
 use super::hosts::{Mention, PortPlace};
-use crate::net::HostPort;
 
 pub struct Edits<'t> {
     old: &'t str,
@@ -23,21 +21,21 @@ impl<'t> Edits<'t> {
     }
 
     /// Mentions must come in order. Returns whether the text now gives the service's port too.
-    pub fn replace(&mut self, mention: &Mention<'_>, service: &HostPort) -> bool {
+    pub fn replace(&mut self, mention: &Mention<'_>, service: &str, port: u16) -> bool {
         self.put_port_before(mention.span.start);
         let gives_port = match &mention.port_place {
             PortPlace::Joined | PortPlace::Scheme => true,
             PortPlace::Field(span) if span.start >= mention.span.end && self.later_port.is_none() => {
-                self.later_port = Some((span.clone(), service.port));
+                self.later_port = Some((span.clone(), port));
                 true
             }
             PortPlace::Field(span) if self.copied <= span.start && span.end <= mention.span.start => {
-                self.put(span.clone(), service.port);
+                self.put(span.clone(), &port.to_string());
                 true
             }
             PortPlace::Field(_) | PortPlace::Apart => false,
         };
-        self.put(mention.span.clone(), mention.replacement(service));
+        self.put(mention.span.clone(), mention.replacement(service, port));
         gives_port
     }
 
@@ -51,20 +49,18 @@ impl<'t> Edits<'t> {
         if let Some((span, port)) = self.later_port.take_if(|(span, _)| span.end <= end)
             && self.copied <= span.start
         {
-            self.put(span, port);
+            self.put(span, &port.to_string());
         }
     }
 
-    fn put(&mut self, span: Range<usize>, text: impl Display) {
+    fn put(&mut self, span: Range<usize>, text: &str) {
         if self.copied == 0 {
             self.new.reserve(self.old.len() + 64);
             self.new.push_str(self.quote);
         }
         self.new.push_str(&self.old[self.copied..span.start]);
-        let start = self.new.len();
-        // Writing to a string cannot fail.
-        let _ = write!(self.new, "{text}");
+        self.new.push_str(text);
         self.copied = span.end;
-        self.is_changed = self.is_changed || self.new[start..] != self.old[span];
+        self.is_changed = self.is_changed || *text != self.old[span];
     }
 }

@@ -23,49 +23,63 @@ pub fn all_have_it(units: &str) -> bool {
     UNIT.find_iter(units).count() == SUBNETS.find_iter(units).filter(is_filled).count()
 }
 
-/// Returns whether the unit's settings changed.
-pub fn add_to_unit(
-    unit: &mut Object<'_>,
-    rules: &[Rewrite],
-    source: IpAddr,
-    observations: &mut Vec<Observation>,
-) -> Result<bool, JsonError> {
-    let old = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
-    let others =
-        rules.iter().flat_map(|rule| &rule.egress_keys).map(String::as_str).filter(|key| *key != KEY);
-    let mut new: Option<String> = None;
-    for key in [KEY].into_iter().chain(others) {
-        let settings = new.as_deref().map_or_else(|| old.clone(), Json::Unopened);
-        let rules = rules.iter().filter(|rule| rule.egress_keys.iter().any(|named| named == key));
-        new = add_to_key(settings, key, Missing::of(rules, source), observations)?.or(new);
+/// What the rules add to each unit of one event, by key.
+pub struct UnitAdditions<'r>(Vec<(&'r str, Wanted)>);
+
+impl<'r> UnitAdditions<'r> {
+    pub fn new(rules: &'r [Rewrite], source: IpAddr) -> Self {
+        let others =
+            rules.iter().flat_map(|rule| &rule.egress_keys).map(String::as_str).filter(|key| *key != KEY);
+        let of = |key| {
+            let rules = rules.iter().filter(move |rule| rule.egress_keys.iter().any(|named| named == key));
+            (key, Wanted::new(rules, source))
+        };
+        Self([KEY].into_iter().chain(others).map(of).collect())
     }
-    new.map_or(Ok(false), |new| unit.set_field("settings", Json::Written(new)).map(|()| true))
+
+    /// Returns whether the unit's settings changed.
+    pub fn apply(
+        &self,
+        unit: &mut Object<'_>,
+        observations: &mut Vec<Observation>,
+    ) -> Result<bool, JsonError> {
+        let old = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
+        let mut new: Option<String> = None;
+        for (key, wanted) in &self.0 {
+            let settings = new.as_deref().map_or_else(|| old.clone(), Json::Unopened);
+            new = add_to_key(&settings, key, wanted, observations)?.or(new);
+        }
+        new.map_or(Ok(false), |new| unit.set_field("settings", Json::Written(new)).map(|()| true))
+    }
 }
 
 /// The new settings, if they change.
 fn add_to_key(
-    mut settings: Json<'_>,
+    settings: &Json<'_>,
     key: &str,
-    mut missing: Missing,
+    wanted: &Wanted,
     observations: &mut Vec<Observation>,
 ) -> Result<Option<String>, JsonError> {
-    let old = settings.find_entry(key)?.filter(|value| !value.is_null());
+    let entry = settings.find_entry(key)?;
     // A value that is no string is left for the offering controller to refuse.
-    let Ok(old) = old.map(|value| value.as_str()).transpose() else { return Ok(None) };
+    let Ok(old) = entry.value().filter(|value| !value.is_null()).map(|value| value.as_str()).transpose()
+    else {
+        return Ok(None);
+    };
     let old = old.as_deref().unwrap_or_default().trim_end_matches(|c: char| c == ',' || c.is_whitespace());
+    let mut missing = wanted.all();
     old.split(',').for_each(|network| missing.remove(network));
-    let added = missing.into_additions(key, observations);
-    if added.is_empty() {
+    let mut networks = missing.into_additions(key, observations);
+    if networks.is_empty() {
         if old.is_empty() && key == KEY {
             Observation::new(FindingKind::MissingEgressSubnets, KEY).add_to(observations);
         }
         return Ok(None);
     }
-    let kept = (!old.is_empty()).then(|| old.to_owned());
-    let new =
-        Json::of(&kept.into_iter().chain(added.iter().map(IpNet::to_string)).collect::<Vec<_>>().join(","));
-    settings.put_entry(key, &new)?;
-    Ok(Some(settings.to_string()))
+    if !old.is_empty() {
+        networks.insert(0, old);
+    }
+    Ok(Some(entry.map_with(&Json::of(&networks.join(",")))))
 }
 
 /// Returns whether the item's `networks` changed.
@@ -79,7 +93,8 @@ pub fn add_to_networks(
         return Ok(false);
     }
     let mut networks = item.field("networks")?.map_or(Json::Unopened("[]"), |networks| networks.clone());
-    let mut missing = Missing::of(rules.iter(), source);
+    let wanted = Wanted::new(rules.iter(), source);
+    let mut missing = wanted.all();
     networks.edit_elements(|network| {
         missing.remove(&network.as_str().unwrap_or_default());
         Ok(false)
@@ -93,46 +108,60 @@ pub fn add_to_networks(
     Ok(true)
 }
 
-/// The rules' networks that the consumer has not listed.
-struct Missing {
-    in_force: Vec<IpNet>,
-    dry_run: Vec<IpNet>,
+/// The rules' networks, each once.
+struct Wanted(Vec<Network>);
+
+struct Network {
+    network: IpNet,
+    text: String,
+    /// No rule that is in force wants it.
+    is_dry_run: bool,
 }
 
-impl Missing {
-    fn of<'r>(rules: impl Iterator<Item = &'r Rewrite> + Clone, source: IpAddr) -> Self {
-        Self { in_force: wanted(rules.clone(), source, false), dry_run: wanted(rules, source, true) }
+impl Wanted {
+    fn new<'r>(rules: impl Iterator<Item = &'r Rewrite> + Clone, source: IpAddr) -> Self {
+        let mut networks = Vec::<Network>::new();
+        for is_dry_run in [false, true] {
+            for egress in
+                rules.clone().filter(|rule| rule.dry_run == is_dry_run).flat_map(|rule| &rule.egress)
+            {
+                let network = match egress {
+                    Egress::Network(network) => network.trunc(),
+                    Egress::Source => source.to_canonical().into(),
+                };
+                if networks.iter().all(|known| known.network != network) {
+                    networks.push(Network { network, text: network.to_string(), is_dry_run });
+                }
+            }
+        }
+        Self(networks)
     }
 
+    fn all(&self) -> Missing<'_> {
+        Missing(self.0.iter().collect())
+    }
+}
+
+/// Those that the consumer has not listed.
+struct Missing<'w>(Vec<&'w Network>);
+
+impl<'w> Missing<'w> {
     fn remove(&mut self, listed: &str) {
-        if let Some(network) = network_of(listed) {
-            self.in_force.retain(|wanted| *wanted != network);
-            self.dry_run.retain(|wanted| *wanted != network);
+        if !self.0.is_empty()
+            && let Some(listed) = network_of(listed)
+        {
+            self.0.retain(|wanted| wanted.network != listed);
         }
     }
 
     /// Returns those to add. Those of dry runs are only reported.
-    fn into_additions(self, key: &str, observations: &mut Vec<Observation>) -> Vec<IpNet> {
-        for network in self.dry_run.iter().filter(|network| !self.in_force.contains(network)) {
-            let change = Some(format!("{network} would be added"));
+    fn into_additions(self, key: &str, observations: &mut Vec<Observation>) -> Vec<&'w str> {
+        for Network { text, .. } in self.0.iter().filter(|wanted| wanted.is_dry_run) {
+            let change = Some(format!("{text} would be added"));
             Observation { change, ..Observation::new(FindingKind::DryRun, key) }.add_to(observations);
         }
-        self.in_force
+        self.0.into_iter().filter(|wanted| !wanted.is_dry_run).map(|wanted| &*wanted.text).collect()
     }
-}
-
-fn wanted<'r>(rules: impl Iterator<Item = &'r Rewrite>, source: IpAddr, dry_run: bool) -> Vec<IpNet> {
-    let mut networks = Vec::new();
-    for egress in rules.filter(|rule| rule.dry_run == dry_run).flat_map(|rule| &rule.egress) {
-        let network = match egress {
-            Egress::Network(network) => network.trunc(),
-            Egress::Source => source.to_canonical().into(),
-        };
-        if !networks.contains(&network) {
-            networks.push(network);
-        }
-    }
-    networks
 }
 
 fn network_of(text: &str) -> Option<IpNet> {

@@ -112,6 +112,7 @@ pub fn towards_offerer(
             if let Ok(settings @ Some(_)) = change.field("application-settings") {
                 findings.replace(relation, DataPart::ConsumingApplication, observe(settings), context.now);
             }
+            let additions = egress::UnitAdditions::new(context.rules, context.source);
             let (departed, mut observed) = (departed_units(change)?, 0);
             let changed = edit_units(change, |id, unit| {
                 if departed.binary_search(&id).is_ok() {
@@ -120,7 +121,7 @@ pub fn towards_offerer(
                 let mut observations =
                     observe(unit.field("settings")?.filter(|_| observed < MAX_UNITS_OBSERVED));
                 observed += usize::from(!observations.is_empty());
-                let changed = egress::add_to_unit(unit, context.rules, context.source, &mut observations)?;
+                let changed = additions.apply(unit, &mut observations)?;
                 findings.replace(relation, DataPart::ConsumingUnit(id), observations, context.now);
                 Ok(changed)
             })?;

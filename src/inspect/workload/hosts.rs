@@ -8,12 +8,11 @@ mod mask;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use crate::config::RewriteSource;
-use crate::net::{Host, HostPort};
+use crate::net::Host;
 
 pub const SHORT: usize = 4096;
 
@@ -75,14 +74,15 @@ impl Mention<'_> {
         }
     }
 
-    /// The text that puts `service` in this mention's span.
-    pub fn replacement(&self, service: &HostPort) -> impl fmt::Display {
-        let has_port = match self.port_place {
-            PortPlace::Joined => true,
-            PortPlace::Scheme => self.port != Some(service.port),
-            PortPlace::Field(_) | PortPlace::Apart => false,
-        };
-        Replacement { service, has_port, needs_brackets: self.needs_brackets }
+    /// As much of `service`, a `host:port` with this `port`, as belongs in this mention's span.
+    pub fn replacement<'s>(&self, service: &'s str, port: u16) -> &'s str {
+        let host = || service.trim_end_matches(|c| c != ':').trim_end_matches(':');
+        match self.port_place {
+            PortPlace::Joined => service,
+            PortPlace::Scheme if self.port != Some(port) => service,
+            _ if self.needs_brackets => host(),
+            _ => host().trim_matches(['[', ']']),
+        }
     }
 
     /// In canonical form, unless the word is no valid name.
@@ -90,22 +90,6 @@ impl Mention<'_> {
         match self.host {
             Seen::Ip(ip) => Some(Host::Ip(ip)),
             Seen::Name(name) => Host::parse(name).ok(),
-        }
-    }
-}
-
-struct Replacement<'s> {
-    service: &'s HostPort,
-    has_port: bool,
-    needs_brackets: bool,
-}
-
-impl fmt::Display for Replacement<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.service.host {
-            _ if self.has_port => self.service.fmt(f),
-            Host::Ip(IpAddr::V6(ip)) if self.needs_brackets => write!(f, "[{ip}]"),
-            host => host.fmt(f),
         }
     }
 }
@@ -194,7 +178,7 @@ impl<'a> Scanner<'a, '_> {
         if !may_start || start < self.no_ipv6_before {
             return None;
         }
-        let end = self.end_of(start, |byte| byte.is_ascii_hexdigit() || byte == b':' || byte == b'.');
+        let end = self.end_of(start, |byte| IN_IPV6[usize::from(byte)]);
         self.no_ipv6_before = end;
         let run = self.text.get(start..end)?;
         let has_first_group = run.bytes().find(|byte| !byte.is_ascii_hexdigit()) == Some(b':');
@@ -337,11 +321,28 @@ impl<'a> Scanner<'a, '_> {
     }
 
     fn end_of(&self, start: usize, belongs: impl Fn(u8) -> bool) -> usize {
-        start + self.plain.iter().skip(start).take_while(|&&byte| belongs(byte)).count()
+        let rest = self.plain.get(start..).unwrap_or_default();
+        start + rest.iter().position(|&byte| !belongs(byte)).unwrap_or(rest.len())
     }
 }
 
 /// A host is whole only if none of these touches it.
 fn is_word(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.') || !byte.is_ascii()
+    IN_WORD[usize::from(byte)]
 }
+
+/// Which bytes match a pattern. Looking one up is several times quicker than the comparisons.
+macro_rules! byte_class {
+    ($pattern:pat) => {{
+        let (mut class, mut byte) = ([false; 256], 0);
+        while byte < 256 {
+            class[byte] = matches!(byte as u8, $pattern);
+            byte += 1;
+        }
+        class
+    }};
+}
+
+static IN_WORD: [bool; 256] =
+    byte_class!(b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'_' | b'.' | 0x80..);
+static IN_IPV6: [bool; 256] = byte_class!(b'a'..=b'f' | b'A'..=b'F' | b'0'..=b'9' | b':' | b'.');

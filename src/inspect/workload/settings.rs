@@ -90,7 +90,7 @@ impl<'a> Pass<'a> {
             let wants_ip = || matches!(mention.host, Seen::Ip(_)) && (names_an_ip(key) || names_an_ip(field));
             // A dry run changes nothing, not even which of the other rules applies.
             if let Some((rule, _)) = choose(rules.iter().filter(|(_, dry_run)| !dry_run), &mention) {
-                let gives_port = edits.replace(&mention, &rule.to);
+                let gives_port = edits.replace(&mention, &rule.to_text, rule.to.port);
                 if judges_rewrites && self.rewrites_observed < MAX_REWRITES_OBSERVED {
                     self.observe_rewrite(key, &mention, rule, gives_port, wants_ip());
                 }

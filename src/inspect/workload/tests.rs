@@ -91,6 +91,7 @@ fn hosts(from: &str, to: &str) -> Rewrite {
     let hosts = HostRewrite {
         service: "postgres".into(),
         to: HostPort::parse(to, None).unwrap(),
+        to_text: to.to_owned(),
         keys: ["endpoints".to_owned(), "ingress-address".to_owned()].into(),
         target_ports: [5432].into(),
         from: vec![RewriteSource::Network(from.parse().unwrap())],

@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
 use super::*;
 
 fn field_of(text: &str, name: &'static str) -> Result<String, JsonError> {
@@ -94,10 +97,7 @@ fn repeats_are_found_among_many_long_keys() {
 
 #[test]
 fn a_walk_edits_in_place_and_keeps_the_rest() {
-    let put = |text| {
-        let mut json = Json::Unopened(text);
-        json.put_entry("k", &Json::of("new")).map(|()| json.to_string())
-    };
+    let put = |text| Json::Unopened(text).find_entry("k").map(|entry| entry.map_with(&Json::of("new")));
     assert_eq!(put("{ }").unwrap(), r#"{ "k":"new"}"#);
     assert_eq!(put(r#"{"K": 1.10}"#).unwrap(), r#"{"K": 1.10,"k":"new"}"#);
     assert_eq!(put(r#"{"k":1, "\u006b" : 2 }"#).unwrap(), r#"{"k":1, "\u006b" : "new" }"#);
@@ -117,4 +117,63 @@ fn edits_cannot_multiply_a_message() {
         Ok(true)
     };
     assert_eq!(Json::Unopened(&text).edit_elements(grow), Err(JsonError::TooLong));
+}
+
+#[test]
+fn a_key_is_written_back_with_the_escapes_that_it_needs() {
+    let mut json = Json::parse(r#"{"a\"\n":1,"\u0062":2}"#).unwrap();
+    json.map().unwrap().set_entry("c\\", Json::of(&3));
+    assert_eq!(json.to_message(), concat!(r#"{"a\"\n":1,"b":2,"c\\":3}"#, "\n"));
+}
+
+#[test]
+fn only_whole_numbers_that_fit_are_integers() {
+    let integer = |text| Json::parse(text).unwrap().as_integer("an integer").ok();
+    assert_eq!(["0", "-7", "9223372036854775807"].map(integer), [0, -7, i64::MAX].map(Some));
+    assert_eq!(["-0", "1.0", "1e2", "9223372036854775808", "\"1\"", "[1]"].map(integer), [None; 6]);
+}
+
+#[test]
+fn every_byte_is_judged_as_serde_json_judges_it_at_every_place_in_a_block() {
+    for (byte, place) in (0..=255_u8).flat_map(|byte| (0..35).map(move |place| (char::from(byte), place))) {
+        let (before, after) = ("x".repeat(place), "x".repeat(34 - place));
+        oracle::assert_agreement(&format!("[\"{before}{byte}{after}\"]"));
+        oracle::assert_agreement(&format!("{{\"{before}\\{byte}0041{after}\":{byte}1{byte}}}"));
+        oracle::assert_agreement(&format!("{{\"{before}\\{byte}0041{after}\":1}}"));
+    }
+}
+
+fn any_json() -> impl Strategy<Value = String> {
+    let string = r#""(a|params|[ -!#-\[\]-~é]{0,40}|\\[nt"\\/]|\\u(0061|d800|dc00)){0,3}""#;
+    let scalar = prop_oneof![
+        string,
+        r"-?(0|[1-9][0-9]{0,20})(\.[0-9]{1,2})?([eE][+-]?[0-9]{1,3})?",
+        "true|false|null"
+    ];
+    scalar.prop_recursive(5, 40, 5, move |value| {
+        let spaced = (r"[ \t\r\n]?", value, " ?").prop_map(|(before, value, after)| before + &value + &after);
+        let member =
+            (string, " ?", spaced.clone()).prop_map(|(key, space, value)| format!("{key}{space}:{value}"));
+        prop_oneof![
+            prop::collection::vec(spaced, 0..5).prop_map(|elements| format!("[{}]", elements.join(","))),
+            prop::collection::vec(member, 0..5).prop_map(|members| format!("{{{}}}", members.join(","))),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_scanner_agrees_with_serde_json(
+        text in any_json(),
+        place: prop::sample::Index,
+        (removed, inserted) in (0..3_usize, r#"[\[\]{}",:\\0-9.eE+\-u \x00\x1f\x0c]?"#),
+    ) {
+        prop_assert!(Json::parse(&text).is_ok());
+        oracle::assert_agreement(&text);
+        let start = text.floor_char_boundary(place.index(text.len()));
+        let end = text.floor_char_boundary(start + removed);
+        oracle::assert_agreement(&[&text[..start], &inserted, &text[end..]].concat());
+    }
 }

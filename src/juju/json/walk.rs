@@ -2,7 +2,6 @@
 //!
 //! Relation data has no bound on its units or settings but that of the message.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use super::scan::Scanner;
@@ -37,21 +36,15 @@ impl<'a> Json<'a> {
     }
 
     /// A map's entry, by its exact key. As in Go, the last of several wins.
-    pub fn find_entry(&self, key: &str) -> Result<Option<Self>, JsonError> {
-        Ok(last_entry(self.text_of(Container::Map)?, key)?.map(Self::Unopened))
-    }
-
-    pub fn put_entry(&mut self, key: &str, value: &Self) -> Result<(), JsonError> {
-        let text = self.text_of(Container::Map)?;
-        *self = Self::Written(match last_entry(text, key)? {
-            Some(old) => {
-                let start = offset(text, old);
-                let value = value.unopened().map_or_else(|| value.to_string().into(), Cow::Borrowed);
-                [&text[..start], &value, &text[start + old.len()..]].concat()
+    pub fn find_entry<'k>(&self, key: &'k str) -> Result<Entry<'a, 'k>, JsonError> {
+        let mut entry = Entry { map: self.text_of(Container::Map)?, key, value: None };
+        walk(entry.map, |other, value| {
+            if other == key {
+                entry.value = Some(value);
             }
-            None => with_member(text, format_args!("{}:{value}", Json::of(key))),
-        });
-        Ok(())
+            Ok(())
+        })?;
+        Ok(entry)
     }
 
     pub fn append(&mut self, elements: impl Iterator<Item = Self>) -> Result<(), JsonError> {
@@ -101,15 +94,27 @@ impl<'a> Json<'a> {
     }
 }
 
-fn last_entry<'a>(map: &'a str, wanted: &str) -> Result<Option<&'a str>, JsonError> {
-    let mut found = None;
-    walk(map, |key, value| {
-        if key == wanted {
-            found = Some(value);
-        }
-        Ok(())
-    })?;
-    Ok(found)
+/// One key's place in a map, which may not have it yet.
+pub struct Entry<'a, 'k> {
+    map: &'a str,
+    key: &'k str,
+    value: Option<&'a str>,
+}
+
+impl<'a> Entry<'a, '_> {
+    pub fn value(&self) -> Option<Json<'a>> {
+        self.value.map(Json::Unopened)
+    }
+
+    /// The text of the whole map, with this value under the key.
+    pub fn map_with(&self, value: &Json<'_>) -> String {
+        let Self { map, key, value: old } = *self;
+        let Some(old) = old else { return with_member(map, format_args!("{}:{value}", Json::of(key))) };
+        let (start, mut new) = (offset(map, old), String::with_capacity(map.len() + 64));
+        new.push_str(&map[..start]);
+        value.push_to(&mut new);
+        new + &map[start + old.len()..]
+    }
 }
 
 /// Where `part`, which is borrowed from `whole`, begins in it.

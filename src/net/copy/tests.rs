@@ -110,3 +110,40 @@ async fn urgent_data_does_not_stall_or_cut_the_stream() {
     };
     assert_eq!(tokio::join!(send, rest_of(&mut server)).1.unwrap().len(), 3 * CHUNK);
 }
+
+#[tokio::test]
+async fn replies_pass_while_a_transfer_is_held_back() {
+    let (mut client, mut server, _copying) = joined(true).await;
+    let (mut from_server, mut to_server) = client.split();
+    let block = vec![7; 1 << 20];
+    let send = async {
+        for _ in 0..64 {
+            to_server.write_all(&block).await.unwrap();
+        }
+    };
+    // The server reads on only when the client has heard that it may, so the sender is always ahead.
+    let receive = async {
+        let mut received = block.clone();
+        for number in 0..64 {
+            server.write_u8(number).await.unwrap();
+            assert_eq!(from_server.read_u8().await.unwrap(), number);
+            server.read_exact(&mut received).await.unwrap();
+            assert!(received == block);
+        }
+    };
+    tokio::join!(send, receive);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_unwatched_socket_misses_nothing() {
+    let (mut peer, socket) = socket_pair().await;
+    let socket = Socket::new(socket);
+    socket.unwatch();
+    peer.write_u8(1).await.unwrap();
+    assert_eq!(socket.watched().unwrap().peek(&mut [0]).await.unwrap(), 1);
+
+    let in_use = socket.watched().unwrap();
+    socket.unwatch();
+    assert!(std::sync::Arc::ptr_eq(&in_use, &socket.watched().unwrap()));
+}

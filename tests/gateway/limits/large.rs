@@ -24,7 +24,7 @@ async fn a_message_may_take_most_of_max_buffered() {
 async fn calls_behind_a_large_one_keep_their_order() {
     let scene = Scene::start("").await;
     let mut raw = scene.raw(Some(&scene.grant().await)).await;
-    for (id, padding) in (10..).zip([1 << 20, 0, 0, 300_000, 1 << 20, 0]) {
+    for (id, padding) in (10..).zip([1 << 20, 0, 0, 600_000, 1 << 20, 0]) {
         let refused = " ".repeat(padding) + &request(id, "Client", 6, "FullStatus", json!({}));
         raw.0.feed(Message::text(refused)).await.unwrap();
     }

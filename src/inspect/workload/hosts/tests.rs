@@ -3,6 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::inspect::workload::edits::Edits;
+use crate::net::HostPort;
 
 /// Replaces 10.1.0.1, 10.9.0.0/16, fd00::5, pg.db.svc and `postgres`.
 fn rewritten(text: &str, service: &str) -> String {
@@ -12,7 +13,7 @@ fn rewritten(text: &str, service: &str) -> String {
     let (service, mut edits) = (HostPort::parse(service, None).unwrap(), Edits::new(text, ""));
     scan(text, |mention| {
         if from.iter().any(|source| mention.matches(source)) {
-            edits.replace(&mention, &service);
+            edits.replace(&mention, &service.to_string(), service.port);
         }
     });
     edits.finish().unwrap_or_else(|| text.to_owned())
