@@ -7,7 +7,8 @@ use anyhow::bail;
 use super::Usage;
 use super::credentials::editor::Editor;
 use super::credentials::issue;
-use super::status::{Answer, Gateways};
+use super::credentials::sources::Sources;
+use super::status::Answer;
 use crate::config::edit::Edit;
 use crate::config::{self, Admitted, Config, Name};
 use crate::credentials::Record;
@@ -48,7 +49,7 @@ pub struct Args {
     #[command(flatten)]
     editor: Editor,
     #[command(flatten)]
-    gateways: Gateways,
+    sources: Sources,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -59,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(known) => known,
             None => {
                 if answers.is_none() {
-                    answers = Some(args.gateways.ask(&args.editor.config).await?);
+                    answers = Some(args.sources.gateways.ask(&args.editor.config).await?);
                 }
                 seen(&args, &config, fingerprint, answers.as_deref().unwrap_or_default())?
             }
@@ -76,6 +77,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             issue::record(&config, Record::of_admitted(fingerprint, claims, controller));
         }
     }
+    args.editor.check_applied(&args.sources).await?;
     Ok(ExitCode::SUCCESS)
 }
 

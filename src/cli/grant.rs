@@ -15,8 +15,9 @@ use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Resul
 use super::offer_file::{self, OfferFile};
 use super::{ConfigFile, Usage};
 use crate::config::{self, Auth, Config, Controller};
-use crate::controller::upstream::{self, Eligibility, Resolver};
+use crate::controller::upstream::{self, Eligibility};
 use crate::credentials::Record;
+use crate::dial::Resolver;
 use crate::inspect::Advertised;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::juju::canonical_user;

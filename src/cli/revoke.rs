@@ -57,9 +57,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     revoke(&args).await?;
-    if !args.editor.print {
-        args.sources.check_reloads(&args.editor.config).await?;
-    }
+    args.editor.check_applied(&args.sources).await?;
     Ok(ExitCode::SUCCESS)
 }
 

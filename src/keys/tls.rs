@@ -93,13 +93,21 @@ pub fn operator_server_config(tls: &OperatorTls) -> Result<Arc<ServerConfig>, Tl
 
 /// Always verifies. Keep the result: connections that share it resume each other's sessions.
 pub fn client_config(ca: &CaCert) -> Result<Arc<ClientConfig>, TlsError> {
+    client_config_for(ca, None).map(Arc::new)
+}
+
+/// As [`client_config`]. With a `name`, it verifies that and not the one that it sends.
+pub fn client_config_for(ca: &CaCert, name: Option<ServerName<'static>>) -> Result<ClientConfig, TlsError> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(ExplainingVerifier(verifier(roots(ca)?)?)))
+        .with_custom_certificate_verifier(Arc::new(ExplainingVerifier {
+            verifier: verifier(roots(ca)?)?,
+            name,
+        }))
         .with_no_client_auth();
     config.resumption = Resumption::in_memory_sessions(64);
-    Ok(Arc::new(config))
+    Ok(config)
 }
 
 /// As [`client_config`], and shows a certificate. Both it and its key are PEM.

@@ -208,7 +208,7 @@ impl Running {
                 let mut slot = open_slot()?;
                 let (evicted, deadline) = (slot.evicted(), Instant::now() + limits.handshake_timeout);
                 tokio::spawn(trace.run((), async move {
-                    let on_verified = |_id: &str| slot.trust();
+                    let on_verified = || slot.trust();
                     tokio::select! {
                         outcome = port.serve(stream, peer, link.map(|(link, _)| link), deadline, on_verified) => {
                             outcome.unwrap_or_else(|refusal| running.refuse(&label, &refusal, peer));

@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ServerConfig};
 use super::ApplyError;
 use super::withdrawn::StoredAddresses;
 use crate::config::{self, Config, Name};
-use crate::controller::upstream::Resolver;
+use crate::dial::Resolver;
 use crate::keys::Keys;
 use crate::keys::tls::{self, TlsError};
 use crate::link::{self, Hub};

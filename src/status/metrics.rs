@@ -11,7 +11,8 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::model::Status;
-use crate::controller::upstream::{CandidateStatus, Eligibility, HealthState};
+use crate::controller::upstream::{CandidateStatus, Eligibility};
+use crate::dial::HealthState;
 use crate::link::{SessionStatus, Totals};
 use crate::service::TargetState;
 

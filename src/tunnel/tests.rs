@@ -117,7 +117,7 @@ impl Clouds {
             while let Ok((socket, peer)) = listener.accept().await {
                 let (entrance, deadline) = (entrance.clone(), Instant::now() + Duration::from_secs(60));
                 tokio::spawn(async move {
-                    entrance.serve(Stream::Tcp(socket), peer, None, deadline, |_| {}).await
+                    entrance.serve(Stream::Tcp(socket), peer, None, deadline, || {}).await
                 });
             }
         });

@@ -192,6 +192,10 @@ async fn a_revocation_that_may_shut_nobody_out_is_no_success() {
     let west = controller("west", &scene.offerer, &format!("listen = \"{}\"", taken.local_addr().unwrap()));
     folder.write("cmr-gateway.toml", &(folder.read("cmr-gateway.toml") + &west));
     scene.gateway.await_status("the failure", |status| status["reload"]["error"].is_string()).await;
-    let output = folder.run(&["revoke", "--user=bob", "--controller=prod"]).await;
-    assert!(output.code == Some(1) && output.stderr.contains("not in force"), "{output:?}");
+    let (offer, fingerprint) = (scene.offer(), "3f".repeat(16));
+    let admit = ["admit", &fingerprint, "--model", &offer.model_uuid, "--offer", &offer.uuid];
+    for command in [&["revoke"][..], &admit] {
+        let output = folder.run(&[command, &["--user=bob", "--controller=prod"]].concat()).await;
+        assert!(output.code == Some(1) && output.stderr.contains("not in force"), "{output:?}");
+    }
 }

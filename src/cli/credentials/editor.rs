@@ -1,5 +1,6 @@
 //! What the commands that edit the configuration have in common.
 
+use super::sources::Sources;
 use crate::cli::{ConfigFile, Usage};
 use crate::config::edit::{self, Edit, EditError};
 
@@ -37,6 +38,11 @@ impl Editor {
             println!("A gateway that runs from this file applies it by itself.");
         }
         Ok(written)
+    }
+
+    /// Fails if the edits were written and a running gateway cannot take them up.
+    pub async fn check_applied(&self, sources: &Sources) -> anyhow::Result<()> {
+        if self.print { Ok(()) } else { sources.check_reloads(&self.config).await }
     }
 }
 

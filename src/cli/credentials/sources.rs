@@ -18,7 +18,7 @@ const RELOAD_PATIENCE: Duration = Duration::from_secs(4);
 #[derive(clap::Args)]
 pub struct Sources {
     #[command(flatten)]
-    gateways: Gateways,
+    pub gateways: Gateways,
 }
 
 impl Sources {

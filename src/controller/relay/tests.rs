@@ -14,8 +14,9 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::*;
 use crate::config;
-use crate::controller::upstream::{Resolver, Upstream};
+use crate::controller::upstream::Upstream;
 use crate::controller::{Phase, side};
+use crate::dial::Resolver;
 use crate::inspect::{Discharge, Rules, SharedRules};
 use crate::juju::SERVER_NAME;
 use crate::keys::{Keys, tls};

@@ -32,7 +32,5 @@ pub use pool::Upstream;
 pub use status::{CandidateStatus, UpstreamStatus};
 pub use warm::is_quiet;
 
-pub use crate::dial::{HealthState, Resolver, Stage};
-
 #[cfg(test)]
 mod tests;

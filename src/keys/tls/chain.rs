@@ -64,7 +64,11 @@ impl BrokenChain {
 
 /// Accepts exactly what its verifier does. It puts a [`BrokenChain`] into the error, which has no chain.
 #[derive(Debug)]
-pub(super) struct ExplainingVerifier(pub Arc<WebPkiServerVerifier>);
+pub(super) struct ExplainingVerifier {
+    pub verifier: Arc<WebPkiServerVerifier>,
+    /// To verify in place of the one that was dialled.
+    pub name: Option<ServerName<'static>>,
+}
 
 impl ServerCertVerifier for ExplainingVerifier {
     fn verify_server_cert(
@@ -75,11 +79,13 @@ impl ServerCertVerifier for ExplainingVerifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.0.verify_server_cert(leaf, others, name, ocsp, now).map_err(|error| {
-            let Error::InvalidCertificate(problem) = &error else { return error };
-            let Some(why) = BrokenChain::of(problem, leaf, others) else { return error };
-            CertificateError::Other(OtherError(Arc::new(why))).into()
-        })
+        self.verifier.verify_server_cert(leaf, others, self.name.as_ref().unwrap_or(name), ocsp, now).map_err(
+            |error| {
+                let Error::InvalidCertificate(problem) = &error else { return error };
+                let Some(why) = BrokenChain::of(problem, leaf, others) else { return error };
+                CertificateError::Other(OtherError(Arc::new(why))).into()
+            },
+        )
     }
 
     fn verify_tls12_signature(
@@ -88,7 +94,7 @@ impl ServerCertVerifier for ExplainingVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
+        self.verifier.verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -97,10 +103,10 @@ impl ServerCertVerifier for ExplainingVerifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
+        self.verifier.verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        self.verifier.supported_verify_schemes()
     }
 }

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{self, Invitation};
-use crate::controller::upstream::Resolver;
+use crate::dial::Resolver;
 use crate::keys::{Keys, SiteToken};
 use crate::link::{Arrival, Hub, Site};
 use crate::net::Stream;

@@ -29,14 +29,14 @@ impl ExportPort {
         if is_allowed { Ok(()) } else { Err(Refusal::source_not_allowed()) }
     }
 
-    /// Serves one connection until it is refused or its link ends. Calls `on_verified` with the token's id.
+    /// Serves one connection until it is refused or its link ends.
     pub async fn serve(
         &self,
         stream: Stream,
         source: SocketAddr,
         link: Option<Name>,
         deadline: Instant,
-        on_verified: impl FnOnce(&str),
+        on_verified: impl FnOnce(),
     ) -> Result<(), Refusal> {
         let judge = |token: &Secret| {
             let claims = verify(&self.keys, token)?;
@@ -48,7 +48,7 @@ impl ExportPort {
             })?;
             let peer = Peer { source, link, token: token.clone(), token_id: claims.id };
             export.check(&peer)?;
-            on_verified(&peer.token_id);
+            on_verified();
             Ok(((export, peer), vec![claims.export]))
         };
         if let Some((upgraded, (export, peer))) =

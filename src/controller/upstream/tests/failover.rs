@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout};
 use super::network::{HEDGE, Link, World, candidate, is_lost, landing, log_in, pass};
 use super::{OTHER_UUID, space};
 use crate::config::{Controller, SpaceUse};
-use crate::controller::upstream::{HealthState, Stage};
+use crate::dial::{HealthState, Stage};
 
 /// Configured and public, so it outranks the others.
 const BEST: &str = "203.0.113.1";

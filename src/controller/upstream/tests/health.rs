@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 
 use super::seeded;
-use crate::controller::upstream::HealthState::{self, Healthy, Unhealthy, Unknown};
 use crate::controller::upstream::health::{HealthSummary, order};
+use crate::dial::HealthState::{self, Healthy, Unhealthy, Unknown};
 use crate::dial::{Stage, Streak};
 
 fn naive_state(results: &[bool]) -> HealthState {

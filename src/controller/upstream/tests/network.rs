@@ -20,7 +20,8 @@ use tokio_tungstenite::tungstenite::Message;
 
 use super::{UUID, address};
 use crate::config::{Controller, Health};
-use crate::controller::upstream::{CandidateStatus, Lease, Resolver, Upstream};
+use crate::controller::upstream::{CandidateStatus, Lease, Upstream};
+use crate::dial::Resolver;
 use crate::juju::address::Server;
 use crate::juju::client::{Client, Credentials};
 use crate::keys::{Keys, tls};
