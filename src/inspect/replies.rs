@@ -134,7 +134,7 @@ impl Session {
                 self.edit_response(response, call, now, observer)?
             }
         };
-        Ok(if is_changed { Verdict::Rewrite(json.to_message()) } else { Verdict::Forward })
+        Ok(if is_changed { Verdict::Rewrite(json.take_message()) } else { Verdict::Forward })
     }
 
     fn edit_response(

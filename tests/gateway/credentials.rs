@@ -194,7 +194,7 @@ async fn a_revocation_that_may_shut_nobody_out_is_no_success() {
     scene.gateway.await_status("the failure", |status| status["reload"]["error"].is_string()).await;
     let (offer, fingerprint) = (scene.offer(), "3f".repeat(16));
     let admit = ["admit", &fingerprint, "--model", &offer.model_uuid, "--offer", &offer.uuid];
-    for command in [&["revoke"][..], &admit] {
+    for command in [&admit[..], &["revoke"]] {
         let output = folder.run(&[command, &["--user=bob", "--controller=prod"]].concat()).await;
         assert!(output.code == Some(1) && output.stderr.contains("not in force"), "{output:?}");
     }

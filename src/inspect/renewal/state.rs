@@ -62,7 +62,14 @@ pub struct CacheKeys {
     /// Random. It keeps this connection's cached renewals from other connections.
     connection: u64,
     /// Most calls are about the same relation as the one before, which saves a digest.
-    latest: Option<Box<(Arc<Credential>, bool, String, Key)>>,
+    latest: Option<Box<LatestKey>>,
+}
+
+struct LatestKey {
+    credential: Arc<Credential>,
+    is_offer: bool,
+    relation: String,
+    key: Key,
 }
 
 impl CacheKeys {
@@ -78,11 +85,11 @@ impl CacheKeys {
         is_offer: bool,
         relation: &str,
     ) -> Key {
-        if let Some((known, was_offer, known_relation, key)) = self.latest.as_deref()
-            && Arc::ptr_eq(known, credential)
-            && (*was_offer, &**known_relation) == (is_offer, relation)
+        if let Some(latest) = &self.latest
+            && Arc::ptr_eq(&latest.credential, credential)
+            && (latest.is_offer, &*latest.relation) == (is_offer, relation)
         {
-            return *key;
+            return latest.key;
         }
         let key = Key::of(&[
             credential.grant().map_or("", |grant| &grant.id).as_bytes(),
@@ -92,8 +99,14 @@ impl CacheKeys {
             &[u8::from(is_offer)],
             relation.as_bytes(),
         ]);
-        self.latest = (relation.len() <= LONGEST_TOKEN)
-            .then(|| Box::new((credential.clone(), is_offer, relation.to_owned(), key)));
+        self.latest = (relation.len() <= LONGEST_TOKEN).then(|| {
+            Box::new(LatestKey {
+                credential: credential.clone(),
+                is_offer,
+                relation: relation.to_owned(),
+                key,
+            })
+        });
         key
     }
 }

@@ -70,7 +70,7 @@ impl Session {
                 }
             }
         }
-        Ok(is_changed.then(|| (json.to_message(), requests)))
+        Ok(is_changed.then(|| (json.take_message(), requests)))
     }
 
     /// Takes a backend's answer. The last one for a call releases its reply.

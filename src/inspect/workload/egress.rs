@@ -79,7 +79,7 @@ fn add_to_key(
     if !old.is_empty() {
         networks.insert(0, old);
     }
-    Ok(Some(entry.map_with(&Json::of(&networks.join(",")))))
+    Ok(Some(entry.map_with(Json::of(&networks.join(",")))))
 }
 
 /// Returns whether the item's `networks` changed.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use super::scan::plain_length;
+use super::scan::after_plain;
 use super::{Json, JsonError, Object};
 
 /// Far more than any Juju struct has.
@@ -130,14 +130,14 @@ fn folds_alike(key: &str, name: &'static str) -> bool {
 }
 
 impl Object<'_> {
-    pub(super) fn push_to(&self, text: &mut String) {
+    pub(super) fn push_to(self, text: &mut String) {
         text.push('{');
-        for (index, (key, value)) in self.members.iter().enumerate() {
+        for (index, (key, value)) in self.members.into_iter().enumerate() {
             text.extend((index > 0).then_some(','));
-            if plain_length(key.as_bytes()) == key.len() {
-                text.extend(["\"", key, "\""]);
+            if after_plain(key.as_bytes()).is_empty() {
+                text.extend(["\"", &key, "\""]);
             } else {
-                Json::of(key).push_to(text);
+                Json::of(&key).push_to(text);
             }
             text.push(':');
             value.push_to(text);

@@ -73,13 +73,13 @@ struct Opener {
 }
 
 impl Opener {
-    #[inline]
+    #[inline(always)]
     fn value<'a>(
         &mut self,
         scanner: &mut Scanner<'a>,
         plan: Option<&ParsePlan>,
     ) -> Result<Json<'a>, JsonError> {
-        match plan.map(|plan| (plan, scanner.peek())) {
+        match plan.and_then(|plan| Some((plan, scanner.peek()?))) {
             Some((ParsePlan::Members(wanted), b'{')) => self.object(scanner, wanted),
             Some((ParsePlan::Each(_), b'{')) => self.object(scanner, &[]),
             Some((ParsePlan::Each(plan), b'[')) => self.array(scanner, Some(plan)),
@@ -109,7 +109,7 @@ impl Opener {
         self.count(USUAL_MEMBERS)?;
         let mut object = Object::with_capacity(USUAL_MEMBERS);
         scanner.object(|scanner, key| {
-            let key = key.decode()?;
+            let key = scanner.decode(key)?;
             let plan = wanted.iter().find(|(name, _)| *name == key).map(|(_, plan)| plan);
             object.push(key, self.value(scanner, plan)?);
             self.count(1)

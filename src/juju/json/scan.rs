@@ -9,26 +9,17 @@ use super::value::MAX_DEPTH;
 
 pub struct Scanner<'a> {
     text: &'a str,
-    at: usize,
+    /// The end of `text` that has not been read.
+    rest: &'a [u8],
     depth: usize,
 }
 
-/// A member's key with its quotes.
+/// Where a member's key is, between its quotes.
 #[derive(Clone, Copy)]
-pub struct Key<'a> {
-    quoted: &'a str,
+pub struct Key {
+    start: usize,
+    end: usize,
     has_escape: bool,
-}
-
-impl<'a> Key<'a> {
-    /// Fails on half a surrogate pair.
-    #[inline]
-    pub fn decode(self) -> Result<Cow<'a, str>, JsonError> {
-        if self.has_escape {
-            return serde_json::from_str(self.quoted).map(Cow::Owned).map_err(|_| Syntax);
-        }
-        Ok(Cow::Borrowed(&self.quoted[1..self.quoted.len() - 1]))
-    }
 }
 
 impl<'a> Scanner<'a> {
@@ -37,44 +28,51 @@ impl<'a> Scanner<'a> {
         text: &'a str,
         read: impl FnOnce(&mut Self) -> Result<T, JsonError>,
     ) -> Result<T, JsonError> {
-        let mut scanner = Self { text, at: 0, depth: 0 };
+        let mut scanner = Self { text, rest: text.as_bytes(), depth: 0 };
         let value = read(&mut scanner)?;
-        scanner.peek();
-        if scanner.at == text.len() { Ok(value) } else { Err(Syntax) }
+        if scanner.peek().is_none() { Ok(value) } else { Err(Syntax) }
     }
 
     /// Passes white space, and returns the byte after it.
-    #[inline]
-    pub fn peek(&mut self) -> u8 {
-        while matches!(self.byte(), b' ' | b'\n' | b'\r' | b'\t') {
-            self.at += 1;
+    pub fn peek(&mut self) -> Option<u8> {
+        while let [b' ' | b'\n' | b'\r' | b'\t', rest @ ..] = self.rest {
+            self.rest = rest;
         }
-        self.byte()
+        self.rest.first().copied()
     }
 
     /// Takes any value.
-    #[inline]
+    #[inline(always)]
     pub fn span(&mut self) -> Result<&'a str, JsonError> {
         self.peek();
-        let start = self.at;
+        let start = self.at();
         self.skip()?;
-        Ok(&self.text[start..self.at])
+        Ok(&self.text[start..self.at()])
     }
 
     /// Takes an object. `member` must take each value.
     #[inline]
     pub fn object(
         &mut self,
-        mut member: impl FnMut(&mut Self, Key<'a>) -> Result<(), JsonError>,
+        mut member: impl FnMut(&mut Self, Key) -> Result<(), JsonError>,
     ) -> Result<(), JsonError> {
         self.container(b'{', b'}', |scanner| {
             scanner.expect(b'"')?;
-            let start = scanner.at - 1;
+            let start = scanner.at();
             let has_escape = scanner.rest_of_string()?;
-            let key = Key { quoted: &scanner.text[start..scanner.at], has_escape };
+            let key = Key { start, end: scanner.at() - 1, has_escape };
             scanner.expect(b':')?;
             member(scanner, key)
         })
+    }
+
+    /// Fails on half a surrogate pair.
+    #[inline(always)]
+    pub fn decode(&self, Key { start, end, has_escape }: Key) -> Result<Cow<'a, str>, JsonError> {
+        if has_escape {
+            return serde_json::from_str(&self.text[start - 1..=end]).map(Cow::Owned).map_err(|_| Syntax);
+        }
+        Ok(Cow::Borrowed(&self.text[start..end]))
     }
 
     /// Takes an array. `element` must take each value.
@@ -98,7 +96,7 @@ impl<'a> Scanner<'a> {
             return Err(TooDeep);
         }
         self.depth += 1;
-        let mut has_more = self.peek() != close;
+        let mut has_more = self.peek() != Some(close);
         while has_more {
             item(self)?;
             has_more = self.expect(b',').is_ok();
@@ -107,13 +105,14 @@ impl<'a> Scanner<'a> {
         self.expect(close)
     }
 
-    #[inline]
+    #[inline(always)]
     fn skip(&mut self) -> Result<(), JsonError> {
-        if self.expect(b'"').is_ok() { self.rest_of_string().map(drop) } else { self.skip_other() }
+        if self.take(b'"') { self.rest_of_string().map(drop) } else { self.skip_other() }
     }
 
     fn skip_other(&mut self) -> Result<(), JsonError> {
-        match self.byte() {
+        match self.peek().ok_or(Syntax)? {
+            b'"' => self.skip(),
             b'{' => self.object(|scanner, _| scanner.skip()),
             b'[' => self.array(Self::skip),
             b't' => self.word(b"true"),
@@ -126,23 +125,23 @@ impl<'a> Scanner<'a> {
     /// Returns whether it has an escape.
     #[inline(always)]
     fn rest_of_string(&mut self) -> Result<bool, JsonError> {
-        let mut has_escape = false;
-        loop {
-            self.at += plain_length(self.rest());
-            if self.take(b'"') {
-                return Ok(has_escape);
-            }
-            self.at += match self.rest() {
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..]
-                    if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) =>
+        self.rest = after_plain(self.rest);
+        if self.take(b'"') { Ok(false) } else { self.rest_with_escapes().map(|()| true) }
+    }
+
+    fn rest_with_escapes(&mut self) -> Result<(), JsonError> {
+        while !self.take(b'"') {
+            self.rest = after_plain(match self.rest {
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', rest @ ..] => rest,
+                [b'\\', b'u', a, b, c, d, rest @ ..]
+                    if [a, b, c, d].into_iter().all(u8::is_ascii_hexdigit) =>
                 {
-                    6
+                    rest
                 }
                 _ => return Err(Syntax),
-            };
-            has_escape = true;
+            });
         }
+        Ok(())
     }
 
     fn number(&mut self) -> Result<(), JsonError> {
@@ -161,54 +160,46 @@ impl<'a> Scanner<'a> {
     }
 
     fn digits(&mut self) -> Result<(), JsonError> {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
-        self.at += count;
+        let count = self.rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        self.rest = &self.rest[count..];
         if count > 0 { Ok(()) } else { Err(Syntax) }
     }
 
     fn word(&mut self, word: &[u8]) -> Result<(), JsonError> {
-        self.rest().starts_with(word).then(|| self.at += word.len()).ok_or(Syntax)
+        self.rest.strip_prefix(word).map(|rest| self.rest = rest).ok_or(Syntax)
     }
 
     /// Takes `wanted` after any white space, which Go never writes.
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, wanted: u8) -> Result<(), JsonError> {
-        if self.take(wanted) || self.peek() == wanted && self.take(wanted) { Ok(()) } else { Err(Syntax) }
+        if self.take(wanted) || self.peek().is_some() && self.take(wanted) { Ok(()) } else { Err(Syntax) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, wanted: u8) -> bool {
-        let is_next = self.byte() == wanted;
-        if is_next {
-            self.at += 1;
-        }
-        is_next
+        self.rest
+            .split_first()
+            .filter(|(next, _)| **next == wanted)
+            .map(|(_, rest)| self.rest = rest)
+            .is_some()
     }
 
-    /// Zero past the end, which is valid nowhere.
-    #[inline]
-    fn byte(&self) -> u8 {
-        self.text.as_bytes().get(self.at).copied().unwrap_or(0)
-    }
-
-    #[inline]
-    fn rest(&self) -> &'a [u8] {
-        self.text.as_bytes().get(self.at..).unwrap_or_default()
+    fn at(&self) -> usize {
+        self.text.len() - self.rest.len()
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character.
-#[inline]
-pub fn plain_length(bytes: &[u8]) -> usize {
-    let (blocks, tail) = bytes.as_chunks::<16>();
-    for (index, block) in blocks.iter().enumerate() {
+/// What is left from the first quote, backslash or control character on.
+#[inline(always)]
+pub fn after_plain(mut bytes: &[u8]) -> &[u8] {
+    while let Some((block, rest)) = bytes.split_first_chunk() {
         let block = u8x16::from_array(*block);
         let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let found = (block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')) | is_control)
-            .to_bitmask();
-        if found != 0 {
-            return index * 16 + found.trailing_zeros() as usize;
+        let found = block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')) | is_control;
+        match found.to_bitmask() {
+            0 => bytes = rest,
+            found => return &bytes[found.trailing_zeros() as usize..],
         }
     }
-    blocks.len() * 16 + tail.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count()
+    &bytes[bytes.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count()..]
 }

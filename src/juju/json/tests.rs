@@ -97,7 +97,7 @@ fn repeats_are_found_among_many_long_keys() {
 
 #[test]
 fn a_walk_edits_in_place_and_keeps_the_rest() {
-    let put = |text| Json::Unopened(text).find_entry("k").map(|entry| entry.map_with(&Json::of("new")));
+    let put = |text| Json::Unopened(text).find_entry("k").map(|entry| entry.map_with(Json::of("new")));
     assert_eq!(put("{ }").unwrap(), r#"{ "k":"new"}"#);
     assert_eq!(put(r#"{"K": 1.10}"#).unwrap(), r#"{"K": 1.10,"k":"new"}"#);
     assert_eq!(put(r#"{"k":1, "\u006b" : 2 }"#).unwrap(), r#"{"k":1, "\u006b" : "new" }"#);
@@ -123,7 +123,7 @@ fn edits_cannot_multiply_a_message() {
 fn a_key_is_written_back_with_the_escapes_that_it_needs() {
     let mut json = Json::parse(r#"{"a\"\n":1,"\u0062":2}"#).unwrap();
     json.map().unwrap().set_entry("c\\", Json::of(&3));
-    assert_eq!(json.to_message(), concat!(r#"{"a\"\n":1,"b":2,"c\\":3}"#, "\n"));
+    assert_eq!(json.take_message(), concat!(r#"{"a\"\n":1,"b":2,"c\\":3}"#, "\n"));
 }
 
 #[test]
@@ -176,4 +176,14 @@ proptest! {
         let end = text.floor_char_boundary(start + removed);
         oracle::assert_agreement(&[&text[..start], &inserted, &text[end..]].concat());
     }
+}
+
+#[test]
+fn long_new_values_stand_in_their_places() {
+    let (long, longer) = ("x".repeat(100_000), "y".repeat(300_000));
+    let mut json = Json::parse(r#"{"a":0,"b":1,"c":2,"d":3,"e":4}"#).unwrap();
+    for (key, value) in [("b", &long), ("c", &longer), ("d", &long)] {
+        json.map().unwrap().set_entry(key, Json::of(value));
+    }
+    assert!(json.to_string() == format!(r#"{{"a":0,"b":"{long}","c":"{longer}","d":"{long}","e":4}}"#));
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(super) const MAX_DEPTH: usize = 64;
+const LONG: usize = 64 << 10;
 
 /// Why a message cannot be read. It never quotes the message, which may hold secrets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -88,18 +89,21 @@ impl<'a> Json<'a> {
         }
         .map_err(|_| JsonError::Expected(expected))
     }
-}
 
-impl Json<'_> {
     /// Appends the value's text.
-    pub fn push_to(&self, text: &mut String) {
+    pub fn push_to(self, text: &mut String) {
         match self {
             Self::Unopened(own) => text.push_str(own),
-            Self::Written(own) => text.push_str(own),
+            // Making room in a long text is quicker than having the kernel clear as much memory again.
+            Self::Written(mut own) if own.len() > text.len().max(LONG) => {
+                own.insert_str(0, text);
+                *text = own;
+            }
+            Self::Written(own) => text.push_str(&own),
             Self::Object(object) => object.push_to(text),
             Self::Array(elements) => {
                 text.push('[');
-                for (index, element) in elements.iter().enumerate() {
+                for (index, element) in elements.into_iter().enumerate() {
                     text.extend((index > 0).then_some(','));
                     element.push_to(text);
                 }
@@ -108,10 +112,10 @@ impl Json<'_> {
         }
     }
 
-    /// The text of a whole message, as Juju ends it.
-    pub fn to_message(&self) -> String {
+    /// The text of a whole message, as Juju ends it. `null` is left in its place.
+    pub fn take_message(&mut self) -> String {
         let mut text = String::new();
-        self.push_to(&mut text);
+        std::mem::replace(self, Self::Unopened("null")).push_to(&mut text);
         text + "\n"
     }
 }
@@ -119,7 +123,7 @@ impl Json<'_> {
 impl fmt::Display for Json<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = String::new();
-        self.push_to(&mut text);
+        self.clone().push_to(&mut text);
         f.write_str(&text)
     }
 }

@@ -67,7 +67,7 @@ impl<'a> Json<'a> {
             let mut member = Self::Unopened(old);
             if edit(key, &mut member)? {
                 let start = offset(text, old);
-                if copied == 0 {
+                if copied == 0 && old.len() < text.len() / 2 {
                     new.reserve(text.len() + text.len() / 4);
                 }
                 new.push_str(&text[copied..start]);
@@ -107,7 +107,7 @@ impl<'a> Entry<'a, '_> {
     }
 
     /// The text of the whole map, with this value under the key.
-    pub fn map_with(&self, value: &Json<'_>) -> String {
+    pub fn map_with(&self, value: Json<'_>) -> String {
         let Self { map, key, value: old } = *self;
         let Some(old) = old else { return with_member(map, format_args!("{}:{value}", Json::of(key))) };
         let (start, mut new) = (offset(map, old), String::with_capacity(map.len() + 64));
@@ -134,7 +134,7 @@ fn walk<'a>(
     mut visit: impl FnMut(&str, &'a str) -> Result<(), JsonError>,
 ) -> Result<(), JsonError> {
     Scanner::whole(text, |scanner| match scanner.peek() {
-        b'[' => scanner.array(|scanner| visit("", scanner.span()?)),
-        _ => scanner.object(|scanner, key| visit(&key.decode()?, scanner.span()?)),
+        Some(b'[') => scanner.array(|scanner| visit("", scanner.span()?)),
+        _ => scanner.object(|scanner, key| visit(&scanner.decode(key)?, scanner.span()?)),
     })
 }
