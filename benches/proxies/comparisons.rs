@@ -55,9 +55,10 @@ pub fn all() -> Vec<Comparison> {
     let (linked, pair) = (("hub and site", Kind::Linked), ("two HAProxies", Kind::HaProxyPair));
     let serving = |controllers| Kind::Gateway { controllers, cores: FIRST_CORE };
     let cores = [("two cores", Kind::Gateway { controllers: 1, cores: BOTH_CORES }), ("one core", GATEWAY)];
-    let starting = |saas, milliseconds| {
-        let round_trip = Duration::from_millis(milliseconds);
-        let trial = |has_gateway| Trial::Relations(Start { saas, round_trip, has_gateway });
+    let starting = |saas, round_trip, restart_delay| {
+        let (round_trip, restart_delay) =
+            (Duration::from_millis(round_trip), Duration::from_secs(restart_delay));
+        let trial = |has_gateway| Trial::Relations(Start { saas, round_trip, restart_delay, has_gateway });
         vec![("gateway", trial(true)), ("no gateway", trial(false))]
     };
     let rewriting = |shape| {
@@ -65,8 +66,9 @@ pub fn all() -> Vec<Comparison> {
         sizes.map(|(name, mib)| (name, Trial::Rewrite(shape, mib))).into()
     };
     [
-        ("reconnect", "2,000 SAAS connect at once", starting(2000, 0)),
-        ("far", "One relation starts, 150 ms away", starting(1, 150)),
+        ("reconnect", "2,000 SAAS connect at once, and retry after 3 s", starting(2000, 0, 3)),
+        ("reconnect-15", "The same with Juju's 15 s", starting(2000, 0, 15)),
+        ("far", "One relation starts, 150 ms away", starting(1, 150, 15)),
         ("calls", "64 connections, one 1.5 KB call in flight on each", each(&proxies, single(64))),
         ("pipelined", "8 connections, 32 calls in flight on each", each(&proxies, pipelined)),
         ("large", "8 connections, 256 KiB each way", each(&proxies, calls(8, 8, Exchange::Large))),

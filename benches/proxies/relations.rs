@@ -14,14 +14,14 @@ use crate::processes::Processes;
 use crate::report::Figures;
 
 const OFFER_URL: &str = "admin/db.pg";
-/// Juju waits 15 s, which would hide everything but the number of retries.
-const RESTART_DELAY: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 pub struct Start {
     pub saas: usize,
     /// From the consumer to the offering side. A gateway is beside the offerer.
     pub round_trip: Duration,
+    /// After a worker has failed, as one does that cannot log in within two seconds. Juju waits 15 s.
+    pub restart_delay: Duration,
     pub has_gateway: bool,
 }
 
@@ -46,7 +46,7 @@ impl Start {
         routes.add(&entrance.to_string(), if self.round_trip.is_zero() { entrance } else { far.address() });
         offerer.expire_macaroons();
 
-        let (consumer, started) = (Consumer::new(routes, RESTART_DELAY), Instant::now());
+        let (consumer, started) = (Consumer::new(routes, self.restart_delay), Instant::now());
         let relate = |details| Ok(consumer.consume(details)?.relate(Data::of_unit_at("198.51.100.7")));
         for relation in details.iter().map(relate).collect::<Result<Vec<_>>>()? {
             relation.subscribe().wait_for(|view| view.joins > 0).await?;

@@ -15,11 +15,9 @@ pub fn print(title: &str, names: &[&str], samples: &[Vec<Figures>]) {
             let digits = usize::from(median < 100.0) + usize::from(median < 10.0);
             format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
         });
-        println!(
-            "| {figure} | {} | {:.2} |",
-            cells.collect::<Vec<_>>().join(" | "),
-            spreads[0][1] / best_other
-        );
+        let ratio =
+            if best_other > 0.0 { format!("{:.2}", spreads[0][1] / best_other) } else { String::new() };
+        println!("| {figure} | {} | {ratio} |", cells.collect::<Vec<_>>().join(" | "));
     }
 }
 
