@@ -51,7 +51,15 @@ pub fn all() -> Vec<Comparison> {
     let each = |kinds: &[(&'static str, Kind)], load| {
         kinds.iter().map(|&(name, kind)| (name, Trial::Proxy(kind, load))).collect::<Vec<_>>()
     };
-    let proxies = [("gateway", GATEWAY), ("HAProxy", Kind::HaProxy), ("nginx", Kind::Nginx)];
+    let with_buffers = |buffer_kib| {
+        [
+            ("gateway", GATEWAY),
+            ("HAProxy", Kind::HaProxy { buffer_kib }),
+            ("nginx", Kind::Nginx { buffer_kib }),
+        ]
+    };
+    // One whole TLS record, or for large messages enough to spare the peers system calls.
+    let (proxies, roomy) = (with_buffers(16), with_buffers(256));
     let (linked, pair) = (("hub and site", Kind::Linked), ("two HAProxies", Kind::HaProxyPair));
     let serving = |controllers| Kind::Gateway { controllers, cores: FIRST_CORE };
     let cores = [("two cores", Kind::Gateway { controllers: 1, cores: BOTH_CORES }), ("one core", GATEWAY)];
@@ -66,12 +74,17 @@ pub fn all() -> Vec<Comparison> {
         sizes.map(|(name, mib)| (name, Trial::Rewrite(shape, mib))).into()
     };
     [
-        ("reconnect", "2,000 SAAS connect at once, and retry after 3 s", starting(2000, 0, 3)),
+        (
+            "reconnect",
+            "2,000 SAAS with expired macaroons connect at once, and retry after 3 s",
+            starting(2000, 0, 3),
+        ),
         ("reconnect-15", "The same with Juju's 15 s", starting(2000, 0, 15)),
-        ("far", "One relation starts, 150 ms away", starting(1, 150, 15)),
+        ("far", "One relation with an expired macaroon starts, 150 ms away", starting(1, 150, 15)),
         ("calls", "64 connections, one 1.5 KB call in flight on each", each(&proxies, single(64))),
         ("pipelined", "8 connections, 32 calls in flight on each", each(&proxies, pipelined)),
-        ("large", "8 connections, 256 KiB each way", each(&proxies, calls(8, 8, Exchange::Large))),
+        ("large", "8 connections, 256 KiB each way", each(&roomy, calls(8, 8, Exchange::Large))),
+        ("crowded", "64 connections, calls of 200 units", each(&roomy, calls(64, 64, Exchange::Crowded))),
         ("connect", "New connection, upgrade and Login", each(&proxies, Workload::Connect)),
         ("memory", "5,000 logged-in connections", each(&proxies, Workload::Idle { connections: 5000 })),
         ("service", "A service, bulk TCP", each(&proxies[..2], Workload::Bulk)),

@@ -27,10 +27,14 @@ pub enum Kind {
     Linked,
     /// An importer and an exporter, measured together.
     Tunnel,
-    HaProxy,
+    HaProxy {
+        buffer_kib: usize,
+    },
     /// Two HAProxies with TLS between them, measured together.
     HaProxyPair,
-    Nginx,
+    Nginx {
+        buffer_kib: usize,
+    },
 }
 
 pub const GATEWAY: Kind = Kind::Gateway { controllers: 1, cores: FIRST_CORE };
@@ -66,9 +70,9 @@ impl Stage {
         let controllers = if let Kind::Gateway { controllers, .. } = kind { controllers } else { 1 };
         let listening = || [address, service].map(|address| format!("listen = \"{address}\""));
         let processes = Processes(match kind {
-            Kind::HaProxy => vec![self.haproxy(address, service)?],
+            Kind::HaProxy { buffer_kib } => vec![self.haproxy(address, service, buffer_kib)?],
             Kind::HaProxyPair => self.haproxy_pair(service, between)?,
-            Kind::Nginx => vec![self.nginx(address)?],
+            Kind::Nginx { buffer_kib } => vec![self.nginx(address, buffer_kib)?],
             Kind::Gateway { cores, .. } => {
                 vec![self.gateway("gateway.toml", cores, &self.config(admin, controllers, listening())?)?]
             }
@@ -97,7 +101,7 @@ impl Stage {
                 self.invited(other_admin, &exporter, "--export=sink", &importer)?
             }
         });
-        let is_peer = matches!(kind, Kind::HaProxy | Kind::HaProxyPair | Kind::Nginx);
+        let is_peer = matches!(kind, Kind::HaProxy { .. } | Kind::HaProxyPair | Kind::Nginx { .. });
         let tls = tls::connector(&self.dir.join(if is_peer { "front-ca.pem" } else { "keys/ca.pem" }))?;
         let front = Front { address, tls, controllers };
         self.wait_until(async || match kind {
@@ -155,9 +159,9 @@ impl Stage {
         Ok(vec![listener, self.gateway("gateway.toml", FIRST_CORE, dialler)?])
     }
 
-    fn haproxy(&self, address: SocketAddr, service: SocketAddr) -> Result<Child> {
+    fn haproxy(&self, address: SocketAddr, service: SocketAddr, buffer_kib: usize) -> Result<Child> {
         let config = include_str!("haproxy.cfg").replace("$SERVICE", &service.to_string());
-        self.haproxy_with("haproxy.cfg", &self.fill(&config, address))
+        self.haproxy_with("haproxy.cfg", &self.fill(&config, address, buffer_kib))
     }
 
     fn haproxy_pair(&self, service: SocketAddr, between: SocketAddr) -> Result<Vec<Child>> {
@@ -182,15 +186,16 @@ impl Stage {
         self.spawn(FIRST_CORE, Path::new("haproxy"), &["-db", "-f", file])
     }
 
-    fn nginx(&self, address: SocketAddr) -> Result<Child> {
-        fs::write(self.dir.join("nginx.conf"), self.fill(include_str!("nginx.conf"), address))?;
+    fn nginx(&self, address: SocketAddr, buffer_kib: usize) -> Result<Child> {
+        fs::write(self.dir.join("nginx.conf"), self.fill(include_str!("nginx.conf"), address, buffer_kib))?;
         let prefix = self.dir.to_str().context("the folder's name is not UTF-8")?;
         self.spawn(FIRST_CORE, Path::new("nginx"), &["-e", "stderr", "-p", prefix, "-c", "nginx.conf"])
     }
 
-    fn fill(&self, template: &str, address: SocketAddr) -> String {
+    fn fill(&self, template: &str, address: SocketAddr, buffer_kib: usize) -> String {
+        let template = template.replace("$BUFFER", &(buffer_kib << 10).to_string());
         let values = [("$FRONT", address), ("$CONTROLLER", self.peers_controller), ("$SINK", self.sink)];
-        values.iter().fold(template.to_owned(), |text, (name, value)| text.replace(name, &value.to_string()))
+        values.iter().fold(template, |text, (name, value)| text.replace(name, &value.to_string()))
     }
 
     fn command(&self, program: &Path, arguments: &[&str]) -> Result<()> {

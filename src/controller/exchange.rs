@@ -160,7 +160,8 @@ impl Exchange {
     fn inspect(&mut self, input: Input, now: SystemTime) -> Result<(), CloseCause> {
         match input {
             Input::Request(message) => {
-                let message = Bytes::from(message);
+                // The session may keep it, and `max_buffered` counts no spare capacity.
+                let message = Bytes::from(message.into_boxed_slice());
                 let verdict = self.session.request(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
             }

@@ -95,7 +95,8 @@ impl Session {
                 };
                 let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
-                let rewritten = is_changed.then(|| Bytes::from(json.take_message()));
+                let rewritten =
+                    is_changed.then(|| Bytes::from(json.take_message().into_bytes().into_boxed_slice()));
                 if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
                     let mut keep = |request, json: &mut Json<'_>| {
                         Repeatable::new(
