@@ -47,15 +47,6 @@ impl LifoSemaphore {
         *wait.0.lock() = Waited { excused, queue: None };
         permit
     }
-
-    /// A higher limit lets those in who are waiting already.
-    pub fn set_limit(&self, limit: usize) {
-        let mut queue = self.0.lock();
-        let admitted = limit.saturating_sub(queue.taken).min(queue.waiting.len());
-        (queue.limit, queue.taken) = (limit, queue.taken + admitted);
-        drop(queue);
-        (0..admitted).for_each(|_| drop(Permit(Some(self.clone()))));
-    }
 }
 
 impl Permit {

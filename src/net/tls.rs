@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, HandshakeKind, ServerConfig};
+use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use self::records::Records;
@@ -73,10 +73,6 @@ impl Tls {
 
     pub fn peer_certificates(&self) -> &[CertificateDer<'static>] {
         self.records.state().peer_certificates().unwrap_or_default()
-    }
-
-    pub fn is_resumed(&self) -> bool {
-        self.records.state().handshake_kind() == Some(HandshakeKind::Resumed)
     }
 
     /// Keeps a peer that does not read from filling megabytes of the kernel's buffers, which no budget sees.

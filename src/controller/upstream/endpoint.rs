@@ -20,8 +20,6 @@ use crate::net::Tls;
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 /// Handshakes in flight at a node nearby. With more, each login waits behind all of them.
 const HANDSHAKES_NEAR: usize = 8;
-/// A resumed handshake costs the node no signature. Each allows one more, up to these, and a full one takes one back.
-const MORE_WHILE_RESUMING: usize = 24;
 /// Each such part of the round trip allows one more, because those on the wire cost the node nothing.
 const ROUND_TRIP_PER_HANDSHAKE: Duration = Duration::from_millis(5);
 /// A handshake that takes this much longer than its round trips is taken to hang, and gives up its permit.
@@ -34,7 +32,6 @@ pub struct Endpoint {
     pub idle: Idle,
     pub requests: LifoSemaphore,
     handshakes: LifoSemaphore,
-    more_handshakes: Mutex<usize>,
     pub check_requested: Notify,
     leases: AtomicUsize,
     liveness: watch::Sender<Liveness>,
@@ -61,7 +58,6 @@ impl Endpoint {
             idle: Idle::default(),
             requests: LifoSemaphore::default(),
             handshakes: LifoSemaphore::default(),
-            more_handshakes: Mutex::new(0),
             check_requested: Notify::new(),
             leases: AtomicUsize::new(0),
             liveness,
@@ -77,20 +73,10 @@ impl Endpoint {
         let stream = dialer.tcp.connect(&self.route.target, DIAL_LIMIT).await?;
         let round_trip = self.health.lock().shortest_round_trip();
         let limit = HANDSHAKES_NEAR + round_trip.div_duration_f32(ROUND_TRIP_PER_HANDSHAKE) as usize;
-        let more = *self.more_handshakes.lock();
-        let permit = self.handshakes.take(limit + more, wait).await;
+        let permit = self.handshakes.take(limit, wait).await;
         let mut handshake = pin!(dialer.shake_hands(stream, &self.route, DIAL_LIMIT));
         match tokio::time::timeout(LONGEST_PERMIT + 2 * round_trip, &mut handshake).await {
-            Ok(outcome) => outcome.inspect(|tls| {
-                let mut more = self.more_handshakes.lock();
-                *more = if tls.is_resumed() {
-                    MORE_WHILE_RESUMING.min(*more + 1)
-                } else {
-                    more.saturating_sub(1)
-                };
-                self.handshakes.set_limit(limit + *more);
-                permit.succeed();
-            }),
+            Ok(outcome) => outcome.inspect(|_| permit.succeed()),
             Err(_) => {
                 drop(permit);
                 handshake.await

@@ -67,17 +67,3 @@ async fn a_burst_over_a_long_link_is_served_whole() {
         assert_eq!(served(&upstream, 200, 0.0).await, 200, "at {milliseconds} ms");
     }
 }
-
-#[tokio::test(start_paused = true)]
-async fn a_node_that_resumes_sessions_gets_more_handshakes_at_once() {
-    let mut counts = Vec::new();
-    for start in [World::start, World::start_resuming] {
-        let world = World::new();
-        let upstream = start(&world, &[BEST]);
-        pass(5.0).await;
-        // As when it is busy with the calls of those who have logged in.
-        world.edit(BEST, |node| node.round_trip = Duration::from_millis(20));
-        counts.push(served(&upstream, 1200, 0.0).await);
-    }
-    assert!(counts[0] < 800 && counts[1] > counts[0] * 5 / 4, "{counts:?}");
-}

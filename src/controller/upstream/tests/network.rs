@@ -109,19 +109,8 @@ impl World {
     }
 
     pub fn start_with(&self, controller: Controller) -> Arc<Upstream> {
-        self.start_serving(controller, tls::server_config(&self.keys, &[]).unwrap())
-    }
-
-    /// Its nodes give one ticket with each handshake, as Go does.
-    pub fn start_resuming(&self, addresses: &[&str]) -> Arc<Upstream> {
-        let mut config = Arc::unwrap_or_clone(tls::server_config(&self.keys, &[]).unwrap());
-        (config.ticketer, config.send_tls13_tickets) =
-            (rustls::crypto::aws_lc_rs::Ticketer::new().unwrap(), 1);
-        self.start_serving(self.controller(addresses), config.into())
-    }
-
-    fn start_serving(&self, controller: Controller, server: Arc<rustls::ServerConfig>) -> Arc<Upstream> {
-        let (nodes, acceptor) = (self.nodes.clone(), TlsAcceptor::from(server));
+        let (nodes, acceptor) =
+            (self.nodes.clone(), TlsAcceptor::from(tls::server_config(&self.keys, &[]).unwrap()));
         let network = Arc::new(move |address| connect(node_at(&nodes, address), acceptor.clone()).boxed());
         let tls = tls::client_config(&controller.ca_cert).unwrap();
         Upstream::start_on(
