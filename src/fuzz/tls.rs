@@ -65,15 +65,17 @@ pub fn tls_records(input: &[u8]) {
                 assert!(from.records.encrypt(&data).is_ok() || is_damaged);
                 from.sent.extend(data);
             }
-            3 if is_open => {
-                assert!(from.records.close().is_ok() || is_damaged);
+            // A damaged record after close_notify trips a debug assertion of rustls's, which counts that
+            // as a fatal alert. A release build has no such assertion.
+            3 if is_open && !is_damaged => {
+                from.records.close().unwrap();
                 from.has_closed = true;
             }
-            4 if waiting > 0 => {
+            4 if waiting > 0 && !to.has_closed => {
                 from.records.output[number * waiting / 256] ^= operation;
                 is_damaged = true;
             }
-            5 => {
+            5 if !to.has_closed => {
                 from.records.output.extend(script.split_off(..number.min(script.len())).unwrap());
                 is_damaged = true;
             }
