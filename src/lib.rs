@@ -29,6 +29,8 @@ mod dial;
 
 mod credentials;
 
+mod access;
+
 mod keys;
 
 mod config;

@@ -22,6 +22,11 @@ pub fn excerpt(text: &str, max_chars: usize) -> String {
     }
 }
 
+/// "1 link", "2 links".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

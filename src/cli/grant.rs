@@ -99,7 +99,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let grant = match &keys {
         Some(keys) => {
             let terms = Terms { label: args.label.clone(), endpoints: args.endpoints.clone() };
-            grant_consume_details(result.fields()?, controller, keys, terms)?
+            grant_consume_details(
+                result.fields()?,
+                controller,
+                keys,
+                &crate::access::Access::listed(&config),
+                terms,
+            )?
+            .and_then(|it| it.grant().cloned())
         }
         None => {
             let addresses = direct_addresses(&args, &config, controller).await?;

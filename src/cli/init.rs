@@ -12,6 +12,7 @@ use anyhow::{Context, bail};
 
 use self::link::NewLink;
 use self::spaces::ReservedSpace;
+use super::access::NewAccessFile;
 use super::login::{self, Account};
 use super::{ConfigFile, Usage};
 use crate::config::{self, Config, Name};
@@ -59,6 +60,9 @@ pub struct Args {
     /// Let the gateway dial this HA or management space; may be repeated
     #[arg(long = "allow-space", value_name = "NAME", requires = "from_juju")]
     allowed_spaces: Vec<String>,
+    /// Go ahead beside existing keys although the revocations are lost, which lets those credentials back in
+    #[arg(long)]
+    forget_revocations: bool,
     #[command(flatten)]
     config: ConfigFile,
 }
@@ -69,8 +73,9 @@ fn advertised(text: &str) -> Result<HostPort, config::ValueError> {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = &args.config.path;
-    if let Some(file) = config::create_access_file(path)? {
-        println!("Created {}, which revokes nothing. If it was lost, restore it instead.", file.display());
+    let access_file = NewAccessFile::plan(path, args.forget_revocations)?;
+    if path.exists() {
+        access_file.create()?;
     }
     let existing = path.exists().then(|| config::load_for_setup(path)).transpose()?;
     let table = match &args.from_juju {
@@ -78,7 +83,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => None,
     };
     match (existing, table) {
-        (None, table) => create(path, &table.unwrap_or_else(|| template::example(&args.advertise)))?,
+        (None, table) => {
+            create(path, &table.unwrap_or_else(|| template::example(&args.advertise)), &access_file)?
+        }
         (Some(_), Some(table)) => {
             config::edit::add_tables(path, &table)?;
             println!("Added the controller to {}.", path.display());
@@ -103,9 +110,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn create(path: &Path, body: &str) -> anyhow::Result<()> {
+fn create(path: &Path, body: &str, access_file: &NewAccessFile) -> anyhow::Result<()> {
     let text = format!("{}{body}", template::HEADER);
-    config::parse(&text, path).context("nothing was written, because the result would not be valid")?;
+    access_file.create_for(&text)?;
     std::fs::create_dir_all(files::folder_of(path))
         .and_then(|()| files::create(path, text.as_bytes(), files::PUBLIC))
         .with_context(|| format!("cannot create {}", path.display()))?;

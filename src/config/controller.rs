@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::links::{EntranceReader, read_proxy_protocol_from};
 use super::reader::{Field, Table};
 use super::sockets::{SharedSettings, Sockets, User};
-use super::{Admitted, Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, values};
+use super::{
+    Admitted, Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, secret_backends, values,
+};
 use crate::juju::{DEFAULT_PORT, OfferUuid};
 use crate::net::{Host, HostPort, Networks};
 use crate::secret::Secret;
@@ -43,7 +45,7 @@ pub fn read(
     let user_logins = table.flag("user_logins");
     let renew = table.get("renew").and_then(|field| field.boolean()).unwrap_or(true);
     let secret_backends =
-        table.get("secret_backends").and_then(|field| read_secret_backends(&field, &spaces));
+        table.get("secret_backends").and_then(|field| secret_backends::read(&field, &spaces));
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let revoked_users = table.get("revoked_users").and_then(|field| field.set(values::user));
@@ -68,6 +70,7 @@ pub fn read(
         revoked_users: revoked_users.unwrap_or_default(),
         admitted,
         spaces,
+        subnets: table.get("subnets").and_then(|field| field.networks()).unwrap_or_default(),
     })
 }
 
@@ -79,7 +82,7 @@ fn read_space(name: &Name, table: &Table) -> Option<Space> {
     Some(Space { name: name.clone(), cidrs: cidrs?, usage: usage? })
 }
 
-fn never_space_of<'a>(address: &HostPort, spaces: &'a [Space]) -> Option<&'a Name> {
+pub(super) fn never_space_of<'a>(address: &HostPort, spaces: &'a [Space]) -> Option<&'a Name> {
     let Host::Ip(ip) = address.host else { return None };
     spaces
         .iter()
@@ -97,21 +100,6 @@ fn read_addresses(table: &Table, spaces: &[Space]) -> Option<Vec<HostPort>> {
             );
         } else if let Some(flaw) = values::unusable(&address.host) {
             item.warn(format!("{address} is never dialled, because it is {flaw}"), "remove it");
-        }
-        Some(address)
-    })
-}
-
-fn read_secret_backends(field: &Field, spaces: &[Space]) -> Option<Vec<HostPort>> {
-    field.each(|item| {
-        let address = item.parse(|text| values::dialled(text, None))?;
-        if let Some(space) = never_space_of(&address, spaces) {
-            item.error(
-                format!(r#"{address} is in space {space}, which has use = "never""#),
-                "remove it, or change the space",
-            );
-        } else if let Some(flaw) = values::unusable(&address.host) {
-            item.error(format!("{address} cannot be dialled, because it is {flaw}"), "remove it");
         }
         Some(address)
     })

@@ -13,6 +13,7 @@ mod locate;
 mod model;
 mod pem;
 mod reader;
+mod secret_backends;
 mod service;
 mod sockets;
 mod tunnel;
@@ -25,6 +26,7 @@ pub use invitation::SiteInvitation;
 pub use load::{DEFAULT_ADMIN_LISTEN, load, load_for_setup, parse};
 pub use locate::{locate, problem_at};
 pub use model::*;
+pub use secret_backends::SecretBackend;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     label as parse_label, listen as parse_listen, name as parse_name, token_id as parse_id,

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net};
 use rustls::pki_types::CertificateDer;
 
+use super::SecretBackend;
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::net::{Destinations, Host, HostPort, Networks, Proxy};
 use crate::secret::Secret;
@@ -122,7 +123,7 @@ pub struct Controller {
     /// Whether the gateway renews macaroons, rather than pass every challenge on.
     pub renew: bool,
     /// The Kubernetes and Vault servers from which the gateway fetches secrets' values itself.
-    pub secret_backends: Vec<HostPort>,
+    pub secret_backends: Vec<SecretBackend>,
     /// `None` allows all.
     pub allow_offers: Option<BTreeSet<OfferUuid>>,
     /// `None` allows all.
@@ -134,6 +135,8 @@ pub struct Controller {
     /// By fingerprint: 32 lower-case hexadecimal digits.
     pub admitted: BTreeMap<String, Admitted>,
     pub spaces: Vec<Space>,
+    /// Juju's subnets, which say what is the same network as one of `addresses`.
+    pub subnets: Networks,
 }
 
 impl Controller {
@@ -143,12 +146,6 @@ impl Controller {
 
     pub fn allows_offer(&self, offer: OfferUuid) -> bool {
         self.allow_offers.as_ref().is_none_or(|offers| offers.contains(&offer))
-    }
-
-    /// The entry of `secret_backends` for `address`. It may differ by a name's final dot.
-    pub fn secret_backend(&self, address: &HostPort) -> Option<&HostPort> {
-        let address = address.to_string();
-        self.secret_backends.iter().find(|listed| listed.to_string() == address)
     }
 
     /// Every address that consumers may have stored for this controller.

@@ -84,8 +84,8 @@ impl ConnectionRecorder {
             self.activities.reserve_exact(1);
             self.activities.push(activity);
         }
-        if let Some(grant) = credential.grant() {
-            let record = Record::of_grant(grant, Some(&self.backend.name));
+        if let Credential::Granted { grant, token } = credential {
+            let record = Record::of_grant(grant, Some(&self.backend.name)).signed(token.expose());
             self.backend.proxy.credentials.note_used(record, self.last_activity);
             self.audit(grant, "grant used");
         }
@@ -97,9 +97,11 @@ impl Observer for ConnectionRecorder {
         match event {
             Event::Refused(refusal) => self.refuse(refusal),
             Event::FirstUse(credential) => self.first_use(credential),
-            Event::Issued(grant) => {
+            Event::Issued { credential, issuer } => {
+                let Credential::Granted { grant, token } = credential else { return };
                 self.backend.traffic.grants_issued_total.fetch_add(1, Relaxed);
-                let record = Record::of_grant(grant, Some(&self.backend.name));
+                let record = Record::of_grant(grant, Some(&self.backend.name)).signed(token.expose());
+                let record = Record { issuer: Some(excerpt(issuer, 200)), ..record };
                 self.backend.proxy.credentials.note_issued(record, self.last_activity);
                 self.audit(grant, "grant issued");
             }
@@ -109,7 +111,7 @@ impl Observer for ConnectionRecorder {
                 let is_revoked = macaroon
                     .grant
                     .as_ref()
-                    .is_some_and(|id| self.backend.rules().shared.revoked_ids.contains(id));
+                    .is_some_and(|id| self.backend.rules().shared.access.is_revoked(id));
                 if self.backend.traffic.note_unadmitted(macaroon, source, self.last_activity) && !is_revoked {
                     let (controller, offer_url) =
                         (&*self.backend.name, self.backend.proxy.credentials.offer_url(offer));
@@ -130,6 +132,8 @@ impl Observer for ConnectionRecorder {
                 self.backend.traffic.secret_fetches_total[outcome as usize].fetch_add(1, Relaxed);
             }
             Event::Redirected(model, target) => {
+                let rules = self.backend.rules();
+                rules.shared.access.note_move(model, rules.controller.uuid);
                 self.backend.traffic.note_redirect(model, target, self.source)
             }
         }

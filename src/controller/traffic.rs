@@ -16,7 +16,7 @@ use super::migration::{self, MigrationStatus};
 use crate::credentials::History;
 use crate::inspect::{Credential, Rules, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
-use crate::text::excerpt;
+use crate::text::{counted, excerpt};
 
 /// Callers make up what these lists hold, so they must not grow with it.
 const MAX_LISTED: NonZeroUsize = NonZeroUsize::new(5000).unwrap();
@@ -47,6 +47,16 @@ pub struct TrafficStatus {
     pub migrations: Vec<MigrationStatus>,
     /// Present while a caller keeps failing and no consumer gets in.
     pub locked_out: Option<LockoutStatus>,
+}
+
+impl TrafficStatus {
+    /// Each follows "controller NAME ".
+    pub fn warnings(&self) -> Vec<String> {
+        let unadmitted = self.unadmitted.len() as u64;
+        Vec::from_iter(
+            (unadmitted > 0).then(|| format!("has {} still to be admitted", counted(unadmitted, "macaroon"))),
+        )
+    }
 }
 
 /// A user for whom the controller has refused a discharge, and has given none since.
@@ -139,10 +149,9 @@ impl Consumer {
 
     /// With what its credential does not carry.
     fn described(&self, rules: &Rules, history: &History) -> Self {
-        let admitted = self.grant.as_ref().and_then(|id| rules.controller.admitted.get(id));
         Self {
             offer_url: self.offer.and_then(|offer| history.offer_url(offer)),
-            label: self.label.clone().or_else(|| admitted?.label.clone()),
+            label: self.label.clone().or_else(|| rules.shared.access.label_of(self.grant.as_ref()?)),
             ..self.clone()
         }
     }
@@ -234,8 +243,10 @@ impl Traffic {
         unadmitted.iter_mut().for_each(|entry| entry.offer_url = history.offer_url(entry.offer));
         let (revoked_macaroons, mut unadmitted): (Vec<_>, Vec<_>) = unadmitted
             .into_iter()
-            .partition(|entry| entry.grant.as_ref().is_some_and(|id| rules.shared.revoked_ids.contains(id)));
-        unadmitted.retain(|entry| !rules.controller.admitted.contains_key(&entry.fingerprint));
+            .partition(|entry| entry.grant.as_ref().is_some_and(|id| rules.shared.access.is_revoked(id)));
+        unadmitted.retain(|entry| {
+            rules.shared.access.admission(&entry.fingerprint, rules.controller.uuid, entry.model).is_none()
+        });
         let mut lost_access: Vec<_> =
             self.lost_access.0.lock().iter().map(|(_, entry)| entry.clone()).collect();
         lost_access.retain(|entry| now < entry.last_seen + LOST_ACCESS_LISTED_SECONDS);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Admitted;
 use crate::juju::OfferUuid;
-use crate::keys::{AdminToken, Described, Grant};
+use crate::keys::{self, AdminToken, Described, Grant};
 use crate::text::excerpt;
 
 const MAX_TEXT_CHARS: usize = 200;
@@ -56,6 +56,12 @@ pub struct Record {
     pub issued: Option<u64>,
     pub expires: Option<u64>,
     pub last_used: Option<u64>,
+    /// Who ran the command, or the Juju user who logged in.
+    pub issuer: Option<String>,
+    /// The id of the key that signed it.
+    pub key: Option<String>,
+    /// Of a grant's token, by which the grant outlives its key.
+    pub digest: Option<String>,
 }
 
 impl Record {
@@ -71,6 +77,9 @@ impl Record {
             issued: None,
             expires: None,
             last_used: None,
+            issuer: None,
+            key: None,
+            digest: None,
         }
     }
 
@@ -99,6 +108,11 @@ impl Record {
             .described_by(token)
     }
 
+    pub fn signed(self, token: &str) -> Self {
+        let digest = self.offer.map(|_| keys::token_digest(token));
+        Self { key: keys::signing_key_id(token), digest, ..self }
+    }
+
     pub fn described_by<C>(self, token: &Described<C>) -> Self {
         Self { label: token.label.clone(), issued: token.issued, ..self }
     }
@@ -113,6 +127,10 @@ impl Record {
         self.issued = self.issued.or(other.issued);
         self.expires = self.expires.or(other.expires);
         self.last_used = self.last_used.max(other.last_used);
+        self.issuer = self.issuer.take().or(other.issuer);
+        if self.key.is_none() {
+            (self.key, self.digest) = (other.key, other.digest);
+        }
     }
 
     pub fn has_expired(&self, now: u64) -> bool {

@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::relation_data::RULES;
+use crate::access::Access;
 use crate::config;
 use crate::controller::findings;
 use crate::inspect::workload::FindingObserver;
@@ -50,7 +51,7 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
             {RULES}"#
         );
         let config = config::parse(&text, "fuzz.toml".as_ref()).unwrap();
-        let shared = SharedRules::new(&config, keys.clone());
+        let shared = SharedRules::new(&config, keys.clone(), Access::listed(&config));
         Arc::new(Rules::new(config.controllers["prod"].clone(), shared))
     };
     let grant = Grant {
@@ -63,6 +64,7 @@ static WORLD: LazyLock<World> = LazyLock::new(|| {
         admitted: false,
         offer_url: None,
         replaces: None,
+        controller: None,
     };
     let token = keys.sign(&grant).unwrap();
     let caveat = format!("declared {} {token}", keys.caveat_key());

@@ -1,7 +1,7 @@
 //! What authorises one item of a call.
 
 use super::Rules;
-use crate::config::{Admitted, Auth};
+use crate::config::Auth;
 use crate::juju::{ModelUuid, OfferUuid};
 use crate::keys::Grant;
 use crate::secret::Secret;
@@ -16,6 +16,7 @@ pub enum Credential {
     },
     /// Outside `enforce`: only what the macaroons claim, which nothing vouches for.
     Ungranted {
+        model: ModelUuid,
         offer: Option<OfferUuid>,
         user: Option<String>,
         fingerprint: Option<String>,
@@ -65,23 +66,15 @@ impl Credential {
     pub(super) fn check_policy(&self, rules: &Rules) -> Result<(), Refusal> {
         let controller = &rules.controller;
         match self {
-            Self::Granted { .. } if controller.auth == Auth::Off => {}
-            Self::Granted { grant, .. } => {
-                // An admitted grant is valid only while `admitted` lists the same model, offer and user.
-                let is_entry = |entry: &Admitted| {
-                    (entry.model, entry.offer, &entry.user) == (grant.model, grant.offer, &grant.user)
-                };
-                let is_withdrawn =
-                    grant.admitted && !controller.admitted.get(&grant.id).is_some_and(is_entry);
-                let mut ids = std::iter::once(&grant.id).chain(&grant.replaces);
-                if let Some(id) = ids.find(|id| is_withdrawn || rules.shared.revoked_ids.contains(*id)) {
-                    return Err(Refusal::new(Reason::RevokedGrant, format!("grant {id} is revoked")));
-                }
+            Self::Granted { grant, .. } if controller.auth == Auth::Off => {
+                rules.check_user(&grant.user, Some(grant.model))?
             }
+            Self::Granted { grant, .. } => rules.shared.access.check_grant(grant, controller.uuid)?,
             Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
-            Self::Ungranted { .. } => {}
+            Self::Ungranted { model, user, .. } => {
+                user.iter().try_for_each(|user| rules.check_user(user, Some(*model)))?
+            }
         }
-        self.user().map_or(Ok(()), |user| rules.controller.check_user(user))?;
         self.offer().map_or(Ok(()), |offer| rules.controller.check_offer(offer))
     }
 }

@@ -71,7 +71,7 @@ pub(super) fn check_renewed(
         Credential::Granted { .. } => credential.clone(),
         Credential::Ungranted { fingerprint, .. } => {
             let (user, fingerprint) = (Some(excerpt(user, 256)), fingerprint.clone());
-            Arc::new(Credential::Ungranted { offer: Some(offer), user, fingerprint })
+            Arc::new(Credential::Ungranted { model, offer: Some(offer), user, fingerprint })
         }
     };
     credential.check_policy(rules)?;
@@ -129,7 +129,9 @@ fn identify(
     // The grant whose key is retired. If that is revoked, so is whatever stands in for it.
     let retired = declared_values.token.and_then(unverified_id);
     let fingerprint = macaroons.first().filter(|_| auth != Auth::Off).map(Macaroon::fingerprint);
-    if let Some((id, entry)) = fingerprint.as_ref().and_then(|id| rules.controller.admitted.get_key_value(id))
+    let access = &rules.shared.access;
+    if let Some(id) = &fingerprint
+        && let Some((_, entry)) = access.admission(id, rules.controller.uuid, model)
     {
         let (id, user) = (id.clone(), entry.user.clone());
         let (model, offer) = (entry.model, entry.offer);
@@ -143,6 +145,7 @@ fn identify(
             admitted: true,
             offer_url: None,
             replaces: retired,
+            controller: None,
         };
         let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
         return Ok(Credential::Granted { grant, token: Secret::new(token) });
@@ -163,12 +166,10 @@ fn identify(
             grant: retired.clone(),
         }));
     }
-    if let Some(id) = retired.filter(|id| rules.shared.revoked_ids.contains(id)) {
-        return Err(Refusal::new(Reason::RevokedGrant, format!("grant {id} is revoked")));
-    }
+    retired.iter().try_for_each(|id| access.check_id(id))?;
     match declared_values.token {
         Some(_) => Err(invalid_grant(TokenError::UnknownKey)),
-        None => Ok(Credential::Ungranted { offer: declared_values.offer, user, fingerprint }),
+        None => Ok(Credential::Ungranted { model, offer: declared_values.offer, user, fingerprint }),
     }
 }
 

@@ -42,7 +42,7 @@ impl Login {
             Self::User(_) | Self::Sent { as_user: true } if !rules.controller.user_logins => {
                 Err(users_are_off())
             }
-            Self::User(name) => rules.controller.check_user(name),
+            Self::User(name) => rules.check_user(name, None),
             _ => Ok(()),
         }
     }
@@ -73,7 +73,7 @@ impl Login {
                 "users may log in to the controller, not to a model",
             ));
         }
-        user.map_or(Ok(()), |user| rules.controller.check_user(user))?;
+        user.map_or(Ok(()), |user| rules.check_user(user, None))?;
         if !observer.may_try_login() {
             return Err(Refusal::limit(Reason::MaxFailedLoginsPerMinute));
         }

@@ -3,7 +3,6 @@
 use super::workload::FindingObserver;
 use super::{Credential, FetchOutcome, RenewalCache, RenewalOutcome, StoredMacaroon};
 use crate::juju::{ControllerUuid, ModelUuid};
-use crate::keys::Grant;
 use crate::telemetry::Refusal;
 
 /// What a session tells the connection that owns it, which logs and counts.
@@ -11,7 +10,11 @@ pub enum Event<'a> {
     Refused(&'a Refusal),
     /// The first call on this connection that this credential authorised.
     FirstUse(&'a Credential),
-    Issued(&'a Grant),
+    /// A grant for the user who has logged in as `issuer`, or for another at that user's request.
+    Issued {
+        credential: &'a Credential,
+        issuer: &'a str,
+    },
     /// A stored offer macaroon that `admit` could turn into a grant.
     Unadmitted(StoredMacaroon),
     /// The controller found nothing wrong with a user's login.

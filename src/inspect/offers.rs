@@ -1,12 +1,14 @@
 //! Offers as users see them: only the allowed ones, without subnets, and with a grant to consume them.
 
-use super::{Advertised, Rules};
+use super::{Advertised, Credential, Rules};
+use crate::access::Access;
 use crate::config::{Auth, Controller};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::{self, Macaroon};
 use crate::juju::offer_url::OfferUrl;
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::keys::{Grant, Keys, new_id};
+use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal};
 
 /// What the operator may add to a grant.
@@ -21,8 +23,9 @@ pub fn grant_consume_details(
     result: &mut Object<'_>,
     controller: &Controller,
     keys: &Keys,
+    access: &Access,
     terms: Terms,
-) -> Result<Option<Grant>, Refusal> {
+) -> Result<Option<Credential>, Refusal> {
     point_consume_details(result, controller.uuid, &Advertised::of(controller, keys))?;
     let details = result.fields("offer")?.ok_or(JsonError::Expected("an offer"))?;
     let offer = uuid_of(details)?;
@@ -37,7 +40,7 @@ pub fn grant_consume_details(
     let user =
         Macaroon::read(macaroon)?.declared("username").and_then(|user| String::from_utf8(user.to_vec()).ok());
     let user = user.ok_or(JsonError::Expected("a macaroon that declares a username"))?;
-    controller.check_user(&user)?;
+    access.check_user(&user, controller.uuid, Some(model))?;
     if controller.auth == Auth::Off {
         return Ok(None);
     }
@@ -52,9 +55,11 @@ pub fn grant_consume_details(
         admitted: false,
         offer_url,
         replaces: None,
+        controller: Some(controller.uuid),
     };
     let token = keys.sign(&grant).map_err(|error| Refusal::new(Reason::Signing, error.to_string()))?;
-    Ok(macaroon::declare(macaroon, keys.caveat_key(), &token)?.then_some(grant))
+    let is_new = macaroon::declare(macaroon, keys.caveat_key(), &token)?;
+    Ok(is_new.then(|| Credential::Granted { grant, token: Secret::new(token) }))
 }
 
 /// Makes one `GetConsumeDetails` result name these addresses and this CA, and no subnet.

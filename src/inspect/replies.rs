@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::calls::Call;
+use super::login::Login;
 use super::methods::Reply;
 use super::offers::{self, Terms};
 use super::{Credential, Event, Observer, Session, SideResponse, Verdict, addresses, workload};
@@ -200,13 +201,15 @@ impl Session {
             }
         } else if kind == Reply::OfferResults {
             offers::show(result.fields("result")?.ok_or(JsonError::Expected("an offer"))?, &self.rules)?;
-        } else if let Some(grant) = offers::grant_consume_details(
+        } else if let Some(credential) = offers::grant_consume_details(
             result,
             &self.rules.controller,
             &self.rules.shared.keys,
+            &self.rules.shared.access,
             Terms::default(),
         )? {
-            observer.observe(Event::Issued(&grant));
+            let issuer = if let Login::User(name) = &self.login { name } else { "" };
+            observer.observe(Event::Issued { credential: &credential, issuer });
         }
         Ok(())
     }

@@ -1,15 +1,15 @@
 //! Everything that decides what passes to and from one controller. A reload replaces it whole.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::workload::Coverage;
+use crate::access::Access;
 use crate::config::{self, Config, Limits, Rewrite};
-use crate::juju::{ControllerUuid, OfferUuid, canonical_user};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::keys::Keys;
 use crate::net::HostPort;
 use crate::telemetry::{Reason, Refusal};
-use crate::text::excerpt;
 
 pub struct Rules {
     pub controller: Arc<config::Controller>,
@@ -20,7 +20,7 @@ pub struct Rules {
 /// The part that is the same for every controller.
 pub struct SharedRules {
     pub keys: Arc<Keys>,
-    pub revoked_ids: Arc<BTreeSet<String>>,
+    pub access: Arc<Access>,
     pub limits: Limits,
     rewrites: BTreeMap<OfferUuid, Vec<Rewrite>>,
     pub(super) coverage: Coverage,
@@ -43,14 +43,14 @@ impl Advertised {
 }
 
 impl SharedRules {
-    pub fn new(config: &Config, keys: Arc<Keys>) -> Arc<Self> {
+    pub fn new(config: &Config, keys: Arc<Keys>, access: Arc<Access>) -> Arc<Self> {
         let mut rewrites = BTreeMap::<_, Vec<_>>::new();
         for rewrite in &config.rewrites {
             rewrites.entry(rewrite.offer).or_default().push(rewrite.clone());
         }
         let controllers = config.controllers.values().map(|c| (c.uuid, c.clone())).collect();
-        let (revoked_ids, limits) = (config.revoked_ids.clone(), config.limits);
-        Arc::new(Self { keys, revoked_ids, limits, rewrites, coverage: Coverage::of(config), controllers })
+        let limits = config.limits;
+        Arc::new(Self { keys, access, limits, rewrites, coverage: Coverage::of(config), controllers })
     }
 
     pub fn rewrites_of(&self, offer: OfferUuid) -> &[Rewrite] {
@@ -62,18 +62,14 @@ impl Rules {
     pub fn new(controller: Arc<config::Controller>, shared: Arc<SharedRules>) -> Self {
         Self { advertised: Advertised::of(&controller, &shared.keys), controller, shared }
     }
+
+    /// `model` is `None` for a login to the controller.
+    pub(super) fn check_user(&self, user: &str, model: Option<ModelUuid>) -> Result<(), Refusal> {
+        self.shared.access.check_user(user, self.controller.uuid, model)
+    }
 }
 
 impl config::Controller {
-    pub(super) fn check_user(&self, user: &str) -> Result<(), Refusal> {
-        let revoked = &self.revoked_users;
-        if !revoked.is_empty() && revoked.contains(&canonical_user(user)) {
-            let user = excerpt(user, 80);
-            return Err(Refusal::new(Reason::RevokedUser, format!("user {user} is revoked at this gateway")));
-        }
-        Ok(())
-    }
-
     pub(super) fn check_offer(&self, offer: OfferUuid) -> Result<(), Refusal> {
         if !self.allows_offer(offer) {
             let detail = format!("offer {offer} is not in this gateway's allow_offers");

@@ -174,8 +174,8 @@ fn check_still_valid(credential: &Credential, old: &Rules, new: &Rules) -> Resul
             new.shared.keys.verify::<Grant>(token.expose()).map_err(grants::invalid_grant)?;
         }
         // Only a new registration puts the grant into the relation macaroons that the consumer stores.
-        Credential::Ungranted { fingerprint: Some(id), .. }
-            if !is_off && new.controller.admitted.contains_key(id) =>
+        Credential::Ungranted { fingerprint: Some(id), model, .. }
+            if !is_off && new.shared.access.admission(id, new.controller.uuid, *model).is_some() =>
         {
             return Err(changed("the list of admitted macaroons"));
         }

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::juju::{ModelUuid, OfferUuid};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 
 pub trait Claims: Serialize + DeserializeOwned {
     /// The `aud` claim, which makes a token worthless for any other purpose.
@@ -33,6 +33,9 @@ pub struct Grant {
     /// The id of the grant in that admitted macaroon, whose key is retired.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replaces: Option<String>,
+    /// The controller that it was issued for. A user who is revoked there stays out if the model migrates.
+    #[serde(rename = "ctl", default, skip_serializing_if = "Option::is_none")]
+    pub controller: Option<ControllerUuid>,
 }
 
 impl Claims for Grant {

@@ -10,4 +10,4 @@ mod tokens;
 pub use claims::{AdminToken, Claims, Described, ExportToken, Grant, SiteToken, new_id};
 pub use folder::{KeysError, Rotation};
 pub use keyring::Keys;
-pub use tokens::{TokenError, unverified_id};
+pub use tokens::{TokenError, signing_key_id, token_digest, unverified_id};

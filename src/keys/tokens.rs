@@ -123,8 +123,7 @@ fn signed_payload(keys: &[PublicKey], token: &str) -> Result<Payload<serde_json:
     if token.len() > MAX_TOKEN_BYTES {
         return Err(TokenError::Malformed);
     }
-    let kid = jsonwebtoken::decode_header(token).ok().and_then(|header| header.kid);
-    let kid = kid.ok_or(TokenError::Malformed)?;
+    let kid = signing_key_id(token).ok_or(TokenError::Malformed)?;
     let key = keys.iter().find(|key| key.kid == kid).ok_or(TokenError::UnknownKey)?;
 
     // The library checks algorithm and signature. The claims are checked against the caller's clock.
@@ -146,6 +145,16 @@ pub fn unverified_id(token: &str) -> Option<String> {
     let payload = token.split('.').nth(1).filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
     let claims: serde_json::Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
     crate::config::parse_id(claims["jti"].as_str()?).ok()
+}
+
+/// The key that a token names.
+pub fn signing_key_id(token: &str) -> Option<String> {
+    jsonwebtoken::decode_header(token).ok()?.kid
+}
+
+/// Identifies a token and does not reveal it.
+pub fn token_digest(token: &str) -> String {
+    hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, token.as_bytes()).as_ref()[..16])
 }
 
 /// A short public name for a key.

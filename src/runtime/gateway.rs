@@ -11,10 +11,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
+use super::access::AccessState;
 use super::generation::{Generation, ProcessState};
 use super::plan::{Machine, Plan};
 use super::sockets::Sockets;
 use super::{ApplyError, Running, accept, credentials};
+use crate::access::Access;
 use crate::config::{self, Config};
 use crate::keys::Keys;
 use crate::net::{Forwards, SlotTable};
@@ -44,10 +46,12 @@ impl Gateway {
                     connections: SlotTable::default(),
                     forwards: Forwards::default(),
                 };
+                let access = Access::listed(&plan.config);
                 Running {
                     path,
                     started: SystemTime::now(),
-                    current: RwLock::new(Generation::commit(plan, None, &process)),
+                    current: RwLock::new(Generation::commit(plan, None, &process, &access)),
+                    access: AccessState(Mutex::new(access)),
                     process,
                     sockets,
                     changing: Arc::default(),
@@ -94,7 +98,10 @@ impl Gateway {
             // Held here, because this runs to its end even if the reload is dropped for a drain.
             let _changing = changing;
             let old = running.current();
-            let new = Generation::commit(plan, Some(&old), &running.process);
+            let access = Access::listed(&plan.config);
+            let new = Generation::commit(plan, Some(&old), &running.process, &access);
+            new.apply_access(&access);
+            *running.access.0.lock() = access;
             *running.current.write() = new.clone();
             credentials::audit_lifted_revocations(&old.config, &new.config);
             running.sockets.serve(opened, &new, &on_accept);

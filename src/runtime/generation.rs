@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::plan::{ExportPortPlan, Plan, PortPlan, Step};
+use crate::access::Access;
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
@@ -53,10 +54,10 @@ impl Deref for Generation {
 
 impl Generation {
     /// Takes the plan's steps, none of which can fail. `old` is the generation that it was planned from.
-    pub fn commit(plan: Plan, old: Option<&Self>, process: &ProcessState) -> Arc<Self> {
+    pub fn commit(plan: Plan, old: Option<&Self>, process: &ProcessState, access: &Arc<Access>) -> Arc<Self> {
         let Plan { config, resolver, steps, .. } = &plan;
         let (proxy, refusals) = (&process.proxy, &process.proxy.refusals);
-        let shared = SharedRules::new(config, plan.keys.clone());
+        let shared = SharedRules::new(config, plan.keys.clone(), access.clone());
 
         let backends = take_steps(
             &steps.controllers,
@@ -101,11 +102,11 @@ impl Generation {
             },
             Service::close,
         );
-        let (keys, revoked) = (plan.keys.clone(), config.revoked_ids.clone());
+        let keys = plan.keys.clone();
         let hub = match (old.and_then(|old| old.hub.clone()), config.hub.as_ref().zip(plan.hub_tls.clone())) {
-            (None, new) => new.map(|(new, tls)| Hub::start(new, tls, keys, revoked, refusals.clone())),
+            (None, new) => new.map(|(new, tls)| Hub::start(new, tls, keys, access.clone(), refusals.clone())),
             (Some(hub), Some((new, tls))) => {
-                hub.apply(new, tls, keys, revoked);
+                hub.apply(new, tls, keys, access.clone());
                 Some(hub)
             }
             (Some(hub), None) => {
@@ -135,7 +136,7 @@ impl Generation {
             site.set_targets(targets.map(ToString::to_string).collect());
         }
 
-        let tunnels = Tunnels::commit(&plan, old.map(|old| &old.tunnels), process);
+        let tunnels = Tunnels::commit(&plan, old.map(|old| &old.tunnels), process, access);
 
         let known = old.map(|old| old.warnings()).unwrap_or_default();
         for warning in plan.warnings().iter().filter(|warning| !known.contains(warning)) {
@@ -143,17 +144,27 @@ impl Generation {
         }
         Arc::new(Self { plan, backends, ports, services, hub, sites, tunnels })
     }
+
+    /// Closes what `access` forbids, and changes nothing else.
+    pub fn apply_access(&self, access: &Arc<Access>) {
+        let shared = SharedRules::new(&self.config, self.keys.clone(), access.clone());
+        for backend in self.backends.values() {
+            backend.set_rules(Rules::new(backend.rules().controller.clone(), shared.clone()));
+        }
+        self.hub.iter().for_each(|hub| hub.set_access(access.clone()));
+        self.tunnels.exports.values().for_each(|export| export.set_access(access.clone()));
+    }
 }
 
 impl Tunnels {
-    fn commit(plan: &Plan, old: Option<&Self>, process: &ProcessState) -> Self {
+    fn commit(plan: &Plan, old: Option<&Self>, process: &ProcessState, access: &Arc<Access>) -> Self {
         let (Plan { config, keys, resolver, steps, .. }, refusals) = (plan, &process.proxy.refusals);
         let configure_export = |name: &Name, running: Option<Arc<Export>>| {
             let policy = Policy::new(config.exports[name].clone(), config, resolver.clone());
             let settings = ExportSettings {
                 policy,
                 keys: keys.clone(),
-                revoked: config.revoked_ids.clone(),
+                access: access.clone(),
                 capacity: plan.capacity,
             };
             let Some(export) = running else {

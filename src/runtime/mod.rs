@@ -4,6 +4,7 @@
 //! two steps can fail, and only the last starts or stops anything.
 
 mod accept;
+mod access;
 mod credentials;
 mod drain;
 mod error;

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 
+use super::access::AccessState;
 use super::credentials::CredentialFiles;
 use super::generation::{Generation, ProcessState};
 use super::sockets::Sockets;
@@ -18,6 +19,7 @@ pub struct Running {
     pub started: SystemTime,
     pub process: ProcessState,
     pub current: RwLock<Arc<Generation>>,
+    pub access: AccessState,
     pub sockets: Sockets,
     /// Held for the whole of a reload or a drain.
     pub changing: Arc<tokio::sync::Mutex<()>>,

@@ -6,12 +6,13 @@ use std::time::SystemTime;
 
 use super::credentials::{self, CredentialFiles};
 use super::{ApplyError, Running};
+use crate::access::Access;
 use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::credentials::{History, Kind, List, Record};
 use crate::keys::Keys;
-use crate::status::{ControllerStatus, FindingStatus, ListenerStatus, Status, StatusProvider};
-use crate::telemetry::{Refusals, dropped_log_lines};
+use crate::status::{ControllerStatus, FindingStatus, ListenerStatus, Status, StatusProvider, Trust};
+use crate::telemetry::{Refusals, dropped_audit_lines, dropped_log_lines};
 
 impl Running {
     pub(super) fn record_reload(&self, outcome: &Result<(), ApplyError>) {
@@ -64,6 +65,9 @@ impl StatusProvider for Running {
             recent_refusals: self.process.proxy.refusals.recent(),
             refusal_counts: self.process.proxy.refusals.counts(),
             log_lines_dropped_total: dropped_log_lines(),
+            audit_lines_dropped_total: dropped_audit_lines(),
+            trust: Some(Trust::new(&generation.keys, &self.access())),
+            access: self.access.status(),
             ..Status::new(&generation.config, Some(&generation.keys))
         }
     }
@@ -86,6 +90,10 @@ impl StatusProvider for Running {
 
     fn config(&self) -> Arc<Config> {
         self.current().config.clone()
+    }
+
+    fn access(&self) -> Arc<Access> {
+        self.access.current()
     }
 
     fn refusals(&self) -> &Refusals {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::certificates::{CertificateStatus, certificates};
 use super::trust::Trust;
+use crate::access::AccessStatus;
 use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
 use crate::controller::TrafficStatus;
@@ -33,7 +34,9 @@ pub struct Status {
     /// The release of cmr-gateway.
     pub version: String,
     pub gateway_id: String,
-    /// Absent from older releases.
+    /// The name of the machine or pod, which tells replicas apart.
+    pub host: String,
+    pub access: AccessStatus,
     pub trust: Option<Trust>,
     /// When this was taken, by the clock that the other times are from.
     pub time: u64,
@@ -57,6 +60,8 @@ pub struct Status {
     pub recent_refusals: Vec<RecentRefusal>,
     pub refusal_counts: Vec<RefusalCount>,
     pub log_lines_dropped_total: u64,
+    /// Those of `log_lines_dropped_total` that were of the audit trail.
+    pub audit_lines_dropped_total: u64,
     /// Only for the page. There may be thousands, so they have a route of their own.
     #[serde(skip)]
     pub credentials: Vec<Listed>,
@@ -137,7 +142,7 @@ impl Status {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             gateway_id: keys.map(Keys::gateway_id).unwrap_or_default().to_owned(),
-            trust: keys.map(|keys| Trust::new(config, keys)),
+            host: crate::access::host_name(),
             time: unix_seconds(SystemTime::now()),
             warnings: config.warnings.clone(),
             certificates: certificates(config, keys),

@@ -38,6 +38,7 @@ fn problems(status: &Status) -> Vec<String> {
         let cause = traffic.locked_out.as_ref().map(|lockout| lockout.explain());
         all.extend(cause.map(|cause| format!("no consumer gets in to controller {name}: {cause}")));
     }
+    all.extend(status.access.problems.iter().cloned());
     all.extend(status.differences.iter().cloned());
     for moved in status.controllers.iter().flat_map(|controller| &controller.traffic.migrations) {
         let (model, to, lacks) = (moved.model, &moved.to, moved.lacks.join(", "));
@@ -82,15 +83,14 @@ fn warnings(status: &Status) -> Vec<String> {
     let mut all = status.warnings.clone();
     if status.log_lines_dropped_total > 0 {
         let lines = counted(status.log_lines_dropped_total, "line");
-        all.push(format!("the log has lost {lines}; check what reads the gateway's standard error"));
+        let audit = status.audit_lines_dropped_total;
+        all.push(format!("the log has lost {lines}, {audit} of the audit trail; check what reads the gateway's standard error"));
     }
     for ControllerStatus { name, upstream, traffic, .. } in &status.controllers {
-        if !traffic.unadmitted.is_empty() {
-            let macaroons = counted(traffic.unadmitted.len() as u64, "macaroon");
-            all.push(format!("controller {name} has {macaroons} still to be admitted"));
-        }
-        all.extend(upstream.cache_warning.iter().map(|warning| format!("controller {name}: {warning}")));
+        all.extend(traffic.warnings().iter().map(|warning| format!("controller {name} {warning}")));
+        all.extend(upstream.warnings().iter().map(|warning| format!("controller {name}: {warning}")));
     }
+    all.extend(status.access.warnings.iter().cloned());
     all.extend(status.importer.iter().filter_map(|importer| importer.table_warning.clone()));
     if status.is_from_doctor {
         add_warnings_about_addresses(status, &mut all);

@@ -18,6 +18,7 @@ use percent_encoding::percent_decode_str;
 
 use super::model::Status;
 use super::{access, metrics, page};
+use crate::access::Access;
 use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::credentials::{History, List, Record};
@@ -41,6 +42,7 @@ pub trait StatusProvider: Send + Sync {
     /// The configuration in force.
     fn config(&self) -> Arc<Config>;
     fn keys(&self) -> Arc<Keys>;
+    fn access(&self) -> Arc<Access>;
     fn refusals(&self) -> &Refusals;
 }
 
@@ -124,7 +126,7 @@ fn answer(
 }
 
 fn authenticate(headers: &HeaderMap, gateway: &dyn StatusProvider) -> Result<(), String> {
-    let token = access::check_token(headers, &gateway.keys(), &gateway.config().revoked_ids)?;
+    let token = access::check_token(headers, &gateway.keys(), &gateway.access().ids)?;
     let now = unix_seconds(SystemTime::now());
     if !access::is_own_token(&token, now) {
         gateway.history().note_used(Record::of_admin_token(&token), now);

@@ -1,5 +1,6 @@
 //! Which tables a status has, and what is in them.
 
+pub use super::findings::findings;
 use super::model::Status;
 use super::problems::Assessment;
 use super::table::{Cell, State, Table, Tone, code, joined, milliseconds, text};
@@ -114,6 +115,7 @@ pub fn address_state(address: &CandidateStatus) -> State {
 fn consumers(status: &Status) -> Table {
     Table::new("Consumers", status.per_controller(|c| &c.traffic.consumers), |(controller, live)| {
         [
+            ("Label", text(joined(&live.consumer.label))),
             ("Controller", text(&controller.name)),
             ("Offer", offer(&live.consumer.offer_url, live.consumer.offer)),
             ("Grant", code(joined(&live.consumer.grant))),
@@ -121,7 +123,6 @@ fn consumers(status: &Status) -> Table {
             ("From", code(live.consumer.source)),
             ("Open", text(live.connections)),
             ("Active", text(ago(status, live.last_activity))),
-            ("Label", text(joined(&live.consumer.label))),
         ]
     })
 }
@@ -289,22 +290,6 @@ pub fn link_state(session: Option<&SessionStatus>) -> State {
     }
 }
 
-pub fn findings(status: &Status) -> Table {
-    let numbered = || (1..).zip(&status.findings);
-    Table::new("Findings in relation data", numbered(), |(number, finding)| {
-        [
-            ("#", text(number)),
-            ("Controller", text(&finding.controller)),
-            ("Offer", offer(&finding.offer_url, Some(finding.offer))),
-            ("Last seen", text(ago(status, finding.last_seen))),
-            ("Finding", text(&finding.summary)),
-        ]
-    })
-    .with_advice(
-        numbered().map(|(n, found)| (format!("Finding {n}: {}", found.remedy), found.snippet.clone())),
-    )
-}
-
 fn refusals(status: &Status) -> Table {
     Table::new("Recent refusals", status.recent_refusals.iter().take(REFUSALS_SHOWN), |refusal| {
         [
@@ -323,7 +308,7 @@ fn credentials(status: &Status) -> Table {
 }
 
 /// An offer has no known URL until a grant has named it.
-fn offer(url: &Option<String>, uuid: Option<OfferUuid>) -> Cell {
+pub(super) fn offer(url: &Option<String>, uuid: Option<OfferUuid>) -> Cell {
     code(url.clone().unwrap_or_else(|| joined(uuid)))
 }
 
@@ -333,7 +318,7 @@ fn listeners(status: &Status) -> Table {
     })
 }
 
-fn ago(status: &Status, time: u64) -> String {
+pub(super) fn ago(status: &Status, time: u64) -> String {
     time_since(status, time) + " ago"
 }
 

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use textwrap::core::display_width;
 
 use crate::controller::upstream::ProbeResult;
+pub use crate::text::counted;
 use crate::text::printable;
 
 const PROBES_IN_TERMINAL: usize = 10;
@@ -220,11 +221,6 @@ pub fn printable_lines(text: &str, separator: &str) -> String {
 /// Also turns an `Option` into its text or nothing.
 pub fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-/// "1 link", "2 links".
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn milliseconds(value: Option<f64>) -> String {

@@ -8,7 +8,7 @@ use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::config::Config;
+use crate::access::Access;
 use crate::keys::{Keys, tls};
 
 /// What decides whom a gateway lets in, and who trusts it.
@@ -23,26 +23,24 @@ pub struct Trust {
 }
 
 impl Trust {
-    pub fn new(config: &Config, keys: &Keys) -> Self {
+    pub fn new(keys: &Keys, access: &Access) -> Self {
         let ca = CertificateDer::from_pem_slice(keys.ca_pem().as_bytes());
         Self {
             key_ids: keys.key_ids().map(str::to_owned).collect(),
             ca_fingerprint: ca.map(|ca| tls::fingerprint(&ca)).unwrap_or_default(),
-            revocations_digest: revocations_digest(config),
+            revocations_digest: revocations_digest(access),
         }
     }
 }
 
 /// Releases are compared with each other, so what goes into this must never change.
-fn revocations_digest(config: &Config) -> String {
-    let ids = config.revoked_ids.iter().map(|id| json!(["id", id]));
-    let mut entries: BTreeSet<String> = ids.map(|entry| entry.to_string()).collect();
-    for controller in config.controllers.values() {
-        let uuid = controller.uuid;
-        let users = controller.revoked_users.iter().map(|user| json!(["user", uuid, user]));
-        let admitted = controller.admitted.iter();
-        let admitted = admitted.map(|(id, a)| json!(["admitted", uuid, id, a.model, a.offer, a.user]));
-        entries.extend(users.chain(admitted).map(|entry| entry.to_string()));
-    }
+fn revocations_digest(access: &Access) -> String {
+    let ids = access.ids.iter().map(|id| json!(["id", id]));
+    let users =
+        access.users.iter().flat_map(|(user, on)| on.iter().map(move |uuid| json!(["user", uuid, user])));
+    let admitted = access.admitted.iter().flat_map(|(id, entries)| {
+        entries.iter().map(move |(uuid, a)| json!(["admitted", uuid, id, a.model, a.offer, a.user]))
+    });
+    let entries: BTreeSet<String> = ids.chain(users).chain(admitted).map(|entry| entry.to_string()).collect();
     hex::encode(&digest(&SHA256, String::from_iter(entries).as_bytes()).as_ref()[..16])
 }

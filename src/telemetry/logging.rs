@@ -38,6 +38,11 @@ pub fn dropped_log_lines() -> u64 {
     DROPPED.get().map_or(0, |counter| counter.dropped_lines() as u64)
 }
 
+/// How many of them were of the audit trail.
+pub fn dropped_audit_lines() -> u64 {
+    0
+}
+
 /// Dropping it writes the queued lines, or gives up after a second.
 pub struct LogQueue(Option<WorkerGuard>);
 

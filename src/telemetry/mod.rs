@@ -5,7 +5,7 @@ mod reason;
 mod refusals;
 mod span;
 
-pub use logging::{LogFormat, dropped_log_lines, start_logging, start_queued_logging};
+pub use logging::{LogFormat, dropped_audit_lines, dropped_log_lines, start_logging, start_queued_logging};
 pub use reason::{Reason, Refusal, UNAUTHORIZED};
 pub use refusals::{RecentRefusal, RefusalCount, Refusals};
 pub use span::ConnectionSpan;

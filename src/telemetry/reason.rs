@@ -78,6 +78,8 @@ reasons! {
     /// Juju tolerates the absence of `WatchConsumedSecretsChanges`, but any other code restarts the relation.
     ForbiddenSecretsWatch: "forbidden_method", NOT_IMPLEMENTED, FORBIDDEN;
     UnknownHost: "unknown_host", UNAUTHORIZED, MISDIRECTED_REQUEST;
+    /// `ControllerInfo` under a `Host` that may be another controller's.
+    UnadvertisedHost: "unknown_host", TRY_AGAIN, SERVICE_UNAVAILABLE;
     AdminToken: "admin_token", UNAUTHORIZED, UNAUTHORIZED;
     Tls: "tls", UNAUTHORIZED, BAD_REQUEST;
     ProxyHeader: "proxy_header", UNAUTHORIZED, BAD_REQUEST;
@@ -99,6 +101,7 @@ reasons! {
     MaxFailedLoginsPerMinute: "max_failed_logins_per_minute", TRY_AGAIN, SERVICE_UNAVAILABLE;
     StrangerCallsInFlight: "stranger_calls_in_flight", TRY_AGAIN, SERVICE_UNAVAILABLE;
     TooManyGrants: "too_many_grants", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    GrantBusy: "grant_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
     AdminBusy: "admin_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
     AcceptFailed: "accept_failed", TRY_AGAIN, SERVICE_UNAVAILABLE;
 

@@ -54,7 +54,7 @@ fn export_settings(
     let mut policy = Policy::new(config.exports["db"].clone(), &config, Resolver::new(&[dns]));
     policy.never = Networks(vec!["127.0.0.9/32".parse().unwrap()]);
     let capacity = Capacity { total: 100, per_source: 100, strangers: 100 };
-    ExportSettings { policy, keys: keys.clone(), revoked: config.revoked_ids.clone(), capacity }
+    ExportSettings { policy, keys: keys.clone(), access: crate::access::Access::listed(&config), capacity }
 }
 
 fn parse(folder: &TempDir, text: &str) -> Config {

@@ -13,6 +13,7 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::*;
+use crate::access::Access;
 use crate::config;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Phase, side};
@@ -61,7 +62,7 @@ impl Fixture {
         let upstream =
             Upstream::start(settings.clone(), client.clone(), config.health, resolver, state_dir.path());
         let ((), lease) = upstream.open(SECOND, |_| async { Ok(()) }).await.unwrap();
-        let rules = Rules::new(settings.clone(), SharedRules::new(&config, keys));
+        let rules = Rules::new(settings.clone(), SharedRules::new(&config, keys, Access::listed(&config)));
         let backend = Backend::new(rules, upstream, Arc::default());
         tokio::time::pause();
 

@@ -130,3 +130,10 @@ impl CandidateStatus {
         }
     }
 }
+
+impl UpstreamStatus {
+    /// Each follows "controller NAME: ".
+    pub fn warnings(&self) -> Vec<String> {
+        Vec::from_iter(self.cache_warning.clone())
+    }
+}

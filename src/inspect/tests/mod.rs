@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::workload::FindingObserver;
 use super::{Event, Observer, Path, RenewalCache, RenewalOutcome, Rules, Session, SharedRules, Verdict};
+use crate::access::Access;
 use crate::config;
 use crate::controller::findings;
 use crate::juju::json::Json;
@@ -46,6 +47,7 @@ fn grant() -> Grant {
         admitted: false,
         offer_url: None,
         replaces: None,
+        controller: None,
     }
 }
 
@@ -59,7 +61,7 @@ fn configuration(extra: &str) -> String {
 
 fn rules(text: &str) -> Arc<Rules> {
     let config = config::parse(text, "test.toml".as_ref()).unwrap();
-    let shared = SharedRules::new(&config, KEYS.clone());
+    let shared = SharedRules::new(&config, KEYS.clone(), Access::listed(&config));
     Arc::new(Rules::new(config.controllers["prod"].clone(), shared))
 }
 

@@ -18,6 +18,7 @@ fn grant() -> Grant {
         admitted: true,
         offer_url: None,
         replaces: None,
+        controller: None,
     }
 }
 

@@ -168,6 +168,6 @@ impl State {
 
     pub(super) fn verify(&self, token: &Secret) -> Result<SiteToken, Denied> {
         let claims: SiteToken = self.keys.verify(token.expose())?;
-        if self.revoked.contains(&claims.id) { Err(Denied::Revoked(claims)) } else { Ok(claims) }
+        if self.access.is_revoked(&claims.id) { Err(Denied::Revoked(claims)) } else { Ok(claims) }
     }
 }

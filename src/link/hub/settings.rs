@@ -1,6 +1,6 @@
 //! Starts and reconfigures a hub, which decides which links may stay.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -9,13 +9,12 @@ use rustls::ServerConfig;
 
 use super::handshake::Denied;
 use super::{Hub, State};
+use crate::access::Access;
 use crate::config::{self, Name};
 use crate::keys::Keys;
 use crate::keys::tls::{self, TlsError};
 use crate::net::Host;
 use crate::telemetry::Refusals;
-
-type Revoked = Arc<BTreeSet<String>>;
 
 impl Hub {
     pub fn server_config(config: &config::Hub, keys: &Arc<Keys>) -> Result<Arc<ServerConfig>, TlsError> {
@@ -28,20 +27,27 @@ impl Hub {
         config: &config::Hub,
         tls: Arc<ServerConfig>,
         keys: Arc<Keys>,
-        revoked: Revoked,
+        access: Arc<Access>,
         refusals: Refusals,
     ) -> Arc<Self> {
-        let mut state = State { tls, keys, revoked, sites: BTreeMap::new() };
+        let mut state = State { tls, keys, access, sites: BTreeMap::new() };
         state.set_sites(&config.sites);
         let (draining, changes) = Default::default();
         Arc::new(Self { state: Mutex::new(state), refusals, draining, changes })
     }
 
     /// Closes the links and callers that the new settings forbid, and no others.
-    pub fn apply(&self, config: &config::Hub, tls: Arc<ServerConfig>, keys: Arc<Keys>, revoked: Revoked) {
-        let state = &mut *self.state.lock();
-        (state.tls, state.keys, state.revoked) = (tls, keys, revoked);
+    pub fn apply(&self, config: &config::Hub, tls: Arc<ServerConfig>, keys: Arc<Keys>, access: Arc<Access>) {
+        let mut state = self.state.lock();
+        (state.tls, state.keys) = (tls, keys);
         state.set_sites(&config.sites);
+        drop(state);
+        self.set_access(access);
+    }
+
+    pub fn set_access(&self, access: Arc<Access>) {
+        let state = &mut *self.state.lock();
+        state.access = access;
         for link in state.sites.values().flat_map(|site| &site.links) {
             if let Err(denied) = state.verify(&link.token) {
                 link.opener.connection.close(&denied.to_string());

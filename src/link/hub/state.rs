@@ -1,6 +1,6 @@
 //! Which sites are linked to a hub, and the ports that it keeps for them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::access::Access;
 use crate::config::Name;
 use crate::keys::Keys;
 use crate::link::meter::LinkCounters;
@@ -30,7 +31,7 @@ pub struct Hub {
 pub(super) struct State {
     pub(super) tls: Arc<ServerConfig>,
     pub(super) keys: Arc<Keys>,
-    pub(super) revoked: Arc<BTreeSet<String>>,
+    pub(super) access: Arc<Access>,
     pub(super) sites: BTreeMap<Name, SiteState>,
 }
 

@@ -1,6 +1,5 @@
 //! A hub and its sites on loopback. Callers are in-memory pipes, and every site echoes.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,13 +77,12 @@ impl TestHub {
     }
 
     pub fn reconfigure(&self, sites: &[(&str, &[&str])], revoked: &[&str]) {
-        let revoked: BTreeSet<String> = revoked.iter().map(|&id| id.to_owned()).collect();
         let config = hub_config(sites);
         self.hub.apply(
             &config,
             Hub::server_config(&config, &self.keys).unwrap(),
             self.keys.clone(),
-            revoked.into(),
+            crate::access::Access::revoking(revoked),
         );
     }
 

@@ -1,6 +1,5 @@
 //! One export: its importers' links, and the streams that they open.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Once};
@@ -10,6 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
 use super::policy::Policy;
+use crate::access::Access;
 use crate::config::Name;
 use crate::keys::{ExportToken, Keys};
 use crate::link::hello::Malformed;
@@ -24,10 +24,11 @@ use crate::tunnel::status::ExportStatus;
 /// Links of all importers to one export.
 const MAX_LINKS: usize = 256;
 
+#[derive(Clone)]
 pub struct ExportSettings {
     pub policy: Policy,
     pub keys: Arc<Keys>,
-    pub revoked: Arc<BTreeSet<String>>,
+    pub access: Arc<Access>,
     pub capacity: Capacity,
 }
 
@@ -65,7 +66,7 @@ struct State {
 impl ExportSettings {
     fn check(&self, peer: &Peer) -> Result<(), Refusal> {
         let (export, claims) = (&self.policy.export, verify(&self.keys, &peer.token)?);
-        if self.revoked.contains(&claims.id) {
+        if self.access.is_revoked(&claims.id) {
             let detail = format!(
                 "invitation {} is revoked; run `cmr-gateway invite --export {}` for a new one",
                 claims.id, export.name
@@ -125,6 +126,10 @@ impl Export {
             }
         }
         self.settings.send_replace(Arc::new(settings));
+    }
+
+    pub fn set_access(&self, access: Arc<Access>) {
+        self.reconfigure(ExportSettings { access, ..(*self.settings()).clone() });
     }
 
     /// Asks importers to prefer other replicas.

@@ -20,6 +20,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Of one name, no more are dialled.
 const MAX_IPS: usize = 32;
 
+#[derive(Clone)]
 pub struct Policy {
     pub export: Arc<config::Export>,
     /// Besides the [`forbidden`] kinds.

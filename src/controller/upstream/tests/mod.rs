@@ -8,11 +8,9 @@ mod network;
 mod policy;
 mod requests;
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::config::{Auth, CaCert, Controller, Entrances, Space, SpaceUse};
+use crate::config::{self, Controller, Space, SpaceUse};
 use crate::net::{HostPort, Networks};
 
 const UUID: &str = "c0ffee00-0000-4000-8000-000000000001";
@@ -31,24 +29,10 @@ fn space(name: &str, usage: SpaceUse, cidr: &str) -> Space {
 }
 
 fn controller(addresses: &[&str]) -> Controller {
-    Controller {
-        name: "prod".into(),
-        uuid: UUID.parse().unwrap(),
-        addresses: addresses.iter().map(|text| address(text)).collect(),
-        ca_cert: CaCert::System,
-        advertise: vec![address("gw.test")],
-        aliases: Vec::new(),
-        entrances: Entrances::default(),
-        auth: Auth::Enforce,
-        user_logins: false,
-        renew: true,
-        secret_backends: Vec::new(),
-        allow_offers: None,
-        allow_from: None,
-        proxy: None,
-        tls: None,
-        revoked_users: BTreeSet::new(),
-        admitted: BTreeMap::new(),
-        spaces: Vec::new(),
-    }
+    let text = format!(
+        "[controllers.prod]\nuuid = '{UUID}'\naddresses = ['127.0.0.1:1']\nca_cert = 'system'\n\
+         advertise = ['gw.test']\nlisten = '127.0.0.1:2'"
+    );
+    let parsed = config::parse(&text, "test.toml".as_ref()).unwrap().controllers["prod"].clone();
+    Controller { addresses: addresses.iter().map(|text| address(text)).collect(), ..(*parsed).clone() }
 }
