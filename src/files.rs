@@ -2,14 +2,17 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
-pub const BOM: &str = "\u{feff}";
 /// The most that is read of a configuration, or of a file that it names.
 const MAX_MIB: u64 = 64;
 /// The most that is read of an offer file or a password.
@@ -25,21 +28,37 @@ pub struct ReadError {
 
 /// The text of a UTF-8 file, without its byte order mark.
 pub fn read_text(path: &Path) -> Result<String, ReadError> {
-    read_text_with_bom(path).map(|text| without_bom(&text).to_owned())
-}
-
-/// [`read_text`] for a file that will be written back as it was.
-pub fn read_text_with_bom(path: &Path) -> Result<String, ReadError> {
     read_utf8(File::open(path), path, MAX_MIB)
 }
 
 /// [`read_text`] for a small file on the command line, where `-` is standard input.
 pub fn read_input(path: &Path) -> Result<String, ReadError> {
-    let text = match path.to_str() {
+    match path.to_str() {
         Some("-") => read_utf8(Ok(io::stdin()), path, MAX_INPUT_MIB),
         _ => read_utf8(File::open(path), path, MAX_INPUT_MIB),
+    }
+}
+
+/// One of the gateway's own JSON files, or `None` if there is none. An error names the file.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path, newest_version: u64) -> Result<Option<T>, String> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let text = match read_text(path) {
+        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        text => text.map_err(|error| error.to_string())?,
     };
-    text.map(|text| without_bom(&text).to_owned())
+    // The parser's own message may quote a secret that was put here by mistake.
+    let damaged = |error: serde_json::Error| {
+        format!("{} is damaged at its line {}; restore or delete it", path.display(), error.line())
+    };
+    if serde_json::from_str::<Versioned>(&text).map_err(damaged)?.version > newest_version {
+        return Err(format!("{} is in a newer format; upgrade cmr-gateway", path.display()));
+    }
+    serde_json::from_str(&text).map(Some).map_err(damaged)
 }
 
 fn read_utf8(source: io::Result<impl Read>, path: &Path, max_mib: u64) -> Result<String, ReadError> {
@@ -58,7 +77,7 @@ fn read_utf8(source: io::Result<impl Read>, path: &Path, max_mib: u64) -> Result
             "check that it is the right file",
         ));
     }
-    String::from_utf8(bytes).map_err(|error| {
+    String::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}').to_owned()).map_err(|error| {
         let line = line_of(error.as_bytes(), error.utf8_error().valid_up_to());
         invalid(
             format!("line {line} of {shown} is not UTF-8 text"),
@@ -67,50 +86,73 @@ fn read_utf8(source: io::Result<impl Read>, path: &Path, max_mib: u64) -> Result
     })
 }
 
-pub fn without_bom(text: &str) -> &str {
-    text.trim_start_matches(BOM)
-}
-
 pub fn line_of(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 
 /// Writes a file that must not exist yet; otherwise fails with [`ErrorKind::AlreadyExists`].
 pub fn create(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    staged(path, contents, mode)?.persist_noclobber(path)?;
-    File::open(folder_of(path))?.sync_all()
+    write(path, contents, mode, None, false)
 }
 
 /// [`create`], for a file that the folder's owner must be able to read even if root writes it.
 pub fn create_for_folders_owner(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    let staged = staged(path, contents, mode)?;
-    give_to_owner_of(folder_of(path), &staged);
-    staged.persist_noclobber(path)?;
-    File::open(folder_of(path))?.sync_all()
+    write(path, contents, mode, Some(folder_of(path)), false)
 }
 
 /// Writes a file in place of any that exists. A symbolic link stays, and its target is replaced.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let staged = staged(&path, contents, mode)?;
-    give_to_owner_of(&path, &staged);
-    staged.persist(&path)?;
-    File::open(folder_of(&path))?.sync_all()
+    write(&path, contents, mode, Some(&path), path.symlink_metadata().is_ok()).or_else(|error| {
+        match error.kind() {
+            ErrorKind::AlreadyExists => write(&path, contents, mode, Some(&path), true),
+            _ => Err(error),
+        }
+    })
 }
 
-/// A write by root must not lock the service's user out. Others cannot change owners, and need not.
-fn give_to_owner_of(model: &Path, file: &NamedTempFile) {
-    if let Ok(model) = fs::metadata(model) {
-        let _ = fchown(file.as_file(), Some(model.uid()), Some(model.gid()));
+/// The file has no name until it is whole, so a process that is killed leaves no stray copy of a secret.
+fn write(path: &Path, contents: &[u8], mode: u32, owner_of: Option<&Path>, replaces: bool) -> io::Result<()> {
+    let folder = folder_of(path);
+    let fill = |mut file: &File| {
+        file.set_permissions(Permissions::from_mode(mode))?;
+        // A write by root must not lock the service's user out. Others cannot change owners, and need not.
+        if let Some(model) = owner_of.and_then(|model| model.metadata().ok()) {
+            let _ = fchown(file, Some(model.uid()), Some(model.gid()));
+        }
+        file.write_all(contents).and_then(|()| file.sync_all())
+    };
+    let unnamed = rustix::fs::open(folder, OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR);
+    match unnamed.ok().filter(|_| Path::new("/proc/self/fd").is_dir()).map(File::from) {
+        Some(file) => {
+            fill(&file)?;
+            let source = format!("/proc/self/fd/{}", file.as_raw_fd());
+            let link = |to: &Path| Ok(rustix::fs::linkat(CWD, &source, CWD, to, AtFlags::SYMLINK_FOLLOW)?);
+            if replaces {
+                tempfile::Builder::new().make_in(folder, link)?.persist(path)?
+            } else {
+                link(path)?
+            }
+        }
+        // NFS has no unnamed files.
+        None => {
+            let file = NamedTempFile::new_in(folder)?;
+            fill(file.as_file())?;
+            if replaces {
+                file.persist(path)?
+            } else {
+                file.persist_noclobber(path)?
+            };
+        }
     }
+    File::open(folder)?.sync_all()
 }
 
-fn staged(path: &Path, contents: &[u8], mode: u32) -> io::Result<NamedTempFile> {
-    let mut file = NamedTempFile::new_in(folder_of(path))?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.write_all(contents)?;
-    file.as_file().sync_all()?;
-    Ok(file)
+/// What changes when a file is written or replaced.
+pub type Stamp = Option<(u64, u64, i64, i64)>;
+
+pub fn stamp(path: &Path) -> Stamp {
+    path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
 pub fn folder_of(path: &Path) -> &Path {
@@ -127,7 +169,6 @@ mod tests {
         fs::write(&file, "\u{feff}café\r\n").unwrap();
         assert_eq!(read_text(file.path()).unwrap(), "café\r\n");
         assert_eq!(read_input(file.path()).unwrap(), "café\r\n");
-        assert_eq!(read_text_with_bom(file.path()).unwrap(), "\u{feff}café\r\n");
         for (bytes, line) in [(&b"\xff\xfea\0"[..], 1), (b"\ncaf\xe9", 2)] {
             fs::write(&file, bytes).unwrap();
             let (error, path) = (read_text(file.path()).unwrap_err(), file.path().display());

@@ -1,31 +1,180 @@
-//! What the commands that change access have in common.
+//! What the commands that change access have in common: the edit, the wait until it is in force, and the access file
+//! that `init` makes.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 
-use crate::config;
+use super::gateways::Gateways;
+use super::{ConfigFile, Usage};
+use crate::access::{Author, Edit, EditError, Files, Outcome, Standing, Store};
+use crate::config::{self, Location, Subject};
+use crate::juju::ControllerUuid;
+use crate::keys::Keys;
+use crate::text::counted;
 
-pub struct NewAccessFile(PathBuf);
+/// The flags of `revoke` and `admit`.
+#[derive(clap::Args)]
+pub struct Editor {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    /// Show the edit instead of making it, for a file that is read-only or managed elsewhere
+    #[arg(long)]
+    pub print: bool,
+    #[command(flatten)]
+    pub gateways: Gateways,
+}
 
-impl NewAccessFile {
-    pub fn plan(config: &Path, _may_forget: bool) -> anyhow::Result<Self> {
-        Ok(Self(config.to_owned()))
+impl Editor {
+    /// Prints the edits, or makes all of them or none. Returns for each whether it was written.
+    pub fn make(&self, location: &Location, edits: &[Edit]) -> anyhow::Result<Vec<bool>> {
+        let Outcome { place, is_new, snippet, .. } = write(location, edits, self.print)?;
+        for (edit, &is_new) in edits.iter().zip(&is_new) {
+            let (subject, state) = (describe(&subject_of(edit), location), state_after(edit));
+            match (self.print, is_new) {
+                (true, true) => {}
+                (true, false) => note!("{subject} is already {state} in {place}."),
+                (false, false) => say!("{subject} is already {state} in {place}."),
+                (false, true) => say!("{subject} is now {state} in {place}."),
+            }
+        }
+        std::io::Write::write_all(&mut std::io::stdout(), snippet.as_bytes())?;
+        Ok(is_new.into_iter().map(|is_new| is_new && !self.print).collect())
     }
 
-    pub fn create(&self) -> anyhow::Result<()> {
-        if let Some(file) = config::create_access_file(&self.0)? {
-            println!(
-                "Created {}, which revokes nothing. If it was lost, restore it instead.",
-                file.display()
-            );
+    /// Fails unless every gateway enforces the edits that were made.
+    pub async fn confirm(&self, location: &Location, edits: &[Edit]) -> anyhow::Result<()> {
+        if !self.print {
+            say!("{}", wait_until_enforced(&self.gateways, &self.config, location, edits).await?);
         }
         Ok(())
     }
+}
 
+pub fn write(location: &Location, edits: &[Edit], is_dry_run: bool) -> anyhow::Result<Outcome> {
+    let outcome = Files(location).edit(edits, &Author::now(), is_dry_run).map_err(|error| match error {
+        EditError::Unreadable(invalid) => invalid.into(),
+        EditError::Refused(mistake) => Usage(mistake.to_string()).into(),
+        EditError::Unwritable { .. } => anyhow::Error::from(error),
+    })?;
+    outcome.warning.iter().for_each(|warning| note!("warning: {warning}"));
+    Ok(outcome)
+}
+
+/// Returns a line that says where the edits are in force.
+pub async fn wait_until_enforced(
+    gateways: &Gateways,
+    config: &ConfigFile,
+    location: &Location,
+    edits: &[Edit],
+) -> anyhow::Result<String> {
+    let replicas = gateways.find(config, true).await;
+    let replicas =
+        replicas.map_err(|error| anyhow!("this is recorded, but may not be in force: {error:#}"))?;
+    let remedy = format!(
+        "give it {}, and run this again; if it has that file, see its `cmr-gateway status`",
+        Files(location).target().display()
+    );
+    let enforcing = replicas.wait_until(
+        async |endpoint, token| {
+            for edit in edits {
+                if !is_in_force(edit, &endpoint.standing(&subject_of(edit), token).await?) {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        },
+        &remedy,
+    );
+    Ok(match enforcing.await.map_err(|lacking| anyhow!("this is recorded, but not in force at:{lacking}"))? {
+        0 if replicas.endpoints.is_empty() => "No gateway was asked, because admin.listen has port 0.".into(),
+        0 => "No gateway is running, and admin.replicas lists none. One that starts from this file enforces it.".into(),
+        count => format!("It is in force at {}.", counted(count as u64, "gateway")),
+    })
+}
+
+fn is_in_force(edit: &Edit, standing: &Standing) -> bool {
+    match edit {
+        Edit::Revoke(_) => !standing.revocations.is_empty(),
+        Edit::Lift(..) => standing.revocations.is_empty(),
+        Edit::Admit { claims, .. } => {
+            standing.revocations.is_empty()
+                && standing.admitted.iter().any(|entry| entry.has_claims_of(claims))
+        }
+    }
+}
+
+fn subject_of(edit: &Edit) -> Subject {
+    match edit {
+        Edit::Revoke(subject) | Edit::Lift(subject, _) => subject.clone(),
+        Edit::Admit { fingerprint, .. } => Subject::id(fingerprint),
+    }
+}
+
+fn state_after(edit: &Edit) -> &'static str {
+    match edit {
+        Edit::Revoke(_) => "revoked",
+        Edit::Lift(..) => "let back in",
+        Edit::Admit { .. } => "admitted",
+    }
+}
+
+pub fn describe(subject: &Subject, location: &Location) -> String {
+    match subject {
+        Subject::Id { id } => id.clone(),
+        Subject::User { user, controller } => {
+            let named = location.controllers.iter().find(|(_, uuid)| *uuid == controller);
+            format!(
+                "{user} on {}",
+                named.map_or_else(|| controller.to_string(), |(name, _)| name.to_string())
+            )
+        }
+    }
+}
+
+/// By its name, or by its UUID, which also names one that has left the configuration.
+pub fn controller_uuid(location: &Location, name: &str) -> Result<ControllerUuid, Usage> {
+    let uuid = location.controllers.get(name).copied().or_else(|| config::parse_uuid(name).ok());
+    uuid.ok_or_else(|| {
+        Usage(config::unknown_table("controllers", name, location.controllers.keys()).to_string())
+    })
+}
+
+/// Makes the access file for `init`. Beside existing keys an empty one would let revoked credentials back in.
+pub struct NewAccessFile {
+    config: PathBuf,
+    may_forget: bool,
+}
+
+impl NewAccessFile {
+    pub fn plan(config: &Path, may_forget: bool) -> anyhow::Result<Self> {
+        Ok(Self { config: config.to_owned(), may_forget })
+    }
+
+    /// For the configuration that exists. Loading it reports whatever is wrong with it.
+    pub fn create(&self) -> anyhow::Result<()> {
+        let location = Location::read(&self.config).ok().filter(|it| Files(it).is_access_file_lost());
+        location.map_or(Ok(()), |location| self.restore(&location))
+    }
+
+    /// For the configuration that is about to be written as `text`.
     pub fn create_for(&self, text: &str) -> anyhow::Result<()> {
-        config::parse(text, &self.0)
-            .map(drop)
-            .context("nothing was written, because the result would not be valid")
+        config::parse_main_file(text, &self.config)
+            .context("nothing was written, because the result would not be valid")?;
+        self.restore(&Location::parse(text, &self.config)?)
+    }
+
+    fn restore(&self, location: &Location) -> anyhow::Result<()> {
+        let (store, is_lost) = (Files(location), Files(location).is_access_file_lost());
+        let carried =
+            store.restore(self.may_forget || !Keys::exist_in(&location.keys_dir), &Author::now())?;
+        if is_lost {
+            say!("Created {}.", store.target().display());
+        }
+        if carried > 0 {
+            let (count, memory) = (counted(carried as u64, "revocation"), store.memory_path());
+            say!("Carried {count} over from {}. Admissions are not carried over.", memory.display());
+        }
+        Ok(())
     }
 }

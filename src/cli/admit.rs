@@ -4,15 +4,13 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 
-use super::Usage;
-use super::credentials::editor::Editor;
-use super::credentials::issue;
-use super::credentials::sources::Sources;
-use super::status::Answer;
-use crate::config::edit::Edit;
-use crate::config::{self, Admitted, Config, Name};
+use super::access::{Editor, controller_uuid};
+use super::gateways::Answer;
+use super::{Usage, issue};
+use crate::access::{Access, Edit, Files};
+use crate::config::{self, Admitted, Location, Name};
 use crate::credentials::Record;
-use crate::juju::{ModelUuid, OfferUuid};
+use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
 use crate::text::printable;
 
 const EXAMPLES: &str = "\
@@ -24,7 +22,8 @@ Examples:
 /// Let existing relations' macaroons count as grants
 ///
 /// With auth = "observe", `status` lists the macaroons that have no grant. This asks the running gateway what
-/// each claims, and records all or none in the configuration or its access_file. Admit only those that you recognise.
+/// each claims, and records all or none in the configuration or its access_file. Admit only those that you
+/// recognise. Exits with 0 once every gateway enforces it.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -48,36 +47,39 @@ pub struct Args {
     user: Option<String>,
     #[command(flatten)]
     editor: Editor,
-    #[command(flatten)]
-    sources: Sources,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.editor.config.load()?;
+    let Editor { config, gateways, .. } = &args.editor;
+    let location = config.locate()?;
+    let access = Access::stored(&Files(&location));
     let (mut edits, mut answers) = (Vec::new(), None);
     for fingerprint in &args.fingerprints {
-        let (controller, mut claims) = match known(&args, &config, fingerprint) {
+        let (controller, mut claims) = match known(&args, &location, &access, fingerprint)? {
             Some(known) => known,
             None => {
                 if answers.is_none() {
-                    answers = Some(args.sources.gateways.ask(&args.editor.config).await?);
+                    answers = Some(gateways.ask(config).await?);
                 }
-                seen(&args, &config, fingerprint, answers.as_deref().unwrap_or_default())?
+                seen(&args, &access, fingerprint, answers.as_deref().unwrap_or_default())?
             }
         };
         claims.label.clone_from(&args.label);
-        let Admitted { model, offer, user, .. } = &claims;
-        eprintln!(
-            "Macaroon    {fingerprint}\nController  {controller}\nModel       {model}\nOffer       {offer}\nUser        {user}"
+        let (Admitted { model, offer, user, .. }, name) = (&claims, access.name_of(controller));
+        note!(
+            "Macaroon    {fingerprint}\nController  {name}\nModel       {model}\nOffer       {offer}\nUser        {user}"
         );
         edits.push(Edit::Admit { controller, fingerprint: fingerprint.clone(), claims });
     }
-    for edit in args.editor.make(&edits, "admitted")? {
-        if let Edit::Admit { controller, fingerprint, claims } = edit {
-            issue::record(&config, Record::of_admitted(fingerprint, claims, controller));
+    for (edit, is_written) in edits.iter().zip(args.editor.make(&location, &edits)?) {
+        if let (Edit::Admit { controller, fingerprint, claims }, true) = (edit, is_written) {
+            issue::record(
+                &location.issued_dir,
+                Record::of_admitted(fingerprint, claims, &access.name_of(*controller)),
+            );
         }
     }
-    args.editor.check_applied(&args.sources).await?;
+    args.editor.confirm(&location, &edits).await?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -88,24 +90,30 @@ impl Args {
 }
 
 /// The claims that need no gateway.
-fn known(args: &Args, config: &Config, fingerprint: &str) -> Option<(Name, Admitted)> {
+fn known(
+    args: &Args,
+    location: &Location,
+    access: &Access,
+    fingerprint: &str,
+) -> Result<Option<(ControllerUuid, Admitted)>, Usage> {
+    let wanted = args.controller.as_ref().map(|name| controller_uuid(location, name)).transpose()?;
     if let (Some(controller), Some(model), Some(offer), Some(user)) =
-        (&args.controller, args.model, args.offer, &args.user)
+        (wanted, args.model, args.offer, &args.user)
     {
-        return Some((controller.clone(), Admitted { model, offer, user: user.clone(), label: None }));
+        return Ok(Some((controller, Admitted { model, offer, user: user.clone(), label: None })));
     }
     // A gateway stops listing what has been admitted, and a second `admit` must still succeed.
-    let mut controllers = config.controllers.iter().filter(|(name, _)| args.wants(name));
-    controllers
-        .find_map(|(name, controller)| Some((name.clone(), controller.admitted.get(fingerprint)?.clone())))
+    let mut listed =
+        access.admissions().filter(|(id, uuid, _)| *id == fingerprint && wanted.is_none_or(|it| it == *uuid));
+    Ok(listed.next().map(|(_, controller, entry)| (controller, entry.clone())))
 }
 
 fn seen(
     args: &Args,
-    config: &Config,
+    access: &Access,
     fingerprint: &str,
     answers: &[Answer],
-) -> anyhow::Result<(Name, Admitted)> {
+) -> anyhow::Result<(ControllerUuid, Admitted)> {
     let (mut found, mut silent) = (Vec::new(), String::new());
     for answer in answers {
         if let Err(error) = &answer.result {
@@ -118,17 +126,17 @@ fn seen(
             let all = all.chain(traffic.revoked_macaroons.iter().map(|seen| (seen, true)));
             for (seen, is_revoked) in all.filter(|(seen, _)| seen.fingerprint == fingerprint) {
                 let grant = seen.grant.as_ref();
-                if let Some(grant) = grant.filter(|&id| is_revoked || config.revoked_ids.contains(id)) {
+                if let Some(grant) = grant.filter(|&id| is_revoked || access.is_revoked(id)) {
                     bail!("nothing was admitted: {fingerprint} holds grant {grant}, which is revoked");
                 }
                 let url = seen.offer_url.as_ref().map(|url| format!(", for {}", printable(url)));
-                eprintln!("Seen from   {} by {}{}", seen.source, answer.endpoint, url.unwrap_or_default());
+                note!("Seen from   {} by {}{}", seen.source, answer.endpoint, url.unwrap_or_default());
                 let Ok(user) = config::parse_user(&seen.user) else {
                     let user = printable(&seen.user);
                     bail!("{fingerprint} claims the user \"{user}\", which Juju would never have issued");
                 };
                 let claims = Admitted { model: seen.model, offer: seen.offer, user, label: None };
-                found.push((config::parse_name(&controller.name)?, claims));
+                found.push((controller.uuid, claims));
             }
         }
     }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::ConfigFile;
 use crate::clock::unix_seconds;
-use crate::config::{self, Config, ConfigError, Diagnostic, ValueError};
+use crate::config::{self, Config, ConfigError, Diagnostic, KeyLines, ValueError};
 use crate::keys::{Keys, KeysError, tls};
 use crate::text::printable;
 use crate::{files, status};
@@ -65,9 +65,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 /// What loading does not judge: whether the tables agree, and keys and certificates are fit for use.
 fn examine(config: &Config, path: &Path) -> CheckOutput {
     let mut verdict = CheckOutput { problems: Vec::new(), warnings: config.warnings.clone() };
-    verdict.warnings.extend(config::cross_check(config, path).iter().map(Diagnostic::to_string));
+    let lines = KeyLines::read(path);
+    verdict.warnings.extend(config::cross_check(config, &lines).iter().map(Diagnostic::to_string));
     verdict.warnings.extend(exposed_keys(config));
-    let mut report = |key: &[&str], error| verdict.problems.push(config::problem_at(path, key, error));
+    let mut report = |key: &[&str], error| verdict.problems.push(lines.problem_at(key, error));
     let keys = match Keys::load(&config.keys_dir) {
         Ok(keys) => Some(keys),
         Err(absent @ KeysError::Missing(_)) => {

@@ -64,7 +64,7 @@ impl Command {
             Self::Credentials(args) => credentials::run(args).await,
             Self::Revoke(args) => revoke::run(args).await,
             Self::Token(args) => token::run(args),
-            Self::RotateKey(args) => rotate_key::run(args),
+            Self::RotateKey(args) => rotate_key::run(args).await,
             Self::Completions(args) => completions::run(args, Cli::command()),
             Self::ManPages(args) => completions::write_man_pages(args, Cli::command()),
             Self::Sim(args) => sim::run(args).await,
@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) => {
             let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
-            eprintln!("error: {}", lines.join("\n"));
+            note!("error: {}", lines.join("\n"));
             ExitCode::from(if error.is::<Usage>() || error.is::<config::ConfigError>() { 2 } else { 1 })
         }
     }

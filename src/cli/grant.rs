@@ -1,25 +1,27 @@
 //! `grant`: an offer file, for `consume` to give to a consuming controller.
 
 mod access;
-mod repeat;
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::credentials::issue::{self, is_stdout};
+use super::gateways::Gateways;
+use super::issue::{self, is_stdout};
 use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Results};
 use super::offer_file::{self, OfferFile};
-use super::{ConfigFile, Usage};
-use crate::config::{self, Auth, Config, Controller};
+use super::{ConfigFile, Usage, revoke};
+use crate::access::{Access, Edit, Files};
+use crate::config::{self, Auth, Config, Controller, Location, Subject};
 use crate::controller::upstream::{self, Eligibility};
-use crate::credentials::Record;
+use crate::credentials::{Record, issued};
 use crate::dial::Resolver;
-use crate::inspect::Advertised;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
+use crate::inspect::{Advertised, Credential};
 use crate::juju::canonical_user;
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::offer_url::OfferUrl;
@@ -47,9 +49,12 @@ pub struct Args {
     /// The file to write, or - for standard output
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
-    /// Replace the file if it exists
+    /// Replace the file if it exists. The grant that it held stays valid
     #[arg(long)]
     force: bool,
+    /// As --force, and revoke the grant that the file held
+    #[arg(long, conflicts_with = "direct")]
+    replace: bool,
     /// The Juju user who consumes; only a superuser may name another [default: the one who logs in]
     #[arg(long, value_name = "NAME", value_parser = login::user_name)]
     user: Option<String>,
@@ -72,9 +77,12 @@ pub struct Args {
     config: ConfigFile,
     #[command(flatten)]
     login: LoginFlags,
+    #[command(flatten)]
+    gateways: Gateways,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    args.force |= args.replace;
     start_logging(LogFormat::Plain, "audit=info");
     let config = args.config.load()?;
     let name = args.offer.controller.as_deref();
@@ -83,11 +91,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     check_flags(&args, controller)?;
     // --direct must work without keys, because losing them is one reason to use it.
     let keys = (!args.direct).then(|| Keys::load(&config.keys_dir)).transpose()?;
+    let location = Location::of(&config, &args.config.path);
+    let (access, replaced) = (Access::stored(&Files(&location)), replaced_grant(&args, &location)?);
 
     let account = Account::configured(&config, controller, &args.login)?;
     let user = args.user.as_deref().unwrap_or(account.user());
-    if controller.revoked_users.contains(&canonical_user(user)) {
-        bail!("{user} is in controllers.{name}.revoked_users; remove the entry, or choose another --user");
+    if access.check_user(user, controller.uuid, None).is_err() {
+        bail!(
+            "{user} is in controllers.{name}.revoked_users; run `cmr-gateway revoke --undo`, or choose another --user"
+        );
     }
     let details = consume_details(&account, &args.offer, user).await?;
     let original = OfferFile::parse(&offer_file::render(details.get(), name, true)?);
@@ -96,17 +108,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let warning = access::warning(&account, &original, &serde_json::from_str(details.get())?, user).await;
 
     let mut result = Json::parse(details.get())?;
-    let grant = match &keys {
+    let credential = match &keys {
         Some(keys) => {
             let terms = Terms { label: args.label.clone(), endpoints: args.endpoints.clone() };
-            grant_consume_details(
-                result.fields()?,
-                controller,
-                keys,
-                &crate::access::Access::listed(&config),
-                terms,
-            )?
-            .and_then(|it| it.grant().cloned())
+            grant_consume_details(result.fields()?, controller, keys, &access, terms)?
         }
         None => {
             let addresses = direct_addresses(&args, &config, controller).await?;
@@ -115,23 +120,92 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     let text = offer_file::render(&result.to_string(), name, args.direct)?;
-    match (&keys, &grant) {
-        (Some(keys), Some(wanted)) if !args.force && !is_stdout(&args.output) && args.output.exists() => {
+    match (&keys, &credential) {
+        (Some(keys), Some(Credential::Granted { grant, .. }))
+            if !args.force && !is_stdout(&args.output) && args.output.exists() =>
+        {
             let new = OfferFile::parse(&text).map_err(anyhow::Error::msg)?;
-            let held = repeat::held_grant(&args.output, &new, wanted, keys, &config.revoked_ids)?;
+            let (held, token) = held_grant(&args.output, &new, grant, keys, &access)?;
+            // The run that wrote the file may have failed to record it.
+            if !issued::path(&config.issued_dir, &held.id).exists() {
+                issue::record(&config.issued_dir, Record::of_grant(&held, Some(name)).signed(&token));
+            }
             report(&args, &original, user, Some(&held), false);
+        }
+        (_, Some(Credential::Granted { grant, token })) => {
+            let record = Record::of_grant(grant, Some(name)).signed(token.expose());
+            issue::record_and_write(&config.issued_dir, record, &args.output, &text, args.force)?;
+            audit(grant, name, account.user());
+            report(&args, &original, user, Some(grant), true);
         }
         _ => {
             issue::write_secret(&args.output, &text, args.force)?;
-            if let Some(grant) = &grant {
-                audit(grant, name, account.user());
-                issue::record(&config, Record::of_grant(grant, Some(name)));
-            }
-            report(&args, &original, user, grant.as_ref(), true);
+            report(&args, &original, user, None, true);
         }
     }
-    warning.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+    warning.iter().for_each(|warning| note!("warning: {}", printable(warning)));
+    if let Some(Edit::Revoke(subject)) = &replaced {
+        let (id, edits) = (super::access::describe(subject, &location), replaced.as_slice());
+        super::access::write(&location, edits, false)
+            .with_context(|| format!("the file is replaced, but its old grant {id} is not revoked"))?;
+        note!("Revoked {id}, which the file held.");
+        note!(
+            "{}",
+            super::access::wait_until_enforced(&args.gateways, &args.config, &location, edits).await?
+        );
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The grant in the file at `path` with its token, if that serves as well as `new`, which holds `wanted`.
+fn held_grant(
+    path: &Path,
+    new: &OfferFile,
+    wanted: &Grant,
+    keys: &Keys,
+    access: &Access,
+) -> Result<(Grant, String), Usage> {
+    let unlike = |why: &str| {
+        Usage(format!(
+            "{} exists, and {why}; choose another file, or pass --replace or --force",
+            path.display()
+        ))
+    };
+    let old = OfferFile::read(path).map_err(|_| unlike("cannot be read as an offer file"))?;
+    let held =
+        old.declared(keys.caveat_key()).and_then(|token| Some((keys.verify::<Grant>(&token).ok()?, token)));
+    let (held, token) = held.ok_or_else(|| unlike("holds no valid grant of this gateway"))?;
+    let differences = [
+        (access.is_revoked(&held.id), "its grant is revoked"),
+        (
+            (old.controller, held.model, held.offer) != (new.controller, wanted.model, wanted.offer),
+            "is for another offer",
+        ),
+        (canonical_user(&held.user) != canonical_user(&wanted.user), "is for another user"),
+        (held.label.as_deref().map(str::trim) != wanted.label.as_deref(), "has another label"),
+        (
+            BTreeSet::from_iter(&held.endpoints) != BTreeSet::from_iter(&wanted.endpoints),
+            "is for other endpoints",
+        ),
+        (old.addresses != new.addresses, "names other addresses than `advertise`"),
+        (old.ca != new.ca, "names another CA"),
+    ];
+    let difference = differences.into_iter().find(|(differs, _)| *differs);
+    difference.map_or(Ok((held, token)), |(_, why)| Err(unlike(why)))
+}
+
+/// The revocation of the grant that --replace replaces. It is tried first, so that a mistake changes nothing.
+fn replaced_grant(args: &Args, location: &Location) -> anyhow::Result<Option<Edit>> {
+    if !args.replace || !args.output.exists() {
+        return Ok(None);
+    }
+    let held = revoke::credential_in(&args.output, location);
+    let held = held.context(
+        "nothing was changed, because what the file holds cannot be revoked; pass --force instead",
+    )?;
+    let edit = Edit::Revoke(Subject::id(&held.id));
+    super::access::write(location, std::slice::from_ref(&edit), true)?;
+    Ok(Some(edit))
 }
 
 fn check_flags(args: &Args, controller: &Controller) -> Result<(), Usage> {
@@ -141,6 +215,9 @@ fn check_flags(args: &Args, controller: &Controller) -> Result<(), Usage> {
     }
     let shown = args.output.display();
     match args.output.symlink_metadata() {
+        _ if is_stdout(&args.output) && args.replace => {
+            Err(Usage("--replace needs a file as --output".into()))
+        }
         Ok(_) if is_stdout(&args.output) => Ok(()),
         Ok(found) if !found.is_file() => Err(Usage(format!("{shown} is not a plain file; choose another"))),
         Ok(_) if !args.force && args.label.is_none() => {
@@ -247,9 +324,9 @@ fn report(args: &Args, details: &OfferFile, user: &str, grant: Option<&Grant>, i
     };
     issue::report(&args.output, &summary);
     if !is_written {
-        println!("{file} already holds it, and is left as it is.");
+        say!("{file} already holds it, and is left as it is.");
     } else if !is_stdout(&args.output) {
-        println!("Wrote {file}, a secret. On the consuming side, run:");
-        println!("  cmr-gateway consume {file} --model CONTROLLER:MODEL");
+        say!("Wrote {file}, a secret. On the consuming side, run:");
+        say!("  cmr-gateway consume {file} --model CONTROLLER:MODEL");
     }
 }

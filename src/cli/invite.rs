@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 
-use super::credentials::issue;
+use super::issue;
 use super::{ConfigFile, Usage};
 use crate::config::{Config, ExportInvitation, Invitation, Name, SiteInvitation};
 use crate::credentials::{Kind, Record};
@@ -62,12 +62,18 @@ struct Issued {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = crate::config::load_for_setup(&args.config.path)?;
     let (id, output) = (keys::new_id(), args.output.display());
-    let Issued { kind, invitation: Invitation { name, addresses, .. }, text } = match &args.export {
+    let Issued { kind, invitation: Invitation { name, addresses, token, .. }, text } = match &args.export {
         Some(export) => for_export(&config, &args, export, &id)?,
         None => for_site(&config, &args, args.site.as_deref().unwrap_or_default(), &id)?,
     };
-    issue::write_secret(&args.output, &text, args.force)?;
-    issue::record(&config, Record { label: args.label.clone(), ..Record::new(kind, &id, Some(&name)) });
+    let record = Record { label: args.label.clone(), ..Record::new(kind, &id, Some(&name)) };
+    issue::record_and_write(
+        &config.issued_dir,
+        record.signed(token.expose()),
+        &args.output,
+        &text,
+        args.force,
+    )?;
 
     start_logging(if args.json { LogFormat::Json } else { LogFormat::Plain }, "audit=info");
     tracing::info!(target: "audit", id, site = args.site, export = args.export, label = args.label, "invitation issued");

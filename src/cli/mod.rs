@@ -1,8 +1,17 @@
-//! The command line: one file per command.
+//! The command line: one file per command, and what their arguments have in common.
+
+/// `println!` that does not panic when the output is closed or its disk is full, which would leave work half done.
+macro_rules! say {
+    ($($text:tt)*) => {{ let _ = std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($text)*))); }};
+}
+
+/// [`say!`] for standard error.
+macro_rules! note {
+    ($($text:tt)*) => {{ let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($text)*))); }};
+}
 
 mod access;
 mod admit;
-mod args;
 mod check;
 mod completions;
 mod consume;
@@ -12,9 +21,11 @@ mod dispatch;
 mod doctor;
 #[cfg(test)]
 mod documented;
+mod gateways;
 mod grant;
 mod init;
 mod invite;
+mod issue;
 mod login;
 mod offer_file;
 mod offers;
@@ -25,5 +36,51 @@ mod run;
 mod status;
 mod token;
 
-use args::{ConfigFile, Usage};
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
 pub use dispatch::main;
+
+use crate::config::{self, Config, ConfigError, Location};
+
+/// The `--config` flag.
+#[derive(clap::Args)]
+struct ConfigFile {
+    /// The configuration file
+    #[arg(
+        long = "config",
+        value_name = "FILE",
+        env = "CMR_GATEWAY_CONFIG",
+        default_value = "cmr-gateway.toml"
+    )]
+    path: PathBuf,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, ConfigError> {
+        config::load(&self.path)
+    }
+
+    /// For a command that must work although the file has a mistake.
+    fn locate(&self) -> Result<Location, ConfigError> {
+        Location::read(&self.path)
+    }
+}
+
+/// A mistake in how a command was called, which exits with 2 like a bad configuration.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
+/// Asks on the terminal whether to go ahead.
+fn confirm() -> anyhow::Result<bool> {
+    if !std::io::stdin().is_terminal() {
+        anyhow::bail!(Usage(
+            "there is no terminal to ask on, so nothing was changed; pass --yes to go ahead".into()
+        ));
+    }
+    eprint!("Go ahead? [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

@@ -3,34 +3,35 @@
 mod file;
 mod matching;
 
-use std::io;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::SystemTime;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
+pub use self::file::credential_in;
 use super::Usage;
-use super::credentials::editor::Editor;
-use super::credentials::sources::{Sources, from_files};
+use super::access::{Editor, controller_uuid, describe};
+use super::gateways::records_in_files;
+use crate::access::{Access, Edit, Files, Store};
 use crate::clock::unix_seconds;
-use crate::config::edit::Edit;
-use crate::config::{self, Auth, Config, Name};
+use crate::config::{self, Action, Auth, Location, Name, Subject};
 use crate::credentials::{List, Record};
-use crate::status::table::write_messages;
 
 const EXAMPLES: &str = "\
 Examples:
   cmr-gateway revoke --label \"shop, staging\"
   cmr-gateway revoke --file shop.offer
   cmr-gateway revoke --id 5f0c1e9a7b3d
-  cmr-gateway revoke --user bob --controller prod --print";
+  cmr-gateway revoke --user bob --controller prod --print
+  cmr-gateway revoke --undo --id 5f0c1e9a7b3d";
 
 /// Revoke a grant, an invitation, an admin token, or every grant of a user
 ///
-/// Says what it matched, and adds that to the configuration or its access_file. A gateway that runs from
-/// that file notices, and closes the connections that used it. To undo this, remove the entry.
-/// What matches nothing, or several, changes nothing and exits with 1.
+/// Says what it matched, and adds that to the access_file, or else to the configuration. Exits with 0 once every
+/// gateway has closed the connections that used it, and with 1 if one has not within 10 s. What matches nothing, or
+/// several, changes nothing and exits with 1.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("subject").required(true))]
 pub struct Args {
@@ -46,97 +47,146 @@ pub struct Args {
     /// A user of the offering controller
     #[arg(long, value_name = "NAME", group = "subject", requires = "controller")]
     user: Option<String>,
-    /// That user's controller, as named in the configuration
+    /// That user's controller, by its name in the configuration or its UUID
     #[arg(long, value_name = "NAME", conflicts_with_all = ["id", "label", "file"], value_parser = config::parse_name)]
     controller: Option<Name>,
+    /// Lift the revocation. Deleting its entry from the file does not
+    #[arg(long)]
+    undo: bool,
     #[command(flatten)]
     editor: Editor,
-    #[command(flatten)]
-    sources: Sources,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    revoke(&args).await?;
-    args.editor.check_applied(&args.sources).await?;
+    let location = args.editor.config.locate()?;
+    let mut search = Search { args: &args, location: &location, is_partial: false };
+    let (subject, record) = search.subject().await?;
+    record.iter().for_each(|record| note!("Matched {}.", record.summary()));
+    let edits = [if args.undo { undo(&args, &location, subject).await? } else { Edit::Revoke(subject) }];
+    args.editor.make(&location, &edits)?;
+    args.editor.confirm(&location, &edits).await?;
+
+    let Some(record) = record else { return Ok(ExitCode::SUCCESS) };
+    ensure!(
+        !search.is_partial,
+        "a gateway that did not answer may know another match; run this again when it does"
+    );
+    let controller = record.name.as_deref().filter(|_| record.offer.is_some());
+    if args.undo {
+        let access = Access::stored(&Files(&location));
+        let user = record.user.as_deref().zip(controller.and_then(|name| access.controller(name)));
+        if let Some(Err(refusal)) = user.map(|(user, controller)| access.check_user(user, controller, None)) {
+            bail!("its holder stays out, because {refusal}; undo that with --user");
+        }
+    } else if let Some(name) = controller
+        && args
+            .editor
+            .config
+            .load()
+            .is_ok_and(|all| all.controllers.get(name).is_some_and(|it| it.auth == Auth::Off))
+    {
+        bail!("its holder stays in while controllers.{name} has auth = \"off\"; change that");
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn revoke(args: &Args) -> anyhow::Result<()> {
-    let config = args.editor.config.load()?;
-    let record = match args {
-        Args { user: Some(user), controller: Some(controller), .. } => {
-            return revoke_user(args, &config, user.trim(), controller).await;
-        }
-        Args { file: Some(path), .. } => file::credential_in(path, &config)?,
-        Args { label: Some(label), .. } => {
-            let records = every_record(args, &config).await?;
-            let now = unix_seconds(SystemTime::now());
-            let record = matching::by_label(&records, label.trim(), &config.revoked_ids, now)?;
-            let has_ended = config.revoked_ids.contains(&record.id) || record.has_expired(now);
-            if has_ended && !from_files(&config).1.is_empty() {
-                bail!(
-                    "nothing was revoked: an unreadable record may be a newer one of that label; give its id, or --file"
-                );
+/// An undo names each revocation that it lifts, and a replica may hold one that this machine never saw.
+async fn undo(args: &Args, location: &Location, subject: Subject) -> anyhow::Result<Edit> {
+    let mut elsewhere = BTreeSet::new();
+    if let Ok(replicas) = args.editor.gateways.find(&args.editor.config, true).await {
+        let answers = replicas.ask(async |endpoint, token| endpoint.standing(&subject, token).await).await;
+        elsewhere
+            .extend(answers.into_iter().filter_map(|(_, answer)| answer.ok()).flat_map(|it| it.revocations));
+    }
+    let store = Files(location);
+    let is_known = !elsewhere.is_empty()
+        || !Access::stored(&store).standing(&subject).revocations.is_empty()
+        || store.entries().standing(Action::Lifted).contains_key(&subject);
+    ensure!(is_known, "nothing was changed: {} is not revoked", describe(&subject, location));
+    Ok(Edit::Lift(subject, elsewhere))
+}
+
+/// Finds what the flags mean.
+struct Search<'a> {
+    args: &'a Args,
+    location: &'a Location,
+    /// A label or a prefix was matched without the list of some gateway.
+    is_partial: bool,
+}
+
+impl Search<'_> {
+    async fn subject(&mut self) -> anyhow::Result<(Subject, Option<Record>)> {
+        let record = match self.args {
+            Args { user: Some(user), controller: Some(name), .. } => {
+                return Ok((self.user(user.trim(), name).await?, None));
             }
-            record
-        }
-        Args { id: Some(id), .. } => match config::parse_fingerprint(id.trim()) {
-            Err(_) => matching::by_prefix(&every_record(args, &config).await?, id.trim())?,
-            Ok(id) => match find(args, &config, &id).await? {
-                Some(record) => record,
-                None => {
-                    eprintln!(
-                        "warning: no credential on record has the id {id}; check it against `cmr-gateway credentials`"
-                    );
-                    return args.editor.make(&[Edit::RevokeId(id)], "revoked").map(drop);
+            Args { file: Some(path), .. } => credential_in(path, self.location)?,
+            Args { label: Some(label), .. } => self.labelled(label.trim()).await?,
+            Args { id: Some(id), .. } => match config::parse_fingerprint(id.trim()) {
+                Ok(id) => return Ok((Subject::id(&id), self.with_id(&id).await)),
+                // The files may revoke an id of any form, or one that is on no record.
+                Err(_) if self.args.undo && Access::stored(&Files(self.location)).is_revoked(id) => {
+                    return Ok((Subject::id(id), None));
                 }
+                Err(_) => matching::by_prefix(&self.every_record().await, id.trim())?,
             },
-        },
-        _ => bail!(Usage("give --id, --label, --file, or --user and --controller".into())),
-    };
-    eprintln!("Matched {}.", record.summary());
-    args.editor.make(&[Edit::RevokeId(record.id.clone())], "revoked")?;
-    let controller = record.offer.and(record.name.as_deref()).and_then(|name| config.controllers.get(name));
-    if let Some(controller) = controller.filter(|controller| controller.auth == Auth::Off) {
-        bail!("its holder stays in while controllers.{} has auth = \"off\"; change that", controller.name);
+            _ => bail!(Usage("give --id, --label, --file, or --user and --controller".into())),
+        };
+        Ok((Subject::id(&record.id), Some(record)))
     }
-    Ok(())
-}
 
-async fn revoke_user(args: &Args, config: &Config, typed: &str, controller: &Name) -> anyhow::Result<()> {
-    let user = config::parse_user(typed).map_err(|error| Usage(format!("--user: {error}")))?;
-    if config.controllers.contains_key(controller) {
-        let records = records_of(args.sources.gather(Some(config)).await?.0);
-        let matched = matching::by_user(&records, typed, controller)?;
-        matched.iter().for_each(|record| eprintln!("Matched {}.", record.summary()));
-        if matched.is_empty() {
-            eprintln!("warning: no credential on record is of {user} on {controller}; check the name");
+    async fn user(&mut self, typed: &str, name: &Name) -> anyhow::Result<Subject> {
+        let user = config::parse_user(typed).map_err(|error| Usage(format!("--user: {error}")))?;
+        let controller = controller_uuid(self.location, name)?;
+        if !self.args.undo {
+            let records = self.every_record().await;
+            let matched = matching::by_user(&records, typed, name)?;
+            matched.iter().for_each(|record| note!("Matched {}.", record.summary()));
+            if matched.is_empty() {
+                note!("warning: no credential on record is of {user} on {name}; check the name");
+            }
         }
+        Ok(Subject::User { user, controller })
     }
-    args.editor.make(&[Edit::RevokeUser { controller: controller.clone(), user }], "revoked")?;
-    Ok(())
-}
 
-/// A gateway that is slow to answer delays no revocation that the files explain.
-async fn find(args: &Args, config: &Config, id: &str) -> anyhow::Result<Option<Record>> {
-    let find = |list: List| records_of(list).into_iter().find(|record| record.id == id);
-    Ok(match find(List::new(Some(config), from_files(config).0, Vec::new())) {
-        None => find(args.sources.gather(Some(config)).await?.0),
-        found => found,
-    })
-}
-
-async fn every_record(args: &Args, config: &Config) -> anyhow::Result<Vec<Record>> {
-    let (list, is_complete) = args.sources.gather(Some(config)).await?;
-    write_messages(io::stderr(), "warning", &list.warnings)?;
-    if !is_complete {
-        bail!(
-            "nothing was revoked, because that gateway may know another match; give the whole id, or --file"
+    async fn labelled(&mut self, label: &str) -> anyhow::Result<Record> {
+        let records = self.every_record().await;
+        let (access, now) = (Access::stored(&Files(self.location)), unix_seconds(SystemTime::now()));
+        let needs_change =
+            |record: &Record| access.is_revoked(&record.id) == self.args.undo && !record.has_expired(now);
+        let record = matching::by_label(&records, label, needs_change)?;
+        ensure!(
+            needs_change(&record) || records_in_files(self.location).1.is_empty(),
+            "nothing was changed: an unreadable record may be a newer one of that label; give its id, or --file"
         );
+        Ok(record)
     }
-    Ok(records_of(list))
-}
 
-fn records_of(list: List) -> Vec<Record> {
-    list.credentials.into_iter().map(|listed| listed.record).collect()
+    /// A gateway that is slow to answer delays no revocation that the files explain.
+    async fn with_id(&self, id: &str) -> Option<Record> {
+        let find = |list: List| {
+            list.credentials.into_iter().map(|listed| listed.record).find(|record| record.id == id)
+        };
+        let found = match find(List::new(None, records_in_files(self.location).0, Vec::new())) {
+            None => find(self.list().await),
+            found => found,
+        };
+        if found.is_none() && !self.args.undo {
+            note!(
+                "warning: no credential on record has the id {id}; check it against `cmr-gateway credentials`"
+            );
+        }
+        found
+    }
+
+    async fn every_record(&mut self) -> Vec<Record> {
+        let list = self.list().await;
+        list.warnings.iter().for_each(|warning| note!("warning: {}", crate::text::printable(warning)));
+        self.is_partial = list.partial;
+        list.credentials.into_iter().map(|listed| listed.record).collect()
+    }
+
+    async fn list(&self) -> List {
+        self.args.editor.gateways.credentials(&self.args.editor.config, Some(self.location)).await
+    }
 }

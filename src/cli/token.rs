@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::ConfigFile;
-use super::credentials::issue;
+use super::issue;
 use crate::clock::unix_seconds;
 use crate::config;
 use crate::credentials::Record;
@@ -44,7 +44,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let described =
         issue::describe(AdminToken { id: keys::new_id(), expires: expires.map(unix_seconds) }, args.label);
     let (token, claims) = (keys.sign(&described)?, &described.claims);
-    issue::record(&config, Record::of_admin_token(&described));
+    issue::record(&config.issued_dir, Record::of_admin_token(&described).signed(&token));
     if args.json {
         let report = serde_json::json!({
             "id": claims.id, "label": described.label, "expires": claims.expires, "token": token,

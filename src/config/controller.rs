@@ -1,13 +1,11 @@
 //! `[controllers.*]`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::links::{EntranceReader, read_proxy_protocol_from};
 use super::reader::{Field, Table};
 use super::sockets::{SharedSettings, Sockets, User};
-use super::{
-    Admitted, Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, secret_backends, values,
-};
+use super::{Auth, CaCert, Controller, Name, OperatorTls, Space, SpaceUse, pem, secret_backends, values};
 use crate::juju::{DEFAULT_PORT, OfferUuid};
 use crate::net::{Host, HostPort, Networks};
 use crate::secret::Secret;
@@ -48,9 +46,6 @@ pub fn read(
         table.get("secret_backends").and_then(|field| secret_backends::read(&field, &spaces));
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
-    let revoked_users = table.get("revoked_users").and_then(|field| field.set(values::user));
-    let mut admitted = BTreeMap::new();
-    table.get("admitted").iter().for_each(|field| read_admitted(field, &mut admitted));
     Some(Controller {
         name: name.clone(),
         uuid: uuid?,
@@ -67,8 +62,6 @@ pub fn read(
         allow_from,
         proxy,
         tls,
-        revoked_users: revoked_users.unwrap_or_default(),
-        admitted,
         spaces,
         subnets: table.get("subnets").and_then(|field| field.networks()).unwrap_or_default(),
     })
@@ -173,23 +166,4 @@ fn read_allow_offers(field: &Field) -> Option<BTreeSet<OfferUuid>> {
         );
     }
     Some(offers)
-}
-
-pub(super) fn read_admitted(field: &Field, admitted: &mut BTreeMap<String, Admitted>) {
-    for item in field.items() {
-        let Some((fingerprint, entry)) = item.table(read_admission) else { continue };
-        if admitted.insert(fingerprint, entry.clone()).is_some_and(|earlier| !earlier.has_claims_of(&entry)) {
-            item.error("this fingerprint is already admitted with other claims", "remove the wrong entry");
-        }
-    }
-}
-
-fn read_admission(table: &Table) -> Option<(String, Admitted)> {
-    let fingerprint = table.require("fingerprint", r#""<from `cmr-gateway status`>""#);
-    let fingerprint = fingerprint.and_then(|field| field.parse(values::fingerprint));
-    let model = table.require("model", r#""<model uuid>""#).and_then(|field| field.parse(values::uuid));
-    let offer = table.require("offer", r#""<offer uuid>""#).and_then(|field| field.parse(values::uuid));
-    let user = table.require("user", r#""bob""#).and_then(|field| field.parse(values::user));
-    let label = table.get("label").and_then(|field| field.parse(values::label));
-    Some((fingerprint?, Admitted { model: model?, offer: offer?, user: user?, label }))
 }

@@ -2,28 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::path::Path;
-
-use toml_edit::Document;
 
 use super::sockets::covers;
-use super::{Config, Diagnostic, ValueError, load, problem_at};
-use crate::files;
+use super::{Config, Diagnostic, KeyLines, ValueError};
 use crate::net::{Host, HostPort};
 
 /// A key's path, and what is doubtful about it.
 type Doubt<'a> = (Vec<&'a str>, ValueError);
 
-/// `config` is what was loaded from `path`.
-pub fn cross_check(config: &Config, path: &Path) -> Vec<Diagnostic> {
-    let has_no_keys =
-        |text: String| Document::parse(files::without_bom(&text)).is_ok_and(|all| all.is_empty());
-    if load::read(path).is_ok_and(has_no_keys) {
+/// `lines` are of the file that `config` was loaded from.
+pub fn cross_check(config: &Config, lines: &KeyLines) -> Vec<Diagnostic> {
+    if lines.has_no_keys() {
         let remedy = "restore it, or add a controller with `cmr-gateway init --from-juju NAME`";
         let error = ValueError::new("the file is empty, so the gateway would serve nothing", remedy);
-        return vec![Diagnostic::in_file(path, None, "", error)];
+        return vec![lines.problem_at(&[], error)];
     }
-    doubts(config).into_iter().map(|(key, error)| problem_at(path, &key, error)).collect()
+    doubts(config).into_iter().map(|(key, error)| lines.problem_at(&key, error)).collect()
 }
 
 fn doubts(config: &Config) -> Vec<Doubt<'_>> {
@@ -101,7 +95,10 @@ fn known_ips(host: &Host) -> Vec<IpAddr> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
+    use crate::config::load;
     use crate::config::tests::{PROD, UUID};
 
     fn doubted(text: &str) -> Vec<String> {

@@ -1,188 +1,132 @@
 //! Changes to the file that keep everything else in it, comments included.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use toml_edit::{Array, DocumentMut, InlineTable, Item, Key, RawString, Table, Value};
+use anyhow::Context;
+use toml_edit::{Array, DocumentMut, Item, Key, RawString, Table, TableLike, Value};
 
 use super::diagnostic::syntax_error;
-use super::links::{Invitations, unknown_table};
-use super::{Admitted, Config, ConfigError, Name, ValueError, access, load};
+use super::links::Invitations;
+use super::{ConfigError, ValueError, access_file, load};
 use crate::files;
 
-/// One more entry in one of the file's lists.
-#[derive(Clone, Debug)]
-pub enum Edit {
-    RevokeId(String),
-    RevokeUser { controller: Name, user: String },
-    Admit { controller: Name, fingerprint: String, claims: Admitted },
+/// The configuration or its access file, with changes to its lists that are not saved yet.
+pub struct Draft {
+    pub path: PathBuf,
+    document: DocumentMut,
+    has_crlf: bool,
+    /// The lists that have changed, by their controller and key.
+    changed: BTreeSet<(Option<String>, &'static str)>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum EditError {
-    #[error(transparent)]
-    Invalid(#[from] ConfigError),
-    /// The edit makes no sense for this file.
-    #[error(transparent)]
-    Refused(#[from] ValueError),
-    #[error("cannot edit {}: {cause}; use --print, and make the change where the file comes from", path.display())]
-    Unwritable { path: PathBuf, cause: io::Error },
-}
+impl Draft {
+    pub fn open(path: &Path) -> Result<Self, ConfigError> {
+        let text = access_file::read(path)?;
+        let document = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
+        Ok(Self {
+            path: path.to_owned(),
+            document,
+            has_crlf: text.contains("\r\n"),
+            changed: BTreeSet::new(),
+        })
+    }
 
-#[derive(Debug)]
-pub struct Outcome {
-    /// The configuration, or its `access_file`.
-    pub file: PathBuf,
-    /// For each edit, whether the file lacked it.
-    pub is_new: Vec<bool>,
+    /// `controller` is `None` for a top-level list.
+    pub fn append(
+        &mut self,
+        controller: Option<&str>,
+        key: &'static str,
+        entry: impl Into<Value>,
+    ) -> Result<(), ValueError> {
+        if controller.is_none() && self.document.get_values().is_empty() {
+            let text = with_first_key(&self.document.to_string(), key);
+            self.document = text.parse().unwrap_or_else(|_| self.document.clone());
+        }
+        let no_table =
+            || ValueError::new("`controllers` is not a table of tables", "run `cmr-gateway check`");
+        let table = table_of(&mut self.document, controller).ok_or_else(no_table)?;
+        append(table.entry(key).or_insert_with(|| toml_edit::value(Array::new())), entry.into());
+        self.changed.insert((controller.map(str::to_owned), key));
+        Ok(())
+    }
+
+    /// Takes the chosen texts out of a list, and returns whether there were any.
+    pub fn remove(
+        &mut self,
+        controller: Option<&str>,
+        key: &'static str,
+        is_chosen: impl Fn(&str) -> bool,
+    ) -> bool {
+        let is_chosen = |value: &Value| value.as_str().is_some_and(|text| is_chosen(text.trim()));
+        let has_any = match list_of(&self.document, controller, key).and_then(Item::as_value) {
+            Some(Value::Array(array)) => array.iter().any(is_chosen),
+            lone => lone.is_some_and(is_chosen),
+        };
+        if !has_any {
+            return false;
+        }
+        match table_of(&mut self.document, controller).and_then(|table| table.get_mut(key)) {
+            Some(Item::Value(Value::Array(array))) => remove_with_comments(array, is_chosen),
+            lone => lone.into_iter().for_each(|lone| *lone = toml_edit::value(Array::new())),
+        }
+        self.changed.insert((controller.map(str::to_owned), key));
+        true
+    }
+
+    pub fn is_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
     /// The keys that change, as they become, in TOML.
-    pub snippet: String,
-    text: String,
-}
-
-/// Writes all of the edits or none, to the configuration at `path` or to its `access_file`.
-pub fn apply(edits: &[Edit], path: &Path) -> Result<Outcome, EditError> {
-    let file = load::load(path)?.access_file.unwrap_or_else(|| path.to_owned());
-    let unwritable = |cause| EditError::Unwritable { path: file.clone(), cause };
-    let _lock = lock(&file).map_err(unwritable)?;
-    let outcome = preview(edits, path)?;
-    if outcome.is_new.contains(&true) {
-        let mode = writable_mode(&outcome.file).map_err(unwritable)?;
-        files::replace(&outcome.file, outcome.text.as_bytes(), mode).map_err(unwritable)?;
-    }
-    Ok(outcome)
-}
-
-/// What [`apply`] would do.
-pub fn preview(edits: &[Edit], path: &Path) -> Result<Outcome, EditError> {
-    let main_text = load::read(path)?;
-    let mut main = load::parse_main_file(&main_text, path, Invitations::Required)?;
-    let (file, mut text) = match &main.access_file {
-        Some(file) => (file.clone(), access::read(file)?),
-        None => (path.to_owned(), main_text),
-    };
-    // A revocation that only the main file has is written again, because its template may lose it.
-    let whole = main.clone();
-    main.revoked_ids = Default::default();
-    main.controllers.values_mut().for_each(|controller| Arc::make_mut(controller).revoked_users.clear());
-    let load = |base: &Config, text: &str| match base.access_file {
-        Some(_) => access::merge(base.clone(), text, &file),
-        None => load::parse(text, path),
-    };
-    let (mut is_new, mut snippets) = (Vec::new(), BTreeMap::new());
-    for edit in edits {
-        let base = if matches!(edit, Edit::Admit { .. }) { &whole } else { &main };
-        let is_in = edit.is_in(&load(base, &text)?)?;
-        is_new.push(!is_in);
-        if !is_in {
-            let ((controller, key, _), edited) = (edit.entry(), edit.edited(&text, &file)?);
-            snippets.insert((controller, key), edited.snippet);
-            text = edited.file;
-        }
-    }
-    load(&whole, &text)?;
-    Ok(Outcome { file, is_new, snippet: snippets.into_values().collect(), text })
-}
-
-impl Edit {
-    /// Who it is about.
-    pub fn subject(&self) -> String {
-        match self {
-            Self::RevokeId(id) | Self::Admit { fingerprint: id, .. } => id.clone(),
-            Self::RevokeUser { controller, user } => format!("{user} on {controller}"),
-        }
-    }
-
-    fn edited(&self, original: &str, path: &Path) -> Result<Edited, EditError> {
-        let parse =
-            |text: &str| text.parse::<DocumentMut>().map_err(|error| syntax_error(path, text, &error));
-        let (controller, key, entry) = self.entry();
-        let mut document = parse(files::without_bom(original))?;
-        if controller.is_none() && document.get_values().is_empty() {
-            document = parse(&with_first_key(&document.to_string(), key))?;
-        }
-        let list = match controller {
-            Some(name) => &mut controller_table(&mut document, name)[key],
-            None => &mut document[key],
-        };
-        append(list, entry);
-        let snippet = snippet(controller, key, list);
-
-        let mut file = document.to_string();
-        if original.contains("\r\n") {
-            file = file.replace("\r\n", "\n").replace('\n', "\r\n");
-        }
-        if original.starts_with(files::BOM) {
-            file.insert_str(0, files::BOM);
-        }
-        Ok(Edited { file, snippet })
-    }
-
-    fn is_in(&self, config: &Config) -> Result<bool, ValueError> {
-        let find = |name: &Name| {
-            let controller = config.controllers.get(name);
-            controller.ok_or_else(|| unknown_table("controllers", name, config.controllers.keys()))
-        };
-        match self {
-            Self::RevokeId(id) => Ok(config.revoked_ids.contains(id)),
-            Self::RevokeUser { controller, user } => Ok(find(controller)?.revoked_users.contains(user)),
-            Self::Admit { controller, fingerprint, claims } => {
-                let controller = find(controller)?;
-                let earlier = controller.admitted.get(fingerprint);
-                let (obstacle, key) = if config.revoked_ids.contains(fingerprint) {
-                    ("this fingerprint is revoked", "revoked_ids")
-                } else if controller.revoked_users.contains(&claims.user) {
-                    ("this macaroon's user is revoked", "revoked_users")
-                } else if earlier.is_some_and(|earlier| !earlier.has_claims_of(claims)) {
-                    ("this fingerprint is already admitted with other claims", "admitted")
-                } else if claims.label.is_some()
-                    && earlier.is_some_and(|earlier| earlier.label != claims.label)
-                {
-                    ("this fingerprint is already admitted, without this label", "admitted")
-                } else {
-                    return Ok(earlier.is_some());
-                };
-                Err(ValueError::new(obstacle, format!("remove it from `{key}` first")))
+    pub fn snippet(&self) -> String {
+        let mut text = String::new();
+        let mut last_place = None;
+        for (controller, key) in &self.changed {
+            if last_place.replace(controller) != Some(controller) {
+                let table = controller.as_ref().map(|name| format!("[controllers.{}]\n", Key::new(name)));
+                text += table.as_deref().unwrap_or("# Above the first table:\n");
             }
+            let mut list = list_of(&self.document, controller.as_deref(), key).cloned().unwrap_or_default();
+            list.make_value();
+            text += &format!("{key} = {}\n", list.to_string().trim());
         }
+        text
     }
 
-    fn entry(&self) -> (Option<&Name>, &'static str, Value) {
-        match self {
-            Self::RevokeId(id) => (None, "revoked_ids", id.into()),
-            Self::RevokeUser { controller, user } => (Some(controller), "revoked_users", user.into()),
-            Self::Admit { controller, fingerprint, claims } => {
-                let mut entry = InlineTable::from_iter([
-                    ("fingerprint", fingerprint.clone()),
-                    ("model", claims.model.to_string()),
-                    ("offer", claims.offer.to_string()),
-                    ("user", claims.user.clone()),
-                ]);
-                entry.extend(claims.label.iter().map(|label| ("label", label.as_str())));
-                (Some(controller), "admitted", entry.into())
-            }
+    pub fn check_writable(&self) -> io::Result<()> {
+        writable_mode(&self.path).map(drop)
+    }
+
+    /// Hold the [`lock`] from before [`Draft::open`].
+    pub fn save(&self) -> io::Result<()> {
+        let mut text = self.document.to_string();
+        if self.has_crlf {
+            text = text.replace("\r\n", "\n").replace('\n', "\r\n");
         }
+        files::replace(&self.path, text.as_bytes(), writable_mode(&self.path)?)
     }
 }
 
-struct Edited {
-    file: String,
-    snippet: String,
+fn list_of<'d>(document: &'d DocumentMut, controller: Option<&str>, key: &str) -> Option<&'d Item> {
+    controller.map_or(Some(document.as_item()), |name| document.get("controllers")?.get(name))?.get(key)
 }
 
 /// An access file has no table for a controller until it needs one.
-fn controller_table<'d>(document: &'d mut DocumentMut, name: &str) -> &'d mut Item {
+fn table_of<'d>(document: &'d mut DocumentMut, controller: Option<&str>) -> Option<&'d mut dyn TableLike> {
+    let Some(name) = controller else { return Some(document.as_table_mut()) };
     let mut implicit = Table::new();
     implicit.set_implicit(true);
     let controllers = document.entry("controllers").or_insert(Item::Table(implicit));
-    if let Some(controllers) = controllers.as_table_mut() {
-        controllers.entry(name).or_insert_with(toml_edit::table);
-    }
-    &mut controllers[name]
+    let new = if controllers.is_table() {
+        toml_edit::table()
+    } else {
+        toml_edit::value(toml_edit::InlineTable::new())
+    };
+    controllers.as_table_like_mut()?.entry(name).or_insert(new).as_table_like_mut()
 }
 
 /// Keeps other edits out until dropped. It is on the directory, because an edit replaces the file.
@@ -195,7 +139,6 @@ pub fn lock(path: &Path) -> io::Result<File> {
 
 /// Adds tables at the end, with the file's own line ends. Every byte before them stays.
 pub fn add_tables(path: &Path, tables: &str) -> anyhow::Result<()> {
-    use anyhow::Context;
     let unwritable = || format!("cannot edit {}", path.display());
     let _lock = lock(path).with_context(unwritable)?;
     let mut text = load::read(path)?;
@@ -245,7 +188,6 @@ fn append(list: &mut Item, entry: Value) {
 
 /// A list with one entry a line stays so, and the comment on its last line stays with that line.
 fn push_in_style(array: &mut Array, entry: Value) {
-    let raw = |raw: Option<&RawString>| raw.and_then(RawString::as_str).unwrap_or_default().to_owned();
     let (mut prefix, mut tail) = (String::new(), raw(Some(array.trailing())));
     if let Some(last) = array.iter_mut().last() {
         prefix = raw(last.decor().prefix());
@@ -263,15 +205,21 @@ fn push_in_style(array: &mut Array, entry: Value) {
     array.set_trailing(format!("\n{closing_indent}"));
 }
 
-fn snippet(controller: Option<&Name>, key: &str, list: &Item) -> String {
-    let place = match controller {
-        Some(name) => format!("[controllers.{}]", Key::new(&**name)),
-        None => "# Above the first table:".to_owned(),
-    };
-    let mut list = list.clone();
-    list.make_value();
-    format!("{place}\n{key} = {}\n", list.to_string().trim())
+/// A comment at the end of an entry's line is stored before the next entry, and must go or stay with its own.
+fn remove_with_comments(array: &mut Array, is_chosen: impl Fn(&Value) -> bool) {
+    let chosen: Vec<usize> =
+        (0..array.len()).filter(|&index| array.get(index).is_some_and(&is_chosen)).collect();
+    for index in chosen.into_iter().rev() {
+        let before = raw(array.remove(index).decor().prefix());
+        match array.get_mut(index) {
+            Some(next) => next.decor_mut().set_prefix(before),
+            None => array.set_trailing(
+                before.rsplit_once('\n').map_or(String::new(), |(line, _)| format!("{line}\n")),
+            ),
+        }
+    }
 }
 
-#[cfg(test)]
-mod tests;
+fn raw(text: Option<&RawString>) -> String {
+    text.and_then(RawString::as_str).unwrap_or_default().to_owned()
+}

@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{ExportInvitation, Invitation, Name, ValueError, pem, values};
-use crate::files;
 use crate::net::{Destinations, HostPort};
 use crate::secret::Secret;
 
@@ -42,7 +41,7 @@ impl Kind {
 
     fn parse(&self, other: &Self, text: &str) -> Result<(Invitation, Value), ValueError> {
         // The parser's own message may quote the token.
-        let file: Value = serde_json::from_str(files::without_bom(text)).map_err(|error| {
+        let file: Value = serde_json::from_str(text).map_err(|error| {
             ValueError::new(
                 format!("the invitation is not valid JSON at its line {}", error.line()),
                 self.remedy,

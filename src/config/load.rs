@@ -1,21 +1,21 @@
 //! Reads the file and its top-level keys.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use toml_edit::Document;
 
 use super::diagnostic::syntax_error;
 use super::links::{self, Invitations};
+use super::locate::{read_admin, read_directory, read_dns};
 use super::reader::{self, Reader, Table};
-use super::sockets::{Sockets, User};
+use super::sockets::Sockets;
 use super::{
-    Config, ConfigError, Diagnostic, ValueError, access, controller, limits, service, tunnel, values,
+    AccessLists, Config, ConfigError, Diagnostic, ValueError, access_file, controller, limits, service,
+    tunnel,
 };
 use crate::files;
 
-pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 17080));
 /// The newest format of the file that this build reads.
 const VERSION: i64 = 1;
 
@@ -35,7 +35,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
 }
 
 pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
-    files::read_text_with_bom(path).map_err(|mut error| {
+    files::read_text(path).map_err(|mut error| {
         if !path.exists() {
             error.remedy = "name another with --config, or create it with `cmr-gateway init`";
         }
@@ -46,20 +46,23 @@ pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
 }
 
 pub(super) fn parse_with(text: &str, path: &Path, invitations: Invitations) -> Result<Config, ConfigError> {
-    let config = parse_main_file(text, path, invitations)?;
+    let config = parse_without_access_file(text, path, invitations)?;
     match config.access_file.clone() {
-        Some(file) => access::merge(config, &access::read(&file)?, &file),
+        Some(file) => access_file::merge(config, &file, invitations),
         None => Ok(config),
     }
 }
 
-/// Without the entries of its `access_file`.
-pub(super) fn parse_main_file(
+/// For a configuration that `init` is about to write, whose `access_file` may not exist yet.
+pub fn parse_main_file(text: &str, path: &Path) -> Result<Config, ConfigError> {
+    parse_without_access_file(text, path, Invitations::Required)
+}
+
+fn parse_without_access_file(
     text: &str,
     path: &Path,
     invitations: Invitations,
 ) -> Result<Config, ConfigError> {
-    let text = files::without_bom(text);
     let document = Document::parse(text).map_err(|error| syntax_error(path, text, &error))?;
     let reader = Reader::new(path, text);
     let config = reader.root(&document).table(|root| read_root(root, invitations));
@@ -72,20 +75,24 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         root.ignore_other_keys();
         return None;
     }
-    let (keys_dir, state_dir) = (read_keys_dir(root), read_directory(root, "state_dir", "state"));
-    let revoked_ids = root.get("revoked_ids").and_then(|field| field.set(values::token_id));
+    let (keys_dir, state_dir) =
+        (read_directory(root, "keys_dir", "keys"), read_directory(root, "state_dir", "state"));
+    let mut access = AccessLists::default();
+    access.read_top(root);
 
     let mut sockets = Sockets::default();
-    let admin_listen = read_admin(root, &mut sockets);
-    let dns_servers = root.table("dns", |dns| dns.get("servers")?.list(values::dns_server));
+    let admin_listen = read_admin(root, &mut sockets).map(|(listen, _)| listen);
+    let dns_servers = read_dns(root);
     let health = root.table("health", |table| Some(limits::read_health(table)));
     let limits = root.table("limits", |table| Some(limits::read(table)));
 
     let hub = root.table("hub", |table| links::read_hub(table, &mut sockets));
     let links = root.named("links", |name, table| links::read_link(name, table, invitations));
     let mut entrances = links::EntranceReader::new(links.keys().cloned().collect());
-    let controllers =
-        root.named("controllers", |name, table| controller::read(name, table, &mut entrances, &mut sockets));
+    let controllers = root.named("controllers", |name, table| {
+        access.read_controller(name, table);
+        controller::read(name, table, &mut entrances, &mut sockets)
+    });
     let services = root.named("services", |name, table| {
         if controllers.contains_key(name) {
             table.error("a controller has the same name", "rename one: a hub's ports name both");
@@ -103,14 +110,15 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
     let rewrites = service::read_rewrites(root, &services);
     entrances.warn_of_unused_links(root);
 
+    let (issued_dir, access_file) = (read_directory(root, "issued_dir", "issued"), root.get("access_file"));
     Some(Config {
         keys_dir,
         state_dir,
-        issued_dir: read_directory(root, "issued_dir", "issued"),
-        access_file: root.get("access_file").and_then(|field| field.path()),
-        revoked_ids: Arc::new(revoked_ids.unwrap_or_default()),
-        admin_listen,
-        dns_servers: dns_servers.unwrap_or_default(),
+        issued_dir,
+        access_file: access_file.and_then(|field| field.path()),
+        access,
+        admin_listen: admin_listen?,
+        dns_servers,
         health: health.unwrap_or_default(),
         limits: limits.unwrap_or_default(),
         controllers: reader::those_read(controllers),
@@ -136,17 +144,4 @@ fn is_known_version(root: &Table) -> bool {
         );
     }
     !is_newer
-}
-
-pub(super) fn read_keys_dir(root: &Table) -> PathBuf {
-    read_directory(root, "keys_dir", "keys")
-}
-
-fn read_directory(root: &Table, key: &'static str, default: &str) -> PathBuf {
-    root.get(key).and_then(|field| field.path()).unwrap_or_else(|| root.reader.resolve(default))
-}
-
-pub(super) fn read_admin(root: &Table, sockets: &mut Sockets) -> SocketAddr {
-    let chosen = root.table("admin", |admin| sockets.claim(&admin.get("listen")?, User::Other));
-    chosen.unwrap_or_else(|| sockets.claim_default("admin.listen", DEFAULT_ADMIN_LISTEN))
 }

@@ -1,6 +1,6 @@
 //! The configuration file, parsed once into types that cannot be wrong.
 
-mod access;
+mod access_file;
 mod controller;
 mod cross_checks;
 mod diagnostic;
@@ -19,12 +19,15 @@ mod sockets;
 mod tunnel;
 mod values;
 
-pub use access::{Lifted, create_if_missing as create_access_file, lifted_revocations};
+pub use access_file::{AccessLists, Action, Admitted, Change, NEW_ACCESS_FILE, Subject, users_in};
 pub use cross_checks::cross_check;
 pub use diagnostic::{ConfigError, Diagnostic, ValueError};
 pub use invitation::SiteInvitation;
-pub use load::{DEFAULT_ADMIN_LISTEN, load, load_for_setup, parse};
-pub use locate::{locate, problem_at};
+pub use links::unknown_table;
+#[cfg(any(test, fuzzing))]
+pub use load::parse;
+pub use load::{load, load_for_setup, parse_main_file};
+pub use locate::{AdminUrl, KeyLines, Location};
 pub use model::*;
 pub use secret_backends::SecretBackend;
 pub use values::{

@@ -9,8 +9,8 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net};
 use rustls::pki_types::CertificateDer;
 
-use super::SecretBackend;
-use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
+use super::{AccessLists, SecretBackend};
+use crate::juju::{ControllerUuid, OfferUuid};
 use crate::net::{Destinations, Host, HostPort, Networks, Proxy};
 use crate::secret::Secret;
 
@@ -22,9 +22,9 @@ pub struct Config {
     pub keys_dir: PathBuf,
     pub state_dir: PathBuf,
     pub issued_dir: PathBuf,
-    /// Its entries are already in `revoked_ids`, and in each controller's `revoked_users` and `admitted`.
     pub access_file: Option<PathBuf>,
-    pub revoked_ids: Arc<BTreeSet<String>>,
+    /// What both files listed. What is in force is [`crate::access::Access`].
+    pub access: AccessLists,
     pub admin_listen: SocketAddr,
     /// Empty means the system's.
     pub dns_servers: Vec<SocketAddr>,
@@ -130,10 +130,6 @@ pub struct Controller {
     pub allow_from: Option<Networks>,
     pub proxy: Option<Proxy>,
     pub tls: Option<OperatorTls>,
-    /// In the form of [`crate::juju::canonical_user`].
-    pub revoked_users: BTreeSet<String>,
-    /// By fingerprint: 32 lower-case hexadecimal digits.
-    pub admitted: BTreeMap<String, Admitted>,
     pub spaces: Vec<Space>,
     /// Juju's subnets, which say what is the same network as one of `addresses`.
     pub subnets: Networks,
@@ -176,20 +172,6 @@ pub struct OperatorTls {
     pub cert: String,
     pub key: Secret,
     pub ca: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Admitted {
-    pub model: ModelUuid,
-    pub offer: OfferUuid,
-    pub user: String,
-    pub label: Option<String>,
-}
-
-impl Admitted {
-    pub fn has_claims_of(&self, other: &Self) -> bool {
-        (self.model, self.offer, &self.user) == (other.model, other.offer, &other.user)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -19,8 +19,8 @@ use crate::net::Networks;
 use crate::text::excerpt;
 
 /// TOML gives a key to the table above it, so these go astray when added at the end of a file.
-const TOP_LEVEL_KEYS: [&str; 6] =
-    ["version", "keys_dir", "state_dir", "issued_dir", "access_file", "revoked_ids"];
+const TOP_LEVEL_KEYS: [&str; 7] =
+    ["version", "keys_dir", "state_dir", "issued_dir", "access_file", "revoked_ids", "access_changes"];
 
 pub struct Reader<'a> {
     path: &'a Path,
@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
         Ok(Config { files: self.files.take(), warnings, ..config })
     }
 
-    fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
+    pub fn line(&self, span: Option<Range<usize>>) -> Option<usize> {
         span.map(|span| 1 + self.line_ends.partition_point(|&end| end < span.start))
     }
 }

@@ -52,7 +52,7 @@ fn an_empty_file_is_all_defaults() {
     let config = parse("", Path::new("/etc/gw/gw.toml")).unwrap();
     assert_eq!((config.keys_dir, config.state_dir), ("/etc/gw/keys".into(), "/etc/gw/state".into()));
     assert_eq!((config.limits, config.health), (Limits::default(), Health::default()));
-    assert_eq!(config.admin_listen, DEFAULT_ADMIN_LISTEN);
+    assert_eq!(config.admin_listen, "127.0.0.1:17080".parse().unwrap());
     assert!(config.controllers.is_empty() && config.warnings.is_empty());
 }
 

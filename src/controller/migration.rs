@@ -1,4 +1,5 @@
-//! After `juju migrate` a model's consumers arrive at another controller, where the old one's rules do not hold.
+//! After `juju migrate` a model's consumers arrive at another controller, where the old one's `allow_from` and
+//! `allow_offers` do not hold. Revocations and admissions follow the model by themselves.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -7,7 +8,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Admitted, Auth, Controller};
+use crate::config::Controller;
 use crate::juju::ModelUuid;
 
 /// A model that has moved to a controller whose settings lack something of the old one's.
@@ -29,12 +30,8 @@ pub fn compare(
     to: &Controller,
     consumers: &BTreeSet<IpAddr>,
 ) -> Option<MigrationStatus> {
-    let lines = [
-        ("revoked_users", union(&to.revoked_users, &from.revoked_users).map(list)),
-        ("admitted", admitted(model, from, to)),
-        ("allow_from", allow_from(from, to, consumers).map(list)),
-        ("allow_offers", allow_offers(from, to)),
-    ];
+    let lines =
+        [("allow_from", allow_from(from, to, consumers).map(list)), ("allow_offers", allow_offers(from, to))];
     let lines: Vec<_> = lines.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     (!lines.is_empty()).then(|| MigrationStatus {
         model,
@@ -47,22 +44,6 @@ pub fn compare(
 /// `None` if `wanted` adds nothing.
 fn union<'a, T: Ord>(present: &'a BTreeSet<T>, wanted: &'a BTreeSet<T>) -> Option<Vec<&'a T>> {
     (!wanted.is_subset(present)).then(|| present.union(wanted).collect())
-}
-
-fn admitted(model: ModelUuid, from: &Controller, to: &Controller) -> Option<String> {
-    let is_missing =
-        |(id, entry): &(&String, &Admitted)| entry.model == model && !to.admitted.contains_key(*id);
-    let mut missing = from.admitted.iter().filter(is_missing).peekable();
-    missing.peek().filter(|_| to.auth != Auth::Off)?;
-    let row = |(id, Admitted { model, offer, user, label }): (&String, &Admitted)| {
-        let user = toml_edit::Value::from(user);
-        let label = label.as_ref().map(|label| format!(", label = {}", toml_edit::Value::from(label)));
-        let label = label.unwrap_or_default();
-        format!(
-            "    {{ fingerprint = \"{id}\", model = \"{model}\", offer = \"{offer}\", user = {user}{label} }},\n"
-        )
-    };
-    Some(format!("[\n{}]", to.admitted.iter().chain(missing).map(row).collect::<String>()))
 }
 
 /// A target with no list lacks the restriction, and one with another list locks the consumers out.
@@ -107,14 +88,10 @@ mod tests {
 
     #[test]
     fn the_lines_mend_all_that_the_target_lacks_and_keep_what_it_has() {
-        let from = format!(
-            "revoked_users = ['mallory']\nallow_from = ['198.51.100.0/24']\nallow_offers = ['{OFFER}']\n\
-             admitted = [{{ fingerprint = '{}', model = '{MODEL}', offer = '{OFFER}', user = 'bob' }}]",
-            "a".repeat(32)
-        );
-        for to in ["", "revoked_users = ['eve']\nallow_from = ['203.0.113.0/24']\nallow_offers = []"] {
+        let from = format!("allow_from = ['198.51.100.0/24']\nallow_offers = ['{OFFER}']");
+        for to in ["", "allow_from = ['203.0.113.0/24']\nallow_offers = []"] {
             let status = compared(&from, to).unwrap();
-            assert_eq!(status.lacks, ["revoked_users", "admitted", "allow_from", "allow_offers"]);
+            assert_eq!(status.lacks, ["allow_from", "allow_offers"]);
             assert_eq!(compared(&from, &status.lines), None);
             assert_eq!(compared(to, &status.lines).filter(|_| !to.is_empty()), None);
         }

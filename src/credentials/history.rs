@@ -8,8 +8,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::VERSION;
 use super::record::Record;
-use super::stored;
 use crate::files;
 use crate::juju::OfferUuid;
 
@@ -51,8 +51,10 @@ impl Contents {
     fn insert(&mut self, mut record: Record) -> bool {
         self.learn_offer_url(&record);
         if let Some(known) = self.used.get_mut(&record.id) {
+            // `rotate-key --retire` needs the digest, which an older release did not record.
+            let has_first_digest = known.digest.is_none() && record.digest.is_some();
             known.absorb(record);
-            return false;
+            return has_first_digest;
         }
         if let Some(known) = self.unused.pop(&record.id) {
             record.absorb(known);
@@ -134,7 +136,9 @@ impl History {
 
     /// An error names the file.
     pub fn read(state_dir: &Path) -> Result<Vec<Record>, String> {
-        Ok(stored::read::<File>(&Self::path(state_dir))?.map(|file| file.credentials).unwrap_or_default())
+        Ok(files::read_versioned::<File>(&Self::path(state_dir), VERSION)?
+            .map(|file| file.credentials)
+            .unwrap_or_default())
     }
 
     /// Writes the file if anything has changed. A failure makes it due again later.
@@ -142,7 +146,7 @@ impl History {
         if self.0.lock().save_by.take().is_none() {
             return Ok(());
         }
-        let text = serde_json::to_vec(&File { version: stored::VERSION, credentials: self.records() })?;
+        let text = serde_json::to_vec(&File { version: VERSION, credentials: self.records() })?;
         std::fs::create_dir_all(state_dir)
             .and_then(|()| files::replace(&Self::path(state_dir), &text, files::PUBLIC))
             .inspect_err(|_| self.0.lock().save_before(now + LAST_USE_SAVED_WITHIN_SECONDS))

@@ -2,12 +2,12 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::VERSION;
 use super::record::Record;
-use super::stored;
 use crate::{config, files};
 
 const MAX_WARNINGS: usize = 20;
@@ -19,14 +19,18 @@ pub struct Contents {
     pub warnings: Vec<String>,
 }
 
+pub fn path(dir: &Path, id: &str) -> PathBuf {
+    dir.join(format!("{id}.json"))
+}
+
 pub fn write(dir: &Path, record: &Record) -> io::Result<()> {
     let mut file = serde_json::to_value(record)?;
     if let Value::Object(fields) = &mut file {
         fields.retain(|_, value| !value.is_null());
-        fields.insert("version".into(), stored::VERSION.into());
+        fields.insert("version".into(), VERSION.into());
     }
     fs::create_dir_all(dir)?;
-    files::replace(&dir.join(format!("{}.json", record.id)), format!("{file:#}\n").as_bytes(), files::PUBLIC)
+    files::replace(&path(dir, &record.id), format!("{file:#}\n").as_bytes(), files::PUBLIC)
 }
 
 pub fn read(dir: &Path) -> Contents {
@@ -60,7 +64,7 @@ pub fn read(dir: &Path) -> Contents {
 }
 
 fn read_record(path: &Path) -> Result<Option<Record>, String> {
-    let Some(record) = stored::read::<Record>(path)? else { return Ok(None) };
+    let Some(record) = files::read_versioned::<Record>(path, VERSION)? else { return Ok(None) };
     // Revoking anything else would report success and shut nobody out.
     let id = config::parse_fingerprint(record.id.trim())
         .map_err(|_| format!("{} has no valid id; restore or delete it", path.display()))?;

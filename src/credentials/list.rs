@@ -7,8 +7,7 @@ use std::collections::hash_map::Entry;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Kind, Record};
-use crate::config::Config;
-use crate::juju::canonical_user;
+use crate::access::Access;
 
 /// Raised only when a field goes or changes its meaning.
 pub const FORMAT_VERSION: u32 = 1;
@@ -20,6 +19,9 @@ pub struct List {
     pub credentials: Vec<Listed>,
     /// Why the list may be incomplete.
     pub warnings: Vec<String>,
+    /// A replica did not answer, and may have seen uses that are not listed.
+    #[serde(default)]
+    pub partial: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,18 +32,18 @@ pub struct Listed {
 }
 
 impl List {
-    /// Lists each credential once. The configuration adds those that it admits, and says which are revoked.
+    /// Lists each credential once. `access` adds those that it admits, and says which are revoked.
     pub fn new(
-        config: Option<&Config>,
+        access: Option<&Access>,
         records: impl IntoIterator<Item = Record>,
         warnings: Vec<String>,
     ) -> Self {
-        Self::with_answers(config, records, Vec::new(), warnings)
+        Self::with_answers(access, records, Vec::new(), warnings)
     }
 
     /// What gateways list is revoked only if all of them say so, since any other still lets it in.
     pub fn with_answers(
-        config: Option<&Config>,
+        access: Option<&Access>,
         records: impl IntoIterator<Item = Record>,
         answers: Vec<Listed>,
         warnings: Vec<String>,
@@ -50,9 +52,10 @@ impl List {
         for Listed { record, revoked } in &answers {
             *verdicts.entry(record.id.clone()).or_insert(true) &= revoked;
         }
-        let controllers = config.iter().flat_map(|config| config.controllers.values());
-        let admitted = controllers.flat_map(|controller| {
-            controller.admitted.iter().map(|(id, entry)| Record::of_admitted(id, entry, &controller.name))
+        let admitted = access.into_iter().flat_map(|access| {
+            access
+                .admissions()
+                .map(|(id, controller, entry)| Record::of_admitted(id, entry, &access.name_of(controller)))
         });
         let mut by_id = HashMap::<String, Listed>::new();
         for record in admitted.chain(records).chain(answers.into_iter().map(|listed| listed.record)) {
@@ -67,19 +70,16 @@ impl List {
         for Listed { record, revoked } in &mut credentials {
             record.offer_url = record.offer_url.take().or_else(|| urls.get(&record.offer?).cloned());
             let verdict = verdicts.get(&record.id).copied();
-            *revoked = verdict.unwrap_or_else(|| config.is_some_and(|config| is_revoked(record, config)));
+            *revoked = verdict.unwrap_or_else(|| access.is_some_and(|access| is_revoked(record, access)));
         }
         credentials.sort_by_cached_key(|c| (c.revoked, Reverse(c.record.issued), c.record.id.clone()));
-        Self { format_version: FORMAT_VERSION, credentials, warnings }
+        Self { format_version: FORMAT_VERSION, credentials, warnings, partial: false }
     }
 }
 
-fn is_revoked(record: &Record, config: &Config) -> bool {
-    let controller = record.name.as_deref().and_then(|name| config.controllers.get(name));
-    let is_user_revoked = controller
-        .zip(record.user.as_deref())
-        .is_some_and(|(controller, user)| controller.revoked_users.contains(&canonical_user(user)));
-    let is_withdrawn = record.kind == Kind::Admitted
-        && !config.controllers.values().any(|controller| controller.admitted.contains_key(&record.id));
-    config.revoked_ids.contains(&record.id) || is_user_revoked || is_withdrawn
+fn is_revoked(record: &Record, access: &Access) -> bool {
+    let user = record.user.as_deref().zip(record.name.as_deref().and_then(|name| access.controller(name)));
+    access.is_revoked(&record.id)
+        || user.is_some_and(|(user, controller)| access.check_user(user, controller, None).is_err())
+        || record.kind == Kind::Admitted && !access.is_admitted(&record.id)
 }

@@ -4,11 +4,13 @@ mod history;
 pub mod issued;
 mod list;
 mod record;
-mod stored;
 
 pub use history::History;
 pub use list::{FORMAT_VERSION, List, Listed};
 pub use record::{Kind, Record};
+
+/// Of the stored files. Raised only for a change that older releases cannot ignore; they skip unknown fields.
+const VERSION: u64 = 1;
 
 #[cfg(test)]
 mod tests;

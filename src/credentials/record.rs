@@ -128,7 +128,7 @@ impl Record {
         self.expires = self.expires.or(other.expires);
         self.last_used = self.last_used.max(other.last_used);
         self.issuer = self.issuer.take().or(other.issuer);
-        if self.key.is_none() {
+        if self.key.is_none() || self.key == other.key && self.digest.is_none() {
             (self.key, self.digest) = (other.key, other.digest);
         }
     }

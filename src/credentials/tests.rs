@@ -78,7 +78,7 @@ fn the_list_merges_records_and_the_configuration_says_what_is_revoked() {
         grant(3, "Eve@local"),
         Record { kind: Kind::Admitted, ..grant(5, "bob") },
     ];
-    let listed = List::new(Some(&config), records, Vec::new()).credentials;
+    let listed = List::new(Some(&crate::access::Access::listed(&config)), records, Vec::new()).credentials;
     let states: Vec<_> = listed.iter().map(|c| (&c.record.id[31..], c.revoked)).collect();
     assert_eq!(states, [("1", false), ("4", false), ("2", true), ("3", true), ("5", true)]);
     assert_eq!((listed[0].record.issued, listed[0].record.last_used), (Some(5), Some(9)));

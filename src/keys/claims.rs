@@ -92,6 +92,9 @@ pub struct Described<C> {
     /// In seconds since 1970.
     #[serde(rename = "iat", default, skip_serializing_if = "Option::is_none")]
     pub issued: Option<u64>,
+    /// A command made it for one call of its own. Nobody holds it, so it is no credential to list.
+    #[serde(rename = "own", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_own: bool,
 }
 
 impl<C: Claims> Claims for Described<C> {

@@ -12,9 +12,9 @@ use std::time::SystemTime;
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
-use super::Keys;
 use super::authority::Authority;
 use super::tokens::SigningKey;
+use super::{KeyChange, Keys};
 use crate::config::ValueError;
 use crate::files::{self, PRIVATE, PUBLIC, ReadError};
 
@@ -28,10 +28,22 @@ const CA_KEY: &str = "ca.key";
 pub enum KeysError {
     Missing(PathBuf),
     Lost(PathBuf),
+    /// `keys.json` is lost, and the keys alone do not say which of them signs.
+    ActiveUnknown(PathBuf),
     Unreadable(ReadError),
-    Damaged { path: PathBuf, problem: String },
-    Version { path: PathBuf, version: u32 },
-    Io { action: &'static str, path: PathBuf, error: io::Error },
+    Damaged {
+        path: PathBuf,
+        problem: String,
+    },
+    Version {
+        path: PathBuf,
+        version: u32,
+    },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        error: io::Error,
+    },
     Crypto(#[from] rcgen::Error),
 }
 
@@ -47,6 +59,14 @@ impl KeysError {
             Self::Lost(path) => ValueError::new(
                 format!("{} is missing, and a new key would not be trusted by consumers", path.display()),
                 "restore it from a backup or another replica, or move the whole folder away to start again",
+            ),
+            Self::ActiveUnknown(path) => ValueError::new(
+                format!(
+                    "{} is missing, and only it says which key signs and which grants outlive a retired key",
+                    path.display()
+                ),
+                "restore it from a backup or another replica; with neither, `cmr-gateway rotate-key --activate` signs \
+                 with the newest key, and the grants of retired keys stop",
             ),
             Self::Unreadable(error) => ValueError::new(&error.message, error.remedy),
             Self::Damaged { path, problem } => ValueError::new(
@@ -75,7 +95,7 @@ impl KeysError {
 /// The key that a step of a rotation concerns.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rotation {
-    pub file: String,
+    pub number: u32,
     pub kid: String,
     /// False if the step had already been taken.
     pub changed: bool,
@@ -87,6 +107,8 @@ struct Manifest {
     gateway_id: String,
     /// The number of the key that signs.
     active: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    changes: Vec<KeyChange>,
     #[serde(flatten)]
     unknown: serde_json::Map<String, serde_json::Value>,
 }
@@ -95,11 +117,11 @@ impl Keys {
     /// Only reads.
     pub fn load(dir: &Path) -> Result<Keys, KeysError> {
         let manifest = manifest(dir)?;
-        let signing = signing_keys(dir)?;
+        let signing = manifest.usable_keys(dir)?;
         let active = signing.get(&manifest.active).cloned();
         let active = active.ok_or_else(|| KeysError::Lost(dir.join(signing_file(manifest.active))))?;
         let public = signing.values().map(|key| key.public().clone()).collect();
-        Ok(Keys::new(manifest.gateway_id, authority(dir)?, active, public))
+        Ok(Keys::new(manifest.gateway_id, authority(dir)?, active, public, manifest.changes))
     }
 
     /// Creates whatever `dir` lacks, and returns the names of the files that it wrote.
@@ -114,6 +136,8 @@ impl Keys {
             if !exists(&active) {
                 return Err(KeysError::Lost(dir.join(active)));
             }
+        } else if dir.exists() && signing_keys(dir)?.into_keys().any(|number| number > 1) {
+            return Err(KeysError::ActiveUnknown(dir.join(MANIFEST)));
         }
         fs::create_dir_all(files::folder_of(dir))
             .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir))
@@ -134,34 +158,58 @@ impl Keys {
             add(&signing_file(1), SigningKey::generate_pem()?, PRIVATE)?;
         }
         if !exists(MANIFEST) {
-            let active = signing_keys(dir)?.into_keys().next().unwrap_or(1);
-            let gateway_id = authority(dir)?.id();
-            let manifest = Manifest { version: VERSION, gateway_id, active, unknown: Default::default() };
-            add(MANIFEST, manifest.render(), PUBLIC)?;
+            add(MANIFEST, Manifest::new(dir)?.render(), PUBLIC)?;
         }
         Self::load(dir).map(|_| created)
     }
 
-    /// Adds a key that verifies but does not sign yet, unless one is already waiting.
-    pub fn publish_next(dir: &Path) -> Result<Rotation, KeysError> {
-        let (manifest, (number, _)) = (manifest(dir)?, newest(dir)?);
-        let changed = number <= manifest.active && {
-            let file = signing_file(manifest.active.saturating_add(1));
-            create(dir, &file, &SigningKey::generate_pem()?, PRIVATE)?
-        };
-        let (number, kid) = newest(dir)?;
-        Ok(Rotation { file: signing_file(number), kid, changed })
+    /// Whether `dir` holds a key, which may have signed something.
+    pub fn exist_in(dir: &Path) -> bool {
+        signing_keys(dir).map_or(dir.exists(), |keys| !keys.is_empty())
     }
 
-    /// Signs with the newest key from now on.
-    pub fn activate_newest(dir: &Path) -> Result<Rotation, KeysError> {
-        let (manifest, (number, kid)) = (manifest(dir)?, newest(dir)?);
-        let changed = number != manifest.active;
-        if changed {
-            let (path, text) = (dir.join(MANIFEST), Manifest { active: number, ..manifest }.render());
-            files::replace(&path, text.as_bytes(), PUBLIC).map_err(failed("write", &path))?;
-        }
-        Ok(Rotation { file: signing_file(number), kid, changed })
+    /// Adds a key that verifies but does not sign yet, unless one is already waiting.
+    pub fn publish_next(dir: &Path) -> Result<Rotation, KeysError> {
+        let manifest = manifest(dir)?;
+        let changed = Self::newest(dir)?.number <= manifest.active && {
+            let used = manifest.changes.iter().map(|change| change.key).fold(manifest.active, u32::max);
+            create(dir, &signing_file(used.saturating_add(1)), &SigningKey::generate_pem()?, PRIVATE)?
+        };
+        Ok(Rotation { changed, ..Self::newest(dir)? })
+    }
+
+    /// The newest key. `changed` says whether activating it would change anything.
+    pub fn newest(dir: &Path) -> Result<Rotation, KeysError> {
+        let manifest = Manifest::read_or_new(dir)?;
+        let newest = manifest.usable_keys(dir)?.pop_last();
+        let (number, key) = newest.ok_or_else(|| KeysError::Lost(dir.join("signing-*.key")))?;
+        let changed = number != manifest.active || !dir.join(MANIFEST).exists();
+        Ok(Rotation { number, kid: key.public().kid().to_owned(), changed })
+    }
+
+    /// Key `number`, if there is or was one. `changed` says whether retiring it would change anything.
+    pub fn numbered(dir: &Path, number: u32) -> Result<Option<Rotation>, KeysError> {
+        let manifest = manifest(dir)?;
+        let usable =
+            manifest.usable_keys(dir)?.remove(&number).map(|key| (key.public().kid().to_owned(), true));
+        let retired = || manifest.changes.into_iter().rfind(|it| it.key == number && it.kept.is_some());
+        let found = usable.or_else(|| Some((retired()?.kid, false)));
+        Ok(found.map(|(kid, changed)| Rotation { number, kid, changed }))
+    }
+
+    /// Makes an activation or a retirement. A retired key's file goes last, since `keys.json` already ends it.
+    pub fn change(dir: &Path, change: KeyChange) -> Result<(), KeysError> {
+        let (path, mut manifest) = (dir.join(MANIFEST), Manifest::read_or_new(dir)?);
+        let retired = change.kept.is_some().then_some(change.key);
+        manifest.active = if retired.is_some() { manifest.active } else { change.key };
+        manifest.changes.push(change);
+        files::replace(&path, manifest.render().as_bytes(), PUBLIC).map_err(failed("write", &path))?;
+        retired.map_or(Ok(()), |number| Self::delete_retired(dir, number))
+    }
+
+    pub fn delete_retired(dir: &Path, number: u32) -> Result<(), KeysError> {
+        let path = dir.join(signing_file(number));
+        if path.exists() { fs::remove_file(&path).map_err(failed("delete", &path)) } else { Ok(()) }
     }
 
     /// Keys that exist only in memory, for tests.
@@ -170,16 +218,35 @@ impl Keys {
         let authority = Authority::generate(SystemTime::now())?;
         let active = SigningKey::from_pem(&SigningKey::generate_pem()?)?;
         let public = vec![active.public().clone()];
-        Ok(Self::new(authority.id(), authority, active, public))
+        Ok(Self::new(authority.id(), authority, active, public, Vec::new()))
     }
 }
 
-fn newest(dir: &Path) -> Result<(u32, String), KeysError> {
-    let newest = signing_keys(dir)?.pop_last().map(|(number, key)| (number, key.public().kid().to_owned()));
-    newest.ok_or_else(|| KeysError::Lost(dir.join("signing-*.key")))
+impl Rotation {
+    pub fn file(&self) -> String {
+        signing_file(self.number)
+    }
 }
 
 impl Manifest {
+    fn new(dir: &Path) -> Result<Self, KeysError> {
+        let gateway_id = authority(dir)?.id();
+        Ok(Self { version: VERSION, gateway_id, active: 1, changes: Vec::new(), unknown: Default::default() })
+    }
+
+    fn read_or_new(dir: &Path) -> Result<Self, KeysError> {
+        if dir.join(MANIFEST).exists() { manifest(dir) } else { Self::new(dir) }
+    }
+
+    /// Copying `keys_dir` over a replica's leaves the file of a retired key there.
+    fn usable_keys(&self, dir: &Path) -> Result<BTreeMap<u32, SigningKey>, KeysError> {
+        let mut keys = signing_keys(dir)?;
+        keys.retain(|_, key| {
+            !self.changes.iter().any(|it| it.kept.is_some() && it.kid == key.public().kid())
+        });
+        Ok(keys)
+    }
+
     fn render(&self) -> String {
         format!("{:#}\n", serde_json::json!(self))
     }

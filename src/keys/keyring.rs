@@ -1,7 +1,10 @@
 //! The keys in memory.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
 
 use super::Claims;
 use super::authority::Authority;
@@ -16,6 +19,26 @@ pub struct Keys {
     pub(super) active: SigningKey,
     /// Of every signing key, the active one included.
     pub(super) public: Vec<tokens::PublicKey>,
+    changes: Vec<KeyChange>,
+}
+
+/// The activation or retirement of a signing key, as `keys.json` records it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyChange {
+    /// The N of `signing-N.key`.
+    pub key: u32,
+    pub kid: String,
+    pub by: String,
+    pub at: String,
+    /// Present for a retirement: the digests of the grants that outlive the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<BTreeSet<String>>,
+}
+
+impl KeyChange {
+    pub fn action(&self) -> &'static str {
+        if self.kept.is_some() { "retired" } else { "activated" }
+    }
 }
 
 impl Keys {
@@ -24,8 +47,9 @@ impl Keys {
         authority: Authority,
         active: SigningKey,
         public: Vec<tokens::PublicKey>,
+        changes: Vec<KeyChange>,
     ) -> Self {
-        Self { caveat_key: format!("cmr-gateway-{id}"), gateway_id: id, authority, active, public }
+        Self { caveat_key: format!("cmr-gateway-{id}"), gateway_id: id, authority, active, public, changes }
     }
 
     pub fn gateway_id(&self) -> &str {
@@ -42,6 +66,14 @@ impl Keys {
         self.public.iter().map(tokens::PublicKey::kid)
     }
 
+    pub fn active_key_id(&self) -> &str {
+        self.active.public().kid()
+    }
+
+    pub fn changes(&self) -> &[KeyChange] {
+        &self.changes
+    }
+
     /// The certificate that consumers pin.
     pub fn ca_pem(&self) -> &str {
         self.authority.pem()
@@ -54,7 +86,15 @@ impl Keys {
 
     /// Checks signature, purpose and expiry. Revocation is the caller's to check.
     pub fn verify<C: Claims>(&self, token: &str) -> Result<C, TokenError> {
-        tokens::verify(&self.public, token, SystemTime::now())
+        let is_kept = || {
+            let digest = tokens::token_digest(token);
+            self.changes.iter().filter_map(|change| change.kept.as_ref()).any(|kept| kept.contains(&digest))
+        };
+        match tokens::verify(&self.public, token, SystemTime::now()) {
+            // Whoever holds a retired key can sign anything, but cannot make a second token with this digest.
+            Err(TokenError::UnknownKey) if is_kept() => tokens::read_unverified(token, SystemTime::now()),
+            verified => verified,
+        }
     }
 }
 

@@ -9,5 +9,5 @@ mod tokens;
 
 pub use claims::{AdminToken, Claims, Described, ExportToken, Grant, SiteToken, new_id};
 pub use folder::{KeysError, Rotation};
-pub use keyring::Keys;
+pub use keyring::{KeyChange, Keys};
 pub use tokens::{TokenError, signing_key_id, token_digest, unverified_id};

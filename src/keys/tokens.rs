@@ -7,6 +7,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use rcgen::KeyPair;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Claims;
@@ -104,7 +105,18 @@ pub fn sign<C: Claims>(key: &SigningKey, claims: &C) -> Result<String, SignError
 }
 
 pub fn verify<C: Claims>(keys: &[PublicKey], token: &str, now: SystemTime) -> Result<C, TokenError> {
-    let Payload { v, aud, claims } = signed_payload(keys, token)?;
+    check_claims(signed_payload(keys, token)?, now)
+}
+
+/// [`verify`] for a token that something other than its signature vouches for.
+pub fn read_unverified<C: Claims>(token: &str, now: SystemTime) -> Result<C, TokenError> {
+    check_claims(unverified_payload(token).ok_or(TokenError::Malformed)?, now)
+}
+
+fn check_claims<C: Claims>(
+    Payload { v, aud, claims }: Payload<serde_json::Value>,
+    now: SystemTime,
+) -> Result<C, TokenError> {
     if v != VERSION {
         return Err(TokenError::Malformed);
     }
@@ -142,9 +154,13 @@ fn signed_payload(keys: &[PublicKey], token: &str) -> Result<Payload<serde_json:
 
 /// The id that a token claims. Nothing vouches for it, so it may only ever count against its holder.
 pub fn unverified_id(token: &str) -> Option<String> {
-    let payload = token.split('.').nth(1).filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
-    let claims: serde_json::Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
+    let claims: serde_json::Value = unverified_payload(token)?;
     crate::config::parse_id(claims["jti"].as_str()?).ok()
+}
+
+fn unverified_payload<T: DeserializeOwned>(token: &str) -> Option<T> {
+    let payload = token.split('.').nth(1).filter(|_| token.len() <= MAX_TOKEN_BYTES)?;
+    serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()
 }
 
 /// The key that a token names.

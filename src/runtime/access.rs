@@ -1,19 +1,115 @@
-//! Follows revocations and admissions, apart from reloads.
+//! Applies revocations and admissions as soon as their files change, whatever becomes of the reload.
 
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::access::{Access, AccessStatus};
+use super::Running;
+use super::gateway::blocking;
+use crate::access::{Access, AccessStatus, AuditEvent, Entries, Files, Follower};
+use crate::config::{Action, Config, Location, Subject};
+use crate::files::{self, Stamp};
+use crate::keys::Keys;
 
-pub struct AccessState(pub Mutex<Arc<Access>>);
+const INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct AccessState {
+    /// Held during I/O, so never taken on the runtime. A reload holds it while it commits, so that neither undoes the
+    /// other's work.
+    pub follower: Mutex<Follower>,
+    published: Mutex<(Arc<Access>, AccessStatus)>,
+    /// As of the last refresh.
+    location: Mutex<Option<Location>>,
+}
 
 impl AccessState {
     pub fn current(&self) -> Arc<Access> {
-        self.0.lock().clone()
+        self.published.lock().0.clone()
     }
 
     pub fn status(&self) -> AccessStatus {
-        AccessStatus::default()
+        self.published.lock().1.clone()
+    }
+
+    /// Reads the files. `path`, `config` and `keys` are those in force, and `enforce` is given the result.
+    pub fn refresh(
+        &self,
+        follower: &mut Follower,
+        (path, config, keys): (&Path, &Config, &Keys),
+        enforce: impl FnOnce(&Arc<Access>),
+    ) {
+        let mut location = Location::of(config, path);
+        let valid = Entries::new(config.access.clone(), location.controllers.clone());
+        // `revoke` goes by the file as it is now, which may be ahead of a reload that fails.
+        if let Ok(latest) = Location::read(path) {
+            location.access_file = latest.access_file.filter(|file| file.exists()).or(location.access_file);
+            location.controllers = latest.controllers.into_iter().chain(location.controllers).collect();
+        }
+        follower.refresh(&Files(&location), valid, |follower, events| {
+            enforce(&follower.access);
+            // Made here, so that no scrape has to.
+            follower.access.digest();
+            *self.published.lock() = (follower.access.clone(), follower.status.clone());
+            events.iter().for_each(|event| audit(event, &follower.access));
+            for change in
+                keys.changes().iter().filter(|it| follower.should_log(format!("{} {}", it.at, it.kid)))
+            {
+                let (key, kid, by, at) = (change.key, &change.kid, &change.by, &change.at);
+                tracing::info!(target: "audit", key, kid, by, at, "key {}", change.action());
+            }
+        });
+        self.published.lock().1 = follower.status.clone();
+        *self.location.lock() = Some(location);
+    }
+
+    fn stamps(&self) -> Vec<Stamp> {
+        let Some(location) = self.location.lock().clone() else { return Vec::new() };
+        let store = Files(&location);
+        [&*location.path, store.target(), &store.memory_path()].map(files::stamp).into()
+    }
+}
+
+impl Running {
+    pub(super) fn refresh_access(&self, follower: &mut Follower) {
+        let generation = self.current();
+        let in_force = (&*self.path, &*generation.config, &*generation.keys);
+        self.access.refresh(follower, in_force, |access| generation.apply_access(access));
+    }
+}
+
+/// Runs for as long as the gateway exists, through its drain too.
+pub async fn follow(gateway: Weak<Running>) {
+    let (mut applied, mut has_waited) = (Vec::new(), false);
+    while let Some(running) = gateway.upgrade() {
+        (applied, has_waited) = blocking(move || {
+            let (stamps, mut follower) = (running.access.stamps(), running.access.follower.lock());
+            let is_due = stamps != applied || follower.has_new_moves();
+            // A file that has just changed may still be half written.
+            if !(is_due && has_waited) {
+                return (applied, is_due);
+            }
+            running.refresh_access(&mut follower);
+            (stamps, false)
+        })
+        .await;
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+fn audit(AuditEvent { action, subject, by, at }: &AuditEvent, access: &Access) {
+    let (id, user, controller) = match subject {
+        Subject::Id { id } => (Some(id), None, None),
+        Subject::User { user, controller } => (None, Some(user.clone()), Some(access.name_of(*controller))),
+    };
+    let admission = access.standing(subject).admitted.pop();
+    let user = user.or_else(|| Some(admission.as_ref()?.user.clone()));
+    let (offer, label) = admission.map(|entry| (entry.offer.to_string(), entry.label)).unzip();
+    let label = label.flatten();
+    match action {
+        Action::Lifted => tracing::warn!(target: "audit", id, user, controller, by, at, "revocation lifted"),
+        _ => tracing::info!(target: "audit", id, user, controller, offer, label, by, at, "{action}"),
     }
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 
 use crate::clock::unix_seconds;
-use crate::config::{self, Config};
 use crate::credentials::{History, List, Record, issued};
 use crate::status::StatusProvider;
 
@@ -55,22 +54,11 @@ pub async fn flush(gateway: Arc<impl Source>) {
 
 /// Reads no file.
 pub fn list(gateway: &impl Source) -> List {
-    let (files, config) = (gateway.files(), gateway.config());
+    let files = gateway.files();
     let issued = files.issued.lock().clone();
     let records = issued.records.iter().cloned().chain(gateway.history().records());
     let warnings = issued.warnings.iter().cloned().chain(files.history_warning.lock().clone());
-    List::new(Some(&config), records, warnings.collect())
-}
-
-pub fn audit_lifted_revocations(old: &Config, new: &Config) {
-    for config::Lifted { controller, subject } in config::lifted_revocations(old, new) {
-        match controller {
-            Some(controller) => {
-                tracing::warn!(target: "audit", controller, user = subject, "revocation lifted")
-            }
-            None => tracing::warn!(target: "audit", id = subject, "revocation lifted"),
-        }
-    }
+    List::new(Some(&gateway.access()), records, warnings.collect())
 }
 
 fn synchronise(gateway: &impl Source, is_last: bool) {

@@ -11,12 +11,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
-use super::access::AccessState;
+use super::access::{self, AccessState};
 use super::generation::{Generation, ProcessState};
 use super::plan::{Machine, Plan};
 use super::sockets::Sockets;
 use super::{ApplyError, Running, accept, credentials};
-use crate::access::Access;
 use crate::config::{self, Config};
 use crate::keys::Keys;
 use crate::net::{Forwards, SlotTable};
@@ -46,12 +45,13 @@ impl Gateway {
                     connections: SlotTable::default(),
                     forwards: Forwards::default(),
                 };
-                let access = Access::listed(&plan.config);
+                let access = AccessState::default();
+                access.refresh(&mut access.follower.lock(), (&path, &plan.config, &plan.keys), |_| {});
                 Running {
                     path,
                     started: SystemTime::now(),
-                    current: RwLock::new(Generation::commit(plan, None, &process, &access)),
-                    access: AccessState(Mutex::new(access)),
+                    current: RwLock::new(Generation::commit(plan, None, &process, &access.current())),
+                    access,
                     process,
                     sockets,
                     changing: Arc::default(),
@@ -65,6 +65,7 @@ impl Gateway {
         .await;
         running.sockets.serve(opened, &running.current(), &accept::from_sockets(&running));
         tokio::spawn(credentials::follow(Arc::downgrade(&running)));
+        tokio::spawn(access::follow(Arc::downgrade(&running)));
         Ok(Self(running))
     }
 
@@ -97,13 +98,12 @@ impl Gateway {
         blocking(move || {
             // Held here, because this runs to its end even if the reload is dropped for a drain.
             let _changing = changing;
-            let old = running.current();
-            let access = Access::listed(&plan.config);
-            let new = Generation::commit(plan, Some(&old), &running.process, &access);
-            new.apply_access(&access);
-            *running.access.0.lock() = access;
+            let mut follower = running.access.follower.lock();
+            // The files may hold a revocation that belongs with the new configuration.
+            running.access.refresh(&mut follower, (&running.path, &plan.config, &plan.keys), |_| {});
+            let new = Generation::commit(plan, Some(&running.current()), &running.process, &follower.access);
+            new.apply_access(&follower.access);
             *running.current.write() = new.clone();
-            credentials::audit_lifted_revocations(&old.config, &new.config);
             running.sockets.serve(opened, &new, &on_accept);
         })
         .await;

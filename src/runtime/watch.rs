@@ -3,7 +3,6 @@
 //! Looking at the files by their paths works on every file system, and sees through the symbolic links
 //! that Kubernetes swaps. Change notifications do neither.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,13 +10,13 @@ use tokio::time::{Instant, sleep};
 
 use super::gateway::{Gateway, blocking};
 use crate::config::Config;
+use crate::files::{self, Stamp};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A reload can fail for reasons outside the watched files: a port in use, or a file yet to arrive.
 const RETRY: Duration = Duration::from_secs(2);
 
-/// Each file with what changes when it is written or replaced.
-type Stamps = Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>;
+type Stamps = Vec<(Stamp, PathBuf)>;
 
 impl Gateway {
     /// Never returns.
@@ -55,8 +54,5 @@ fn stamps(config: &Config) -> Stamps {
     let mut paths: Vec<PathBuf> =
         keys.map(|entry| entry.path()).chain(config.files.iter().cloned()).collect();
     paths.sort();
-    let stamp = |path: &PathBuf| {
-        std::fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-    };
-    paths.into_iter().map(|path| (stamp(&path), path)).map(|(stamp, path)| (path, stamp)).collect()
+    paths.into_iter().map(|path| (files::stamp(&path), path)).collect()
 }

@@ -1,8 +1,8 @@
 //! Asks a running gateway's admin listener.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::str::FromStr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,31 +10,35 @@ use http::header::{AUTHORIZATION, HOST};
 use http::{Request, StatusCode};
 
 use super::{FORMAT_VERSION, Status};
-use crate::config::CaCert;
+use crate::access::Standing;
+use crate::config::{AdminUrl, CaCert, Subject};
 use crate::credentials::{self, List};
-use crate::dial::{self, Failure};
+use crate::dial::{self, Cause, Failure, Resolver};
 use crate::keys::tls;
 use crate::net::http::{Client, Error};
-use crate::net::{BadAddress, HostPort, Stream};
+use crate::net::{Host, Stream};
 use crate::secret::Secret;
 use crate::text::excerpt;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 64 << 20;
 
-/// The URL of an admin listener, or of an HTTPS proxy in front of one.
+/// One replica's admin listener.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint {
-    is_https: bool,
-    address: HostPort,
-    /// Empty, or a path with no final slash.
-    prefix: String,
+    url: AdminUrl,
+    /// Empty if the name did not resolve.
+    ips: Vec<IpAddr>,
+    is_one_of_several: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
     #[error("{0}; check that the gateway is running and that this is its [admin] listen")]
     Unreachable(String),
+    /// The connection was refused, which alone shows that no gateway runs there.
+    #[error("nothing listens there; check that the gateway is running and that this is its [admin] listen")]
+    NotListening,
     #[error("{0}")]
     Unauthorized(String),
     #[error("it answered {0}: {1}")]
@@ -46,9 +50,54 @@ pub enum FetchError {
 }
 
 impl Endpoint {
+    /// One for each IP of the URL's name. IPv6 counts only where there is no IPv4, since one machine often has both.
+    pub async fn all_of(url: &AdminUrl, dns_servers: &[SocketAddr]) -> Vec<Self> {
+        let lookup = async {
+            match &url.address.host {
+                Host::Name(_) if !dns_servers.is_empty() => Some(
+                    Resolver::new(dns_servers)
+                        .lookup_host(&url.address.host)
+                        .await
+                        .ok()?
+                        .into_iter()
+                        .collect(),
+                ),
+                // The system's own resolver, because an operator's machine may know the name by other means than DNS.
+                _ => Some(
+                    tokio::net::lookup_host(url.address.text_for_lookup())
+                        .await
+                        .ok()?
+                        .map(|it| it.ip())
+                        .collect(),
+                ),
+            }
+        };
+        let found: BTreeSet<IpAddr> =
+            tokio::time::timeout(TIMEOUT, lookup).await.ok().flatten().unwrap_or_default();
+        let has_ipv4 = found.iter().any(IpAddr::is_ipv4);
+        let replicas: Vec<_> = found.iter().filter(|ip| ip.is_ipv4() == has_ipv4).collect();
+        let endpoint = |ips| Self { url: url.clone(), ips, is_one_of_several: replicas.len() > 1 };
+        match replicas.len() {
+            0 | 1 => vec![endpoint(found.iter().copied().collect())],
+            _ => replicas.iter().map(|&&ip| endpoint(vec![ip])).collect(),
+        }
+    }
+
+    pub async fn standing(&self, subject: &Subject, token: Option<&Secret>) -> Result<Standing, FetchError> {
+        let mut query =
+            form_urlencoded::Serializer::for_suffix("/v1/access?".to_owned(), "/v1/access?".len());
+        match subject {
+            Subject::Id { id } => query.append_pair("id", id),
+            Subject::User { user, controller } => {
+                query.append_pair("user", user).append_pair("controller", &controller.to_string())
+            }
+        };
+        let route = query.finish();
+        serde_json::from_slice(&self.get(&route, token).await?).map_err(unreadable)
+    }
+
     /// The status, and the same as it came, with whatever a newer gateway adds.
     pub async fn status(&self, token: Option<&Secret>) -> Result<(Status, serde_json::Value), FetchError> {
-        let unreadable = |error: serde_json::Error| FetchError::Unreadable(excerpt(&error.to_string(), 200));
         let body = self.get("/v1/status", token).await?;
         let document: serde_json::Value = serde_json::from_slice(&body).map_err(unreadable)?;
         if document["format_version"] != FORMAT_VERSION {
@@ -58,8 +107,8 @@ impl Endpoint {
     }
 
     pub async fn credentials(&self, token: Option<&Secret>) -> Result<List, FetchError> {
-        let list: List = serde_json::from_slice(&self.get("/v1/credentials", token).await?)
-            .map_err(|error| FetchError::Unreadable(excerpt(&error.to_string(), 200)))?;
+        let list: List =
+            serde_json::from_slice(&self.get("/v1/credentials", token).await?).map_err(unreadable)?;
         match list.format_version {
             credentials::FORMAT_VERSION => Ok(list),
             other => Err(FetchError::Unreadable(format!("its format_version is {other}"))),
@@ -74,7 +123,11 @@ impl Endpoint {
         let (code, body) = tokio::time::timeout(TIMEOUT, self.exchange(route, token))
             .await
             .map_err(|_| FetchError::Unreachable(format!("no answer within {TIMEOUT:?}")))?
-            .map_err(|error| FetchError::Unreachable(error.to_string()))?;
+            .map_err(|error| match error.downcast_ref::<Failure>() {
+                Some(failure) if failure.cause == Cause::Refused => FetchError::NotListening,
+                Some(failure) => FetchError::Unreachable(failure.detail.clone()),
+                None => FetchError::Unreachable(error.to_string()),
+            })?;
         let reason = || excerpt(String::from_utf8_lossy(&body).trim(), 200);
         match code {
             StatusCode::OK => Ok(body),
@@ -85,18 +138,20 @@ impl Endpoint {
 
     async fn exchange(&self, route: &str, token: Option<&Secret>) -> Result<(StatusCode, Bytes), Error> {
         let mut request =
-            Request::get(format!("{}{route}", self.prefix)).header(HOST, self.address.to_string());
+            Request::get(format!("{}{route}", self.url.prefix)).header(HOST, self.url.address.to_string());
         if let Some(token) = token {
             request = request.header(AUTHORIZATION, format!("Bearer {}", token.expose()));
         }
-        // The system's own resolver, because an operator's machine may know the name by other means than DNS.
-        let addresses: Vec<_> = tokio::net::lookup_host(self.address.to_string()).await?.collect();
-        let detail = |failure: Failure| failure.detail;
-        let stream = Stream::Tcp(dial::tcp_any(&addresses, TIMEOUT).await.map_err(detail)?);
-        let mut client = if self.is_https {
+        let AdminUrl { is_https, address, .. } = &self.url;
+        let addresses: Vec<_> = self.ips.iter().map(|&ip| SocketAddr::new(ip, address.port)).collect();
+        if addresses.is_empty() {
+            return Err("its name does not resolve".into());
+        }
+        let stream = Stream::Tcp(dial::tcp_any(&addresses, TIMEOUT).await?);
+        let mut client = if *is_https {
             let (config, name) =
-                (tls::client_config(&CaCert::System)?, tls::server_name(&CaCert::System, &self.address.host));
-            Client::over(dial::tls(stream, config, name, TIMEOUT).await.map_err(detail)?).await?
+                (tls::client_config(&CaCert::System)?, tls::server_name(&CaCert::System, &address.host));
+            Client::over(dial::tls(stream, config, name, TIMEOUT).await?).await?
         } else {
             Client::over(stream).await?
         };
@@ -105,54 +160,16 @@ impl Endpoint {
     }
 }
 
-/// How a listener is reached from its own machine.
-impl From<SocketAddr> for Endpoint {
-    fn from(mut listen: SocketAddr) -> Self {
-        match listen.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => listen.set_ip(Ipv4Addr::LOCALHOST.into()),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => listen.set_ip(Ipv6Addr::LOCALHOST.into()),
-            _ => {}
-        }
-        Self { is_https: false, address: listen.into(), prefix: String::new() }
-    }
-}
-
-impl FromStr for Endpoint {
-    type Err = BadAddress;
-
-    fn from_str(url: &str) -> Result<Self, BadAddress> {
-        let (is_https, default_port, rest) = match url.trim().split_once("://") {
-            Some(("http", rest)) => (false, 80, rest),
-            Some(("https", rest)) => (true, 443, rest),
-            Some(_) => return Err(BadAddress::Host),
-            None => (false, crate::config::DEFAULT_ADMIN_LISTEN.port(), url.trim()),
-        };
-        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let prefix = path.trim_end_matches('/').trim_end_matches("/v1/status").to_owned();
-        Ok(Self { is_https, address: HostPort::parse(authority, Some(default_port))?, prefix })
-    }
+fn unreadable(error: serde_json::Error) -> FetchError {
+    FetchError::Unreadable(excerpt(&error.to_string(), 200))
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}{}", if self.is_https { "https" } else { "http" }, self.address, self.prefix)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_endpoint_is_read_as_people_give_it() {
-        for (given, meant) in [
-            ("gw-1", "http://gw-1:17080"),
-            ("http://[::1]:9/v1/status", "http://[::1]:9"),
-            ("https://ops.example.com/gateway/", "https://ops.example.com:443/gateway"),
-        ] {
-            assert_eq!(given.parse::<Endpoint>().unwrap().to_string(), meant);
-        }
-        assert!("ftp://gw".parse::<Endpoint>().is_err());
-        assert_eq!(Endpoint::from(SocketAddr::from(([0, 0, 0, 0], 9))).to_string(), "http://127.0.0.1:9");
+        self.url.fmt(f)?;
+        self.ips
+            .iter()
+            .filter(|_| self.is_one_of_several)
+            .try_for_each(|ip| write!(f, " ({})", SocketAddr::new(*ip, self.url.address.port)))
     }
 }

@@ -9,13 +9,22 @@ use crate::credentials::Listed;
 const LATEST_TIME: u64 = 253_402_300_799;
 
 pub fn table(title: &str, credentials: &[Listed], now: u64) -> Table {
+    table_with(title, credentials, now, "never used")
+}
+
+/// For a list that lacks a replica's answer, which may be the one that saw a use.
+pub fn partial_table(credentials: &[Listed], now: u64) -> Table {
+    table_with("", credentials, now, "use unknown")
+}
+
+fn table_with(title: &str, credentials: &[Listed], now: u64, if_unused: &'static str) -> Table {
     Table::new(title, credentials, |listed| {
         let record = &listed.record;
         [
+            ("Label", text(joined(&record.label))),
             ("Id", code(&record.id)),
             ("Kind", text(record.kind.name())),
-            ("State", Cell::State(state(listed, now))),
-            ("Label", text(joined(&record.label))),
+            ("State", Cell::State(state(listed, now, if_unused))),
             ("User", text(joined(&record.user))),
             ("For", code(joined(record.target()))),
             ("Issued", text(utc(record.issued, "YYYY-MM-DD"))),
@@ -24,11 +33,11 @@ pub fn table(title: &str, credentials: &[Listed], now: u64) -> Table {
     })
 }
 
-fn state(Listed { record, revoked }: &Listed, now: u64) -> State {
+fn state(Listed { record, revoked }: &Listed, now: u64, if_unused: &'static str) -> State {
     match record.last_used {
         _ if *revoked => State("revoked", Tone::Idle),
         _ if record.has_expired(now) => State("expired", Tone::Idle),
-        None => State("never used", Tone::Doubtful),
+        None => State(if_unused, Tone::Doubtful),
         Some(_) => State("used", Tone::Good),
     }
 }

@@ -3,7 +3,7 @@
 //! Something new to show takes a field in `model`, a function each in `sections` and `metrics`, and a line
 //! in `problems`.
 
-mod access;
+mod auth;
 mod certificates;
 mod client;
 pub mod credentials;
@@ -18,7 +18,6 @@ pub mod sections;
 pub mod table;
 mod trust;
 
-pub use access::OWN_TOKEN_SECONDS;
 pub use certificates::certificates;
 pub use client::{Endpoint, FetchError};
 pub use model::*;

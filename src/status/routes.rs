@@ -15,12 +15,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use percent_encoding::percent_decode_str;
+use tokio::sync::Semaphore;
 
 use super::model::Status;
-use super::{access, metrics, page};
+use super::{auth, metrics, page};
 use crate::access::Access;
 use crate::clock::unix_seconds;
-use crate::config::Config;
+use crate::config::{Config, Subject};
 use crate::credentials::{History, List, Record};
 use crate::keys::Keys;
 use crate::net::Stream;
@@ -29,6 +30,8 @@ use crate::telemetry::{Reason, Refusals};
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEADER_BYTES: usize = 32 << 10;
+/// The routes whose cost grows with what the gateway holds.
+const REPORTS: [&str; 4] = ["/", "/v1/status", "/v1/credentials", "/metrics"];
 
 /// What the routes need of a running gateway. All but `status` and `credentials` are cheap.
 pub trait StatusProvider: Send + Sync {
@@ -49,11 +52,16 @@ pub trait StatusProvider: Send + Sync {
 /// Answers one request and closes, so that no caller can hold a connection for long.
 pub async fn serve(stream: Stream, peer: SocketAddr, gateway: Arc<dyn StatusProvider>) {
     // The peer counts too: it may have connected just before a reload moved the listener to loopback.
-    let on_loopback = [gateway.config().admin_listen.ip(), peer.ip()].into_iter().all(access::is_loopback);
-    let service = service_fn(|request| {
-        let response = answer(&request, &*gateway, peer, on_loopback);
-        let headers = [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
-        std::future::ready(Ok::<_, Infallible>(headers.into_iter().fold(response, with_header)))
+    let on_loopback = [gateway.config().admin_listen.ip(), peer.ip()].into_iter().all(auth::is_loopback);
+    let service = service_fn(|request: Request<Incoming>| {
+        let (request, gateway) = (request.map(drop), gateway.clone());
+        async move {
+            let is_report = REPORTS.contains(&request.uri().path());
+            let answer = move || answer(&request, &*gateway, peer, on_loopback);
+            let response = if is_report { report(answer).await } else { answer() };
+            let headers = [(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+            Ok::<_, Infallible>(headers.into_iter().fold(response, with_header))
+        }
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
@@ -67,20 +75,28 @@ pub async fn serve(stream: Stream, peer: SocketAddr, gateway: Arc<dyn StatusProv
     }
 }
 
+/// Makes one report at a time, away from the runtime's threads, so that a scrape delays no relay and no probe.
+async fn report(make: impl FnOnce() -> Response<String> + Send + 'static) -> Response<String> {
+    static TURN: Semaphore = Semaphore::const_new(1);
+    let turn = TURN.acquire().await;
+    let made = tokio::task::spawn_blocking(move || (make(), drop(turn)).0).await;
+    made.unwrap_or_else(|_| response(StatusCode::INTERNAL_SERVER_ERROR, String::new()))
+}
+
 /// hyper leaves the body out of the answer to HEAD.
 fn answer(
-    request: &Request<Incoming>,
+    request: &Request<()>,
     gateway: &dyn StatusProvider,
     peer: SocketAddr,
     on_loopback: bool,
 ) -> Response<String> {
     let (path, headers) = (request.uri().path(), request.headers());
-    if on_loopback && !access::names_this_machine(headers) {
+    if on_loopback && !auth::names_this_machine(headers) {
         let why = "this listener is on loopback: call it localhost or by a loopback address";
         return plain(StatusCode::FORBIDDEN, why);
     }
     if !on_loopback
-        && matches!(path, "/" | "/v1/status" | "/v1/credentials")
+        && matches!(path, "/" | "/v1/status" | "/v1/credentials" | "/v1/access")
         && let Err(reason) = authenticate(headers, gateway)
     {
         // A browser, and `status`, first ask with no token.
@@ -102,11 +118,11 @@ fn answer(
             let response = document("text/html; charset=utf-8", Some(html));
             with_header(response, (CONTENT_SECURITY_POLICY, &page::security_policy()))
         },
-        "/v1/status" => {
-            &|| document("application/json", serde_json::to_string(&gateway.status()).ok().map(|s| s + "\n"))
-        }
-        "/v1/credentials" => &|| {
-            document("application/json", serde_json::to_string(&gateway.credentials()).ok().map(|s| s + "\n"))
+        "/v1/status" => &|| json(&gateway.status()),
+        "/v1/credentials" => &|| json(&gateway.credentials()),
+        "/v1/access" => &|| match subject_in(request.uri().query().unwrap_or_default()) {
+            Some(subject) => json(&gateway.access().standing(&subject)),
+            None => plain(StatusCode::BAD_REQUEST, "ask for ?id=ID, or ?user=NAME&controller=UUID"),
         },
         "/metrics" => {
             &|| document("text/plain; version=0.0.4; charset=utf-8", metrics::render(gateway.status()).ok())
@@ -114,8 +130,7 @@ fn answer(
         "/healthz" => &|| plain(StatusCode::OK, "ok"),
         _ if path == "/readyz" || controller.is_some() => &|| readiness(gateway, controller),
         _ => {
-            let routes =
-                "try /, /v1/status, /v1/credentials, /metrics, /healthz, /readyz or /readyz/CONTROLLER";
+            let routes = "try /, /v1/status, /v1/credentials, /v1/access, /metrics, /healthz, /readyz or /readyz/CONTROLLER";
             return plain(StatusCode::NOT_FOUND, routes);
         }
     };
@@ -126,10 +141,11 @@ fn answer(
 }
 
 fn authenticate(headers: &HeaderMap, gateway: &dyn StatusProvider) -> Result<(), String> {
-    let token = access::check_token(headers, &gateway.keys(), &gateway.access().ids)?;
-    let now = unix_seconds(SystemTime::now());
-    if !access::is_own_token(&token, now) {
-        gateway.history().note_used(Record::of_admin_token(&token), now);
+    let (token, text) = auth::check_token(headers, &gateway.keys(), &gateway.access())?;
+    if !token.is_own {
+        gateway
+            .history()
+            .note_used(Record::of_admin_token(&token).signed(&text), unix_seconds(SystemTime::now()));
     }
     Ok(())
 }
@@ -142,6 +158,14 @@ fn readiness(gateway: &dyn StatusProvider, controller: Option<&str>) -> Response
         Some(true) if gateway.is_ready() => plain(StatusCode::OK, "ready"),
         Some(true) => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
     }
+}
+
+fn subject_in(query: &str) -> Option<Subject> {
+    serde_json::from_value(form_urlencoded::parse(query.as_bytes()).collect()).ok()
+}
+
+fn json(value: &impl serde::Serialize) -> Response<String> {
+    document("application/json", serde_json::to_string(value).ok().map(|text| text + "\n"))
 }
 
 /// `body` is `None` if it could not be encoded.

@@ -116,30 +116,6 @@ async fn an_admin_token_is_seen_in_use_and_a_commands_own_is_not_listed() {
 }
 
 #[tokio::test]
-async fn an_access_file_fails_closed_and_a_lifted_revocation_is_audited() {
-    let offerer = offerer(1);
-    let gateway =
-        Gateway::start(&format!("access_file = 'access.toml'\n{}", controller("prod", &offerer, ""))).await;
-    let scene = Scene { consumer: gateway.consumer(), offerer, gateway };
-    let (gateway, folder) = (&scene.gateway, &scene.gateway.folder);
-    let details = folder.grant("prod", OFFER_URL, &["--label=shop"]).await;
-    let (main, empty) = (folder.read("cmr-gateway.toml"), folder.read("access.toml"));
-    folder.succeed(&["revoke", "--label=shop"]).await;
-    assert_eq!(folder.read("cmr-gateway.toml"), main);
-    gateway.reload().await.unwrap();
-
-    std::fs::remove_file(folder.path("access.toml")).unwrap();
-    assert!(gateway.reload().await.unwrap_err().contains("access.toml"));
-    scene.assert_watch_refused(&details["macaroon"]).await;
-
-    folder.write("access.toml", &empty);
-    gateway.reload().await.unwrap();
-    scene.watch_offer(&details["macaroon"]).await.unwrap();
-    let [lifted] = &gateway.logged("revocation lifted")[..] else { panic!("not one audit line") };
-    assert_eq!(lifted["id"], labelled(folder, "shop").await["id"]);
-}
-
-#[tokio::test]
 async fn a_revoked_grant_stays_out_once_its_key_is_retired() {
     let scene = Scene::start("auth = 'observe'\nallow_from = ['127.0.0.1']").await;
     let (gateway, folder) = (&scene.gateway, &scene.gateway.folder);
@@ -187,15 +163,6 @@ async fn a_revocation_that_may_shut_nobody_out_is_no_success() {
     folder.write("issued/cut.json", "{\"version\": 1, \"id");
     let output = folder.run(&["revoke", "--label=old"]).await;
     assert!(output.code == Some(1) && output.stderr.contains("unreadable record"), "{output:?}");
-
-    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let west = controller("west", &scene.offerer, &format!("listen = \"{}\"", taken.local_addr().unwrap()));
-    folder.write("cmr-gateway.toml", &(folder.read("cmr-gateway.toml") + &west));
-    scene.gateway.await_status("the failure", |status| status["reload"]["error"].is_string()).await;
-    let (offer, fingerprint) = (scene.offer(), "3f".repeat(16));
-    let admit = ["admit", &fingerprint, "--model", &offer.model_uuid, "--offer", &offer.uuid];
-    for command in [&admit[..], &["revoke"]] {
-        let output = folder.run(&[command, &["--user=bob", "--controller=prod"]].concat()).await;
-        assert!(output.code == Some(1) && output.stderr.contains("not in force"), "{output:?}");
-    }
+    let output = folder.run(&["revoke", "--undo", "--id", &"3f".repeat(16)]).await;
+    assert!(output.code == Some(1) && output.stderr.contains("is not revoked"), "{output:?}");
 }

@@ -1,5 +1,7 @@
 //! `revoke` and `admit` against a running gateway. No signal is sent: the changed file is enough.
 
+mod holding;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -90,7 +92,8 @@ async fn admit_records_what_the_gateway_saw() {
     let by_hand = offline
         .succeed(&["admit", fingerprint, "--print", "--controller=prod", &flags[0], &flags[1], &flags[2]])
         .await;
-    assert_eq!(folder.succeed(&["admit", fingerprint, "--print"]).await, by_hand);
+    let entry = |printed: &str| printed.split_once("[controllers.prod]").unwrap().1.to_owned();
+    assert_eq!(entry(&folder.succeed(&["admit", fingerprint, "--print"]).await), entry(&by_hand));
 
     assert!(folder.succeed(&["admit", fingerprint]).await.contains("now admitted"));
     folder.edit(|config| config["controllers"]["prod"]["auth"] = "enforce".into());

@@ -5,8 +5,10 @@ use crate::harness::*;
 #[tokio::test]
 async fn what_the_new_controller_lacks_is_a_problem_until_the_printed_lines_are_set() {
     let (old, new) = (offerer(1), offerer(1));
-    let config =
-        |lines: &str| controller("prod", &old, "revoked_users = ['eve']") + &controller("next", &new, lines);
+    let config = |lines: &str| {
+        controller("prod", &old, "allow_from = ['127.0.0.0/8']\nrevoked_users = ['eve']")
+            + &controller("next", &new, lines)
+    };
     let gateway = Gateway::start(&config("")).await;
     let redirect = Redirect {
         controller_uuid: new.uuid().into(),
@@ -22,14 +24,16 @@ async fn what_the_new_controller_lacks_is_a_problem_until_the_printed_lines_are_
         let controllers = status["controllers"].as_array().unwrap().iter();
         controllers.flat_map(|c| c["traffic"]["migrations"].as_array().unwrap().clone()).collect::<Vec<_>>()
     };
-    let lines = "revoked_users = [\"eve\"]\n";
-    let expected =
-        serde_json::json!({"model": model, "to": "next", "lacks": ["revoked_users"], "lines": lines});
+    let lines = "allow_from = [\"127.0.0.0/8\"]\n";
+    let expected = serde_json::json!({"model": model, "to": "next", "lacks": ["allow_from"], "lines": lines});
     assert_eq!(migrations().await, [expected]);
     let admin = gateway.admin_address().to_string();
     let output = gateway.folder.command(&["status", "--admin", &admin]).output().await.unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stdout).contains(lines.trim()));
+
+    let remembered = || std::fs::read_to_string(gateway.folder.path("state/access.json")).unwrap_or_default();
+    until("the move to be saved, for eve's older grants", || remembered().contains(&model)).await;
 
     gateway.folder.configure(&config(lines));
     gateway.reload().await.unwrap();

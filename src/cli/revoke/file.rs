@@ -5,19 +5,20 @@ use std::path::Path;
 use anyhow::{anyhow, bail};
 use serde_json::Value;
 
+use crate::access::{Access, Files};
 use crate::cli::Usage;
 use crate::cli::offer_file::{OfferFile, read_input};
-use crate::config::Config;
+use crate::config::Location;
 use crate::credentials::{Kind, Record};
 use crate::keys::{self, AdminToken, Described, ExportToken, Grant, Keys, SiteToken, TokenError};
 
-pub fn credential_in(path: &Path, config: &Config) -> anyhow::Result<Record> {
+pub fn credential_in(path: &Path, location: &Location) -> anyhow::Result<Record> {
     let (text, shown) = (read_input(path)?, path.display());
-    let keys = Keys::load(&config.keys_dir)?;
+    let keys = Keys::load(&location.keys_dir)?;
     let json = serde_json::from_str::<Value>(&text).unwrap_or_default();
     if json.get("macaroon").is_some() {
         let file = OfferFile::parse(&text).map_err(|problem| Usage(format!("{shown}: {problem}")))?;
-        return in_offer_file(&file, &keys, config).ok_or_else(|| {
+        return in_offer_file(&file, &keys, location).ok_or_else(|| {
             anyhow!("{shown} holds no grant of this gateway; to shut out its holder, use --user")
         });
     }
@@ -30,22 +31,22 @@ pub fn credential_in(path: &Path, config: &Config) -> anyhow::Result<Record> {
     }
 }
 
-fn in_offer_file(file: &OfferFile, keys: &Keys, config: &Config) -> Option<Record> {
-    let controller = config.controllers.values().find(|controller| controller.uuid == file.controller);
-    let name = controller.map(|controller| &*controller.name);
+fn in_offer_file(file: &OfferFile, keys: &Keys, location: &Location) -> Option<Record> {
+    let access = Access::stored(&Files(location));
+    let name = access.name_of(file.controller);
     let token = file.declared(keys.caveat_key());
     let verified = token.as_deref().map(|token| keys.verify::<Grant>(token));
     if let Some(Ok(grant)) = &verified {
-        return Some(Record::of_grant(grant, name));
+        return Some(Record::of_grant(grant, Some(&name)));
     }
     let fingerprint = file.fingerprint()?;
-    if let Some((controller, entry)) = controller.and_then(|c| Some((c, c.admitted.get(&fingerprint)?))) {
-        return Some(Record::of_admitted(&fingerprint, entry, &controller.name));
+    if let Some((_, entry)) = access.admission(&fingerprint, file.controller, file.model) {
+        return Some(Record::of_admitted(&fingerprint, entry, &name));
     }
     // Its key is retired, and revoking it keeps it from being admitted.
     let id = token.filter(|_| verified == Some(Err(TokenError::UnknownKey)));
     let id = id.as_deref().and_then(keys::unverified_id)?;
-    Some(Record { offer: Some(file.uuid), ..Record::new(Kind::Grant, &id, name) })
+    Some(Record { offer: Some(file.uuid), ..Record::new(Kind::Grant, &id, Some(&name)) })
 }
 
 fn of_token(token: &str, keys: &Keys) -> Result<Record, TokenError> {

@@ -1,6 +1,4 @@
-//! Which credentials the operator means. Whoever is told "revoked" stops looking, so nothing is guessed.
-
-use std::collections::BTreeSet;
+//! Which credentials the operator means. Nothing is guessed, because a wrong match leaves the real one valid.
 
 use anyhow::{anyhow, bail};
 
@@ -12,20 +10,17 @@ const SHORTEST_PREFIX: usize = 6;
 const MOST_SHOWN: usize = 20;
 const SEE_LIST: &str = "`cmr-gateway credentials` lists them";
 
-/// A label may be used again once its credential is revoked or has expired.
+/// A label may be used again, so those that need no change are no rivals.
 pub fn by_label(
     records: &[Record],
     label: &str,
-    revoked: &BTreeSet<String>,
-    now: u64,
+    needs_change: impl Fn(&Record) -> bool,
 ) -> anyhow::Result<Record> {
-    let (ended, live): (Vec<_>, Vec<_>) = records
-        .iter()
-        .filter(|record| has_label(record, label))
-        .partition(|record| revoked.contains(&record.id) || record.has_expired(now));
+    let labelled = records.iter().filter(|record| has_label(record, label));
+    let (live, ended): (Vec<_>, Vec<_>) = labelled.partition(|record| needs_change(record));
     match (&live[..], ended.first()) {
         ([only], _) | ([], Some(only)) => Ok((*only).clone()),
-        ([], None) => bail!("nothing was revoked: no credential has that label; {}", hint(records, label)),
+        ([], None) => bail!("nothing was changed: no credential has that label; {}", hint(records, label)),
         _ => Err(several(&live)),
     }
 }
@@ -35,13 +30,13 @@ pub fn by_prefix(records: &[Record], typed: &str) -> anyhow::Result<Record> {
     let is_label = records.iter().any(|record| has_label(record, typed));
     if is_label || !is_prefix(&prefix) {
         bail!(
-            "nothing was revoked: --id takes {SHORTEST_PREFIX} to 32 hexadecimal digits of an id; {}",
+            "nothing was changed: --id takes {SHORTEST_PREFIX} to 32 hexadecimal digits of an id; {}",
             hint(records, typed)
         );
     }
     match Vec::from_iter(records.iter().filter(|record| record.id.starts_with(&prefix)))[..] {
         [only] => Ok(only.clone()),
-        [] => bail!("nothing was revoked: no id starts with {prefix}; {SEE_LIST}"),
+        [] => bail!("nothing was changed: no id starts with {prefix}; {SEE_LIST}"),
         ref all => Err(several(all)),
     }
 }
@@ -73,7 +68,7 @@ pub fn by_user<'r>(records: &'r [Record], typed: &str, controller: &str) -> anyh
     } else {
         format!("\nIf you do mean this user, write {user}@local.")
     };
-    bail!("nothing was revoked: {mistake}{certain}")
+    bail!("nothing was changed: {mistake}{certain}")
 }
 
 fn is_prefix(text: &str) -> bool {
@@ -112,7 +107,7 @@ fn hint(records: &[Record], typed: &str) -> String {
 
 fn several(records: &[&Record]) -> anyhow::Error {
     anyhow!(
-        "nothing was revoked, because {} credentials match; give --id for one:{}",
+        "nothing was changed, because {} credentials match; give --id for one:{}",
         records.len(),
         lines(records)
     )
@@ -149,13 +144,13 @@ mod tests {
 
     #[test]
     fn a_label_means_the_one_credential_that_still_works() {
-        let (records, none) = (records(), BTreeSet::new());
-        assert_eq!(by_label(&records, "shop", &none, 0).unwrap(), records[0]);
-        assert!(by_label(&records, "twice", &none, 0).unwrap_err().to_string().contains(&records[2].id));
-        let revoked = BTreeSet::from([records[0].id.clone(), records[1].id.clone()]);
-        assert_eq!(by_label(&records, "twice", &revoked, 0).unwrap(), records[2]);
-        assert_eq!(by_label(&records, "shop", &revoked, 0).unwrap(), records[0]);
-        assert!(by_label(&records, "alice", &none, 0).unwrap_err().to_string().contains("--user"));
+        let (records, none) = (records(), |_: &Record| true);
+        assert_eq!(by_label(&records, "shop", none).unwrap(), records[0]);
+        assert!(by_label(&records, "twice", none).unwrap_err().to_string().contains(&records[2].id));
+        let revoked = |record: &Record| !records[..2].contains(record);
+        assert_eq!(by_label(&records, "twice", revoked).unwrap(), records[2]);
+        assert_eq!(by_label(&records, "shop", revoked).unwrap(), records[0]);
+        assert!(by_label(&records, "alice", none).unwrap_err().to_string().contains("--user"));
     }
 
     #[test]

@@ -106,12 +106,17 @@ fn a_kubernetes_secret_loads() {
     assert_eq!(Keys::load(mount.path()).unwrap(), Keys::load(source.path()).unwrap());
 }
 
+fn change(dir: &Path, Rotation { number, kid, .. }: Rotation, kept: Option<&[&str]>) {
+    let kept = kept.map(|tokens| tokens.iter().map(|token| crate::keys::token_digest(token)).collect());
+    Keys::change(dir, KeyChange { key: number, kid, by: "ann".into(), at: "now".into(), kept }).unwrap();
+}
+
 #[test]
 fn a_key_is_published_then_activated_and_its_predecessor_retired() {
     let folder = initialised();
     let dir = folder.path();
     let (first, old) = (Keys::load(dir).unwrap(), token(dir));
-    assert!(!Keys::activate_newest(dir).unwrap().changed);
+    assert!(!Keys::newest(dir).unwrap().changed);
 
     let published = Keys::publish_next(dir).unwrap();
     assert!(published.changed && !Keys::publish_next(dir).unwrap().changed);
@@ -119,14 +124,33 @@ fn a_key_is_published_then_activated_and_its_predecessor_retired() {
     assert_ne!(lagging_replica, first);
     assert_eq!(token(dir), old);
 
-    assert_eq!(Keys::activate_newest(dir).unwrap(), published);
+    assert_eq!(Keys::newest(dir).unwrap(), published);
+    change(dir, published, None);
     assert_ne!(token(dir), old);
     assert!(lagging_replica.verify::<SiteToken>(&token(dir)).is_ok());
     assert_eq!(verdict(dir, &old), Ok(()));
 
-    fs::remove_file(dir.join("signing-1.key")).unwrap();
-    assert_eq!(verdict(dir, &old), Err(TokenError::UnknownKey));
+    let (path, forged) =
+        (dir.join("signing-1.key"), first.sign(&SiteToken { id: "1".into(), site: "dc2".into() }));
+    let leaked = fs::read(&path).unwrap();
+    change(dir, Keys::numbered(dir, 1).unwrap().unwrap(), Some(&[&old]));
+    assert!(!path.exists() && !Keys::numbered(dir, 1).unwrap().unwrap().changed);
+    // As on a replica whose folder was copied over.
+    fs::write(&path, leaked).unwrap();
+    assert_eq!((verdict(dir, &old), verdict(dir, &forged.unwrap())), (Ok(()), Err(TokenError::UnknownKey)));
     assert!(Keys::init(dir).unwrap().is_empty());
     let last = Keys::load(dir).unwrap();
     assert_eq!((last.gateway_id(), last.ca_pem()), (first.gateway_id(), first.ca_pem()));
+}
+
+#[test]
+fn a_lost_manifest_never_makes_an_older_key_sign_again() {
+    let folder = initialised();
+    let dir = folder.path();
+    change(dir, Keys::publish_next(dir).unwrap(), None);
+    let newest = token(dir);
+    fs::remove_file(dir.join("keys.json")).unwrap();
+    assert!(matches!(Keys::init(dir), Err(KeysError::ActiveUnknown(_))));
+    change(dir, Keys::newest(dir).unwrap(), None);
+    assert_eq!(token(dir), newest);
 }

@@ -106,12 +106,19 @@ fn an_admin_token_expires_on_the_second() {
 #[test]
 fn a_described_token_is_also_a_plain_one_and_the_reverse() {
     let (keys, claims) = (Keys::generate().unwrap(), AdminToken { id: "1".into(), expires: Some(u64::MAX) });
-    let described =
-        crate::keys::Described { claims: claims.clone(), label: Some("ci".into()), issued: Some(7) };
+    let described = crate::keys::Described {
+        claims: claims.clone(),
+        label: Some("ci".into()),
+        issued: Some(7),
+        is_own: false,
+    };
     let token = keys.sign(&described).unwrap();
     assert_eq!(keys.verify(&token), Ok(claims.clone()));
     assert_eq!(keys.verify(&token), Ok(described));
     assert_eq!(unverified_id(&token).as_deref(), Some("1"));
     let plain = keys.sign(&claims).unwrap();
-    assert_eq!(keys.verify(&plain), Ok(crate::keys::Described { claims, label: None, issued: None }));
+    assert_eq!(
+        keys.verify(&plain),
+        Ok(crate::keys::Described { claims, label: None, issued: None, is_own: false })
+    );
 }

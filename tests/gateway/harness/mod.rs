@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub use cmr_gateway::internal::sim::*;
 pub use connect_proxy::ConnectProxy;
 pub use dns::{Dns, Outage};
-pub use folder::Folder;
+pub use folder::{Folder, Output};
 pub use gateway::Gateway;
 use serde_json::{Value, json};
 

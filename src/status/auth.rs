@@ -1,6 +1,5 @@
 //! Who may read what on the admin listener.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use base64::Engine;
@@ -8,17 +7,9 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, HOST};
 
+use crate::access::Access;
 use crate::keys::{AdminToken, Described, Keys};
 use crate::net::{Host, HostPort};
-
-/// The life of the token that a command makes for itself: long enough for a replica whose clock is ahead.
-pub const OWN_TOKEN_SECONDS: u64 = 300;
-
-/// There is a new one at every call and nobody holds it, so it is no credential to list.
-pub fn is_own_token(token: &Described<AdminToken>, now: u64) -> bool {
-    token.issued.is_none()
-        && token.claims.expires.is_some_and(|expires| expires <= now + 2 * OWN_TOKEN_SECONDS)
-}
 
 pub fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
@@ -40,19 +31,19 @@ pub fn names_this_machine(headers: &HeaderMap) -> bool {
     })
 }
 
-/// The request's token, or why it is no good.
+/// The request's token with its text, or why it is no good.
 pub fn check_token(
     headers: &HeaderMap,
     keys: &Keys,
-    revoked: &BTreeSet<String>,
-) -> Result<Described<AdminToken>, String> {
-    let token = token_in(headers).ok_or("an admin token is required")?;
+    access: &Access,
+) -> Result<(Described<AdminToken>, String), String> {
+    let text = token_in(headers).ok_or("an admin token is required")?;
     let token: Described<AdminToken> =
-        keys.verify(&token).map_err(|error| format!("the admin token is refused: {error}"))?;
-    if revoked.contains(&token.claims.id) {
+        keys.verify(&text).map_err(|error| format!("the admin token is refused: {error}"))?;
+    if access.is_revoked(&token.claims.id) {
         return Err("the admin token is revoked".into());
     }
-    Ok(token)
+    Ok((token, text))
 }
 
 /// A browser cannot be told to send a bearer token, so the token may also be a password.
@@ -89,7 +80,7 @@ mod tests {
 
     #[test]
     fn only_a_live_admin_token_of_this_gateway_passes() {
-        let (keys, revoked) = (Keys::generate().unwrap(), BTreeSet::from(["gone".to_owned()]));
+        let (keys, revoked) = (Keys::generate().unwrap(), Access::revoking(&["gone"]));
         let admin =
             |keys: &Keys, id: &str, expires| keys.sign(&AdminToken { id: id.into(), expires }).unwrap();
         let check = |value: String| check_token(&header(AUTHORIZATION, &value), &keys, &revoked).map(drop);
