@@ -4,9 +4,9 @@
 [ -x "${1:-}" ] || { echo "usage: $0 path/to/cmr-gateway" >&2; exit 2; }
 GATEWAY_UNDER_TEST=$(realpath "$1")
 export GATEWAY_UNDER_TEST
-cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
-# shellcheck source=tests/checks.sh
-source tests/checks.sh
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+# shellcheck source=tests/system/checks.sh
+source tests/system/checks.sh
 need cargo timeout
 
 # shellcheck disable=SC2034 # For the script that sources this.

@@ -6,7 +6,7 @@
 # Only the gateways are on the wan, and none of them forwards packets.
 
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
-# shellcheck source=tests/netns/lib.sh
+# shellcheck source=tests/system/netns/lib.sh
 source "$here/lib.sh"
 need coredns curl dig jq python3 setpriv
 

@@ -1,4 +1,4 @@
-"""The echo server of tests/netns/clouds-faults, and its clients: clouds_echo.py COMMAND HOST PORT [ARGUMENT...]"""
+"""The echo server of clouds-faults, and its clients: clouds_echo.py COMMAND HOST PORT [ARGUMENT...]"""
 
 import asyncio
 import os

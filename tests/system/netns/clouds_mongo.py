@@ -1,4 +1,4 @@
-"""MongoDB's part of tests/netns/clouds. Members are host names, on port 27017.
+"""MongoDB's part of tests/system/netns/clouds. Members are host names, on port 27017.
 
 initiate MEMBER...   makes a replica set of them
 ping MEMBER          fails unless the member answers

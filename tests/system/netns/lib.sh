@@ -11,7 +11,7 @@ if [ -z "${NETNS_TEST_ISOLATED:-}" ]; then
         unshare --net --mount --pid --fork --kill-child --mount-proc bash "$0" "$@"
 fi
 
-# shellcheck source=tests/checks.sh
+# shellcheck source=tests/system/checks.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../checks.sh"
 need ip nft
 # shellcheck disable=SC2034 # For the script that sources this.

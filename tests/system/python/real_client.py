@@ -1,6 +1,6 @@
 """Juju's real Python client logs in through the gateway, and pymacaroons reads what it is given.
 
-Usage: python tests/python/real_client.py BINARY
+Usage: python tests/system/python/real_client.py BINARY
 Needs the packages of requirements.txt beside this file.
 """
 
