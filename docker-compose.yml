@@ -1,4 +1,4 @@
-# Three clouds on one machine: see docs/compose.md. The controllers are simulated; the gateways are real.
+# Three clouds on one machine: see docs/guide/deploy.md. The controllers are simulated; the gateways are real.
 
 x-base: &base
   image: cmr-gateway:demo

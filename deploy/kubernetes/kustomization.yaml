@@ -1,4 +1,4 @@
-# The Secret `cmr-gateway-keys` is made apart from this, so that no key is committed: see docs/deploy.md.
+# The Secret `cmr-gateway-keys` is made apart from this, so that no key is committed: see docs/guide/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

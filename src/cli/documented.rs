@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
 
@@ -25,9 +25,9 @@ fn assert_agree(real: &Words, documented: &Words) {
     );
 }
 
-/// Each heading below the title, with its text.
+/// Each heading below the title of a reference page, with its text.
 fn sections(page: &str) -> Vec<(String, String)> {
-    let text = fs::read_to_string(format!("{ROOT}/docs/{page}")).unwrap();
+    let text = fs::read_to_string(format!("{ROOT}/docs/reference/{page}")).unwrap();
     let all = text.split("\n##").skip(1).filter_map(|section| section.split_once('\n'));
     all.map(|(heading, body)| (heading.trim_matches(['#', ' ']).into(), body.trim().into())).collect()
 }
@@ -111,13 +111,26 @@ fn the_reference_has_the_real_commands_and_flags() {
     assert_agree(&real, &documented);
 }
 
+fn pages_under(folder: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            pages.extend(pages_under(&path));
+        } else if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
+        }
+    }
+    pages
+}
+
 #[test]
 fn every_command_line_in_the_manual_has_real_flags() {
     let (real, mut used) = (real_usages(), Words::new());
-    let pages = fs::read_dir(format!("{ROOT}/docs")).unwrap().map(|entry| entry.unwrap().path());
-    for page in
-        pages.chain([Path::new(ROOT).join("README.md")]).filter(|path| path.extension().unwrap() == "md")
-    {
+    let mut pages = pages_under(&Path::new(ROOT).join("docs"));
+    assert!(pages.iter().any(|page| page.ends_with("guide/first-offer.md")));
+    pages.push(Path::new(ROOT).join("README.md"));
+    for page in pages {
         let text = fs::read_to_string(page).unwrap().replace("\\\n", " ");
         for part in text.split(['`', '\n', '|', '#', ';', '&']) {
             let line = part.rsplit("cmr-gateway ").next().unwrap_or_default();

@@ -5,7 +5,7 @@ use super::*;
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 fn reference() -> String {
-    fs::read_to_string(format!("{ROOT}/docs/configuration.md")).unwrap()
+    fs::read_to_string(format!("{ROOT}/docs/reference/configuration.md")).unwrap()
 }
 
 #[test]
@@ -27,7 +27,7 @@ fn every_example_loads_without_a_warning() {
         let config = parse(&fs::read_to_string(&example).unwrap(), &dir.path().join(name));
         assert_eq!(config.unwrap_or_else(|error| panic!("{error}")).warnings, [""; 0]);
         assert!(
-            reference().contains(&format!("../config/{}", name.display())),
+            reference().contains(&format!("../../config/{}", name.display())),
             "{name:?} is not in the reference"
         );
     }
