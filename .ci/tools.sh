@@ -53,7 +53,7 @@ install_vault() { install_apart vault vault "${vault_packages[@]}"; }
 install_python_packages() {
     [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
     "$tools/python/bin/pip" install --quiet --disable-pip-version-check "${python_linters[@]}" \
-        --requirement tests/system/python/requirements.txt --requirement tests/charm/requirements.txt
+        --requirement tests/system/python/requirements.txt --requirement tests/system/charm/requirements.txt
 }
 
 install_cargo_deb() {

@@ -282,7 +282,7 @@ impl<'a> Field<'a> {
 
     fn entries(&self) -> Option<Vec<(&'a str, Field<'a>)>> {
         let Node::Table(table) = self.node else {
-            return self.expected("a table", "see docs/configuration.md for its form");
+            return self.expected("a table", "see docs/reference/configuration.md for its form");
         };
         let entry = |(key, item): (&'a str, &'a Item)| {
             let span = table.get_key_value(key).and_then(|(key, _)| key.span());

@@ -187,8 +187,10 @@ async fn the_metrics_are_those_documented_and_count_exactly() {
 
     let served =
         metrics.lines().filter_map(|line| line.strip_prefix("# TYPE cmr_gateway_")?.split(' ').next());
-    let section =
-        include_str!("../../docs/monitoring.md").split("\n## ").find(|s| s.starts_with("Metrics")).unwrap();
+    let section = include_str!("../../docs/reference/monitoring.md")
+        .split("\n## ")
+        .find(|s| s.starts_with("Metrics"))
+        .unwrap();
     let cells =
         section.lines().filter(|line| line.starts_with("| `")).filter_map(|row| row.split('|').nth(1));
     let documented = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));

@@ -17,7 +17,7 @@ from folders import read_folder
 from ops import testing
 
 ACTIVE = testing.ActiveStatus()
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[3] / "deploy"
 
 
 def is_blocked(unit, words):
