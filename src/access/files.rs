@@ -112,7 +112,10 @@ impl Files<'_> {
         let (mut memory, entries) = (memory.unwrap_or_default(), self.entries());
         memory.learn(&entries);
         let edits = Vec::from_iter(memory.missing_from(&entries).into_iter().map(Edit::Revoke));
-        Ok(self.edit(&edits, author, false)?.is_new.len())
+        if !edits.is_empty() {
+            self.edit(&edits, author, false)?;
+        }
+        Ok(edits.len())
     }
 
     /// A gateway that is stopped must know of the edit too, in case the file is rolled back before it starts.

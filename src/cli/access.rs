@@ -1,6 +1,7 @@
 //! What the commands that change access have in common: the edit, the wait until it is in force, and the access file
 //! that `init` makes.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
@@ -38,7 +39,9 @@ impl Editor {
                 (false, true) => say!("{subject} is now {state} in {place}."),
             }
         }
-        std::io::Write::write_all(&mut std::io::stdout(), snippet.as_bytes())?;
+        if self.print {
+            std::io::stdout().write_all(snippet.as_bytes())?;
+        }
         Ok(is_new.into_iter().map(|is_new| is_new && !self.print).collect())
     }
 

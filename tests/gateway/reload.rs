@@ -53,9 +53,9 @@ async fn a_bad_file_or_a_port_in_use_changes_nothing_and_shows_in_status() {
     let scene = Scene::start("").await;
     let ((_saas, relation), gateway) = (scene.relate().await, &scene.gateway);
     let (good, taken) = (gateway.folder.read("cmr-gateway.toml"), TcpListener::bind("127.0.0.1:0").unwrap());
-    // If any part of a bad file were applied, this would close the relation's connection.
+    // If any part of a bad file but its revocations were applied, this would close the relation's connection.
     let harsh =
-        good.replace("listen = \"127.0.0.1:0\"", "listen = \"127.0.0.1:0\"\nrevoked_users = [\"alice\"]");
+        good.replace("listen = \"127.0.0.1:0\"", "listen = \"127.0.0.1:0\"\nallow_from = [\"192.0.2.1\"]");
     let on_taken_port =
         controller("west", &scene.offerer, &format!("listen = \"{}\"", taken.local_addr().unwrap()));
     for (addition, expected) in [
