@@ -1,17 +1,19 @@
-//! Where log lines go, and in what form.
+//! Which lines are logged, where they go and in what form.
 
 use std::io::IsTerminal;
-use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
-use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::EnvFilter;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
-const MAX_QUEUED_LINES: usize = 8192;
+use super::log_queue::{AUDIT, LogQueue};
+
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
+static QUEUE: LogQueue = LogQueue::new();
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {
@@ -25,33 +27,29 @@ pub fn start_logging(format: LogFormat, default_filter: &str) {
 }
 
 /// [`start_logging`] for a server: a reader that falls behind costs lines, and holds nothing up.
-pub fn start_queued_logging(format: LogFormat, default_filter: &str) -> LogQueue {
-    let builder = NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MAX_QUEUED_LINES);
-    let (writer, guard) = builder.thread_name("log").finish(std::io::stderr());
-    DROPPED.get_or_init(|| writer.error_counter());
-    start(format, default_filter, writer);
-    LogQueue(Some(guard))
+pub fn start_queued_logging(format: LogFormat, default_filter: &str) -> FlushOnDrop {
+    match std::thread::Builder::new().name("log".into()).spawn(|| QUEUE.write_to(std::io::stderr())) {
+        Ok(_) => start(format, default_filter, &QUEUE),
+        Err(_) => start_logging(format, default_filter),
+    }
+    FlushOnDrop
 }
 
-/// How many lines have found the queue full.
+/// How many lines never reached the log's reader.
 pub fn dropped_log_lines() -> u64 {
-    DROPPED.get().map_or(0, |counter| counter.dropped_lines() as u64)
+    QUEUE.dropped().all
 }
 
-/// How many of them were of the audit trail.
+/// How many of the dropped lines were of the audit trail.
 pub fn dropped_audit_lines() -> u64 {
-    0
+    QUEUE.dropped().audit
 }
 
-/// Dropping it writes the queued lines, or gives up after a second.
-pub struct LogQueue(Option<WorkerGuard>);
+pub struct FlushOnDrop;
 
-impl Drop for LogQueue {
+impl Drop for FlushOnDrop {
     fn drop(&mut self) {
-        // The guard complains of a full queue on standard output, which may be the same stalled pipe.
-        let (guard, (flushing, flushed)) = (self.0.take(), mpsc::channel::<()>());
-        let _ = std::thread::Builder::new().spawn(move || drop((guard, flushing)));
-        let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        QUEUE.flush(FLUSH_TIMEOUT);
     }
 }
 
@@ -60,21 +58,68 @@ fn start(
     default_filter: &str,
     writer: impl for<'w> MakeWriter<'w> + Send + Sync + 'static,
 ) {
-    let chosen = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty());
-    let filter = chosen.and_then(|filter| EnvFilter::try_new(filter).ok());
-    // These libraries print whole messages and headers when verbose, and those hold secrets.
-    let filter = ["tungstenite=off", "tokio_tungstenite=off", "h2=off"]
-        .into_iter()
-        .filter_map(|directive| directive.parse().ok())
-        .fold(filter.unwrap_or_else(|| EnvFilter::new(default_filter)), EnvFilter::add_directive);
-    let builder = tracing_subscriber::fmt()
-        .with_env_filter(filter)
+    let chosen = std::env::var("RUST_LOG").ok().filter(|text| !text.trim().is_empty());
+    let parsed = filter(chosen.as_deref().unwrap_or(default_filter));
+    let is_valid = parsed.is_some();
+    let registry = tracing_subscriber::registry().with(parsed.or_else(|| filter(default_filter)));
+    let lines = tracing_subscriber::fmt::layer()
         .with_writer(writer)
         .log_internal_errors(false)
         .with_ansi(std::io::stderr().is_terminal());
     // This fails only if logging has already started, which is as good.
     let _ = match format {
-        LogFormat::Plain => builder.try_init(),
-        LogFormat::Json => builder.json().flatten_event(true).try_init(),
+        LogFormat::Plain => registry.with(lines).try_init(),
+        LogFormat::Json => registry.with(lines.json().flatten_event(true)).try_init(),
     };
+    if !is_valid {
+        tracing::warn!(
+            "RUST_LOG is ignored; give a list of LEVEL and TARGET=LEVEL, such as `warn,audit=info`"
+        );
+    }
+}
+
+/// Reads a list of `LEVEL` and `TARGET=LEVEL`. The audit trail stays on unless the list names `audit`.
+fn filter(text: &str) -> Option<Targets> {
+    let directives: Vec<_> =
+        text.split(',').map(str::trim).filter(|directive| !directive.is_empty()).collect();
+    let chosen: Targets = directives.join(",").parse().ok().filter(|_| !text.contains('['))?;
+    let mut filter = Targets::new().with_default(chosen.default_level().unwrap_or(LevelFilter::OFF));
+    filter =
+        filter.with_target(AUDIT, chosen.default_level().unwrap_or(LevelFilter::OFF).max(LevelFilter::INFO));
+    // These libraries print whole messages and headers when verbose, and those hold secrets.
+    let libraries = ["tungstenite", "tokio_tungstenite", "h2"];
+    let allowed =
+        chosen.into_iter().filter(|(target, _)| !libraries.iter().any(|name| target.starts_with(name)));
+    Some(filter.with_targets(allowed).with_targets(libraries.map(|name| (name, LevelFilter::OFF))))
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::Level;
+
+    use super::*;
+
+    #[test]
+    fn only_a_filter_that_names_the_audit_trail_turns_it_off() {
+        for (text, expected) in [
+            ("info", [true, true, true]),
+            ("warn", [true, true, false]),
+            ("off", [true, true, false]),
+            ("hyper=debug", [true, true, false]),
+            (" info, audit::workload=off,", [true, false, true]),
+            ("warn,audit=warn", [false, false, false]),
+            ("audit=off,audit::workload=info", [false, true, false]),
+        ] {
+            let logs = |target| filter(text).unwrap().would_enable(target, &Level::INFO);
+            assert_eq!(["audit", "audit::workload", "cmr_gateway::runtime"].map(logs), expected, "{text}");
+        }
+        assert!(filter("audit=loud").is_none() && filter("[connection]=debug").is_none());
+    }
+
+    #[test]
+    fn no_filter_lets_a_library_print_messages() {
+        for text in ["trace", "h2", "h2::codec=trace"] {
+            assert!(!filter(text).unwrap().would_enable("h2::codec", &Level::ERROR), "{text}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Logs, counters and recent events.
 
+mod log_queue;
 mod logging;
 mod reason;
 mod refusals;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Reason;
+use super::log_queue::REFUSAL;
 use crate::clock::unix_seconds;
 use crate::text::excerpt;
 
@@ -63,7 +64,7 @@ impl Refusals {
         if let Some(unlogged) = line {
             let (source, unlogged) =
                 (source.map(tracing::field::display), (unlogged > 0).then_some(unlogged));
-            tracing::warn!(target: "audit", at, reason = reason.label(), source, detail, unlogged, "refused");
+            tracing::warn!(name: REFUSAL, target: "audit", at, reason = reason.label(), source, detail, unlogged, "refused");
         }
     }
 
