@@ -34,6 +34,8 @@ pub fn security_policy() -> String {
 pub fn render(status: &Status, is_paused: bool) -> String {
     let assessment = Assessment::of(status);
     let (state, byline) = sections::headline(status, &assessment);
+    // Behind a load balancer, each refresh may come from another replica.
+    let host = printable(&status.host);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -41,13 +43,13 @@ pub fn render(status: &Status, is_paused: bool) -> String {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 @if !is_paused { meta http-equiv="refresh" content=(REFRESH_SECONDS); }
-                title { "cmr-gateway: " (state.0) }
+                title { "cmr-gateway on " (host) ": " (state.0) }
                 link rel="icon" href="data:,";
                 style { (PreEscaped(STYLE)) }
             }
             body {
                 header {
-                    h1 { "cmr-gateway" }
+                    h1 { "cmr-gateway " small { "on " (host) } }
                     (badge(state))
                     p { (byline) }
                     nav {
@@ -69,14 +71,17 @@ pub fn render(status: &Status, is_paused: bool) -> String {
 }
 
 fn table(section: &Table, is_paused: bool) -> Markup {
+    // People know a credential by its label. A terminal keeps the id first, for scripts.
+    let mut columns = Vec::from_iter(section.columns.iter().copied().enumerate());
+    columns.sort_by_key(|(_, heading)| *heading != "Label");
     html! {
         section {
             h2 { (section.title) }
             table {
-                thead { tr { @for column in &section.columns { th scope="col" { (column) } } } }
+                thead { tr { @for (_, heading) in &columns { th scope="col" { (heading) } } } }
                 tbody {
                     @for row in section.rows.iter().take(ROWS_SHOWN) {
-                        tr { @for (column, content) in section.columns.iter().zip(row) { (cell(column, content)) } }
+                        tr { @for (index, heading) in &columns { (cell(heading, &row[*index])) } }
                     }
                 }
             }
@@ -158,6 +163,23 @@ fn history(probes: &[ProbeResult]) -> Markup {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::status::table::text;
+
+    #[test]
+    fn the_page_names_its_replica() {
+        let page = render(&Status { host: "gw-<1>".into(), ..Status::default() }, false);
+        assert!(
+            page.contains("<title>cmr-gateway on gw-&lt;1&gt;") && page.contains("<small>on gw-&lt;1&gt;")
+        );
+    }
+
+    #[test]
+    fn labels_come_first() {
+        let section = Table::new("Things", [()], |()| [("Id", text("c0ffee")), ("Label", text("shop"))]);
+        let html = table(&section, false).into_string();
+        let places = [">Label<", ">Id<", "shop", "c0ffee"].map(|part| html.find(part).unwrap());
+        assert!(places.is_sorted(), "{html}");
+    }
 
     #[test]
     fn backticks_become_code_and_all_else_stays_text() {
