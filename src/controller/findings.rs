@@ -1,30 +1,32 @@
 //! Keeps what `inspect` observed in each offer's relations, for as long as it is true and within fixed
 //! bounds, and logs what is new.
 
-mod interfaces;
-
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::mem::discriminant;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use lru::LruCache;
 use parking_lot::RwLock;
 
-use self::interfaces::Interfaces;
 use crate::config::{Config, Name};
 use crate::credentials::History;
 use crate::inspect::workload::{
-    Coverage, DataPart, Evidence, Finding, FindingKind, FindingObserver, Interface, Observation, RelationId,
-    Snippets,
+    Coverage, DataPart, Evidence, Finding, FindingKind, FindingObserver, Interface, Observation, Publisher,
+    RelationId, Snippets,
 };
 use crate::juju::OfferUuid;
-use crate::net::HostPort;
+use crate::net::{Host, HostPort};
 
 const MAX_RELATIONS: usize = 512;
 /// So that one offer's consumers cannot crowd out the findings of the others.
 const MAX_RELATIONS_PER_OFFER: usize = 16;
 const MAX_UNITS_PER_SIDE: usize = 8;
+/// Of relations' interfaces, and of addresses' owners. The longest unused is forgotten.
+const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 /// How long an entry outlives its connection. A consumer that reconnects sends and gets everything again.
 const LINGER: Duration = Duration::from_secs(15 * 60);
 /// Secrets are read rarely, and each time on a new connection.
@@ -38,11 +40,13 @@ const MAX_LOGGED_PER_MESSAGE: usize = 16;
 #[derive(Clone, Default)]
 pub struct Store(Arc<RwLock<Contents>>);
 
-#[derive(Default)]
 struct Contents {
     /// Each offer's relations, by the hash of their token. No map in here is empty.
     offers: BTreeMap<OfferUuid, BTreeMap<u64, Entries>>,
-    interfaces: Interfaces,
+    interfaces: LruCache<RelationId, Interface>,
+    /// By a hash of the offer and the host. An offer's relations and secrets share its addresses.
+    owners: LruCache<u64, Publisher>,
+    hasher: RandomState,
     logged: HashSet<(OfferUuid, Observation)>,
     logged_since: Option<SystemTime>,
 }
@@ -97,7 +101,10 @@ impl Store {
                     let is_mended = |seen| {
                         coverage.mends(seen) || is_listed_backend(seen, config, &connection.controller)
                     };
-                    for seen in observations.iter().filter(|seen| !is_mended(seen) && holds(seen, entries)) {
+                    for seen in observations
+                        .iter()
+                        .filter(|seen| !is_mended(seen) && contents.holds(*offer, seen, entries))
+                    {
                         let evidence = found.entry((&connection.controller, *offer, seen.kind)).or_default();
                         evidence.add(*part, seen, *last_seen);
                     }
@@ -119,13 +126,31 @@ fn is_listed_backend(seen: &Observation, config: &Config, controller: &str) -> b
         && address.and_then(|address| config.controllers.get(controller)?.secret_backend(&address)).is_some()
 }
 
-/// A merge takes two addresses, which different events may have brought.
-fn holds(seen: &Observation, relation: &Entries) -> bool {
-    let mut others = relation.values().flat_map(|entry| &entry.observations);
-    seen.kind != FindingKind::MergedAddresses || others.any(|other| seen.is_merged_with(other))
+impl Default for Contents {
+    fn default() -> Self {
+        Self {
+            offers: BTreeMap::new(),
+            interfaces: LruCache::sparse(MAX_REMEMBERED),
+            owners: LruCache::sparse(MAX_REMEMBERED),
+            hasher: RandomState::new(),
+            logged: HashSet::new(),
+            logged_since: None,
+        }
+    }
 }
 
 impl Contents {
+    /// Judges an observation by what other events have brought. A copy of the other side's address is no
+    /// finding, and `MergedAddresses` is one only if another address is rewritten to the same target.
+    fn holds(&self, offer: OfferUuid, seen: &Observation, relation: &Entries) -> bool {
+        let owner =
+            seen.host.as_ref().and_then(|host| self.owners.peek(&self.hasher.hash_one((offer, host))));
+        let is_copy = seen.publisher.zip(owner).is_some_and(|(publisher, owner)| publisher.copies(*owner));
+        let mut others = relation.values().flat_map(|entry| &entry.observations);
+        !is_copy
+            && (seen.kind != FindingKind::MergedAddresses || others.any(|other| seen.is_merged_with(other)))
+    }
+
     fn expire(&mut self, now: SystemTime) {
         self.offers.retain(|_, relations| {
             relations.retain(|_, entries| {
@@ -197,7 +222,10 @@ impl Contents {
     fn findings_in(&self, id: RelationId, part: DataPart) -> Vec<Observation> {
         let Some(entries) = self.entries(id) else { return Vec::new() };
         let observations = entries.get(&part).into_iter().flat_map(|entry| &entry.observations);
-        observations.filter(|seen| !seen.was_covered && holds(seen, entries)).cloned().collect()
+        observations
+            .filter(|seen| !seen.was_covered && self.holds(id.offer, seen, entries))
+            .cloned()
+            .collect()
     }
 
     fn should_log(&mut self, offer: OfferUuid, seen: &Observation, now: SystemTime) -> bool {
@@ -234,11 +262,19 @@ impl Entry {
 
 impl FindingObserver for Writer {
     fn register(&mut self, relation: RelationId, interface: Interface) {
-        self.store.0.write().interfaces.insert(relation, interface);
+        self.store.0.write().interfaces.put(relation, interface);
     }
 
     fn interface(&self, relation: RelationId) -> Interface {
-        self.store.0.read().interfaces.get(relation)
+        self.store.0.read().interfaces.peek(&relation).copied().unwrap_or_default()
+    }
+
+    fn publish(&mut self, offer: OfferUuid, host: &Host, publisher: Publisher) -> Publisher {
+        let mut contents = self.store.0.write();
+        let address = contents.hasher.hash_one((offer, host));
+        let owner = contents.owners.get_or_insert_mut(address, || publisher);
+        *owner = publisher.max(*owner);
+        *owner
     }
 
     fn has_findings(&self, relation: RelationId) -> bool {
@@ -308,6 +344,15 @@ impl Default for Writer {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_latest_registrations_are_kept() {
+        let offer = "0ffe0ffe-0000-4000-8000-000000000001".parse().unwrap();
+        let relation = |number: usize| RelationId { offer, token_hash: number as u64 };
+        let (mut writer, kafka) = (Writer::default(), Interface::of("kafka_client", "requirer", "kafka"));
+        (0..=MAX_REMEMBERED.get()).for_each(|number| writer.register(relation(number), kafka));
+        assert_eq!([0, 1].map(|number| writer.interface(relation(number))), [Interface::default(), kafka]);
+    }
 
     #[test]
     fn a_message_logs_few_lines_and_an_observation_only_once() {

@@ -1,8 +1,9 @@
 //! Which addresses work across the clouds as they are, because an export or an import carries them.
 
 use super::observation::{FindingKind, Observation};
+use super::reachability::encoded_ip;
 use crate::config::Config;
-use crate::net::Destinations;
+use crate::net::{Destinations, Host};
 
 #[derive(Default)]
 pub struct Coverage {
@@ -25,7 +26,7 @@ impl Coverage {
             ConsumerAddress => lists(&self.imported, seen),
             ClusterInternalAddress | PrivateAddress | MachineName => self.exports(seen),
             InBandAddresses | UnreachableSecretBackend => self.exports(seen),
-            PlaceholderPort | MissingEgressSubnets | DryRun => false,
+            PlaceholderPort | MissingEgressSubnets | EgressNotAdded | DryRun => false,
             MergedAddresses | PortMismatch | NameInIpField | RewrittenHttps => false,
         }
     }
@@ -38,5 +39,7 @@ impl Coverage {
 /// Where the data gives no port, the host is enough.
 fn lists(all: &[Destinations], seen: &Observation) -> bool {
     let Some(host) = &seen.host else { return false };
-    all.iter().any(|listed| listed.has_host(host) && seen.port.is_none_or(|port| listed.has_port(port)))
+    let ip = host.name().and_then(encoded_ip).map(Host::Ip);
+    let has_host = |listed: &Destinations| ip.iter().chain([host]).any(|host| listed.has_host(host));
+    all.iter().any(|listed| has_host(listed) && seen.port.is_none_or(|port| listed.has_port(port)))
 }

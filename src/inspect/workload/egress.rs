@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use memchr::memmem::Finder;
 
 use super::observation::{FindingKind, Observation};
+use super::ports::{HOST_WORDS, before_last_word};
 use crate::config::{Egress, Rewrite};
 use crate::juju::json::{Json, JsonError, Object};
 
@@ -69,6 +70,10 @@ fn add_to_key(
     let old = old.as_deref().unwrap_or_default().trim_end_matches(|c: char| c == ',' || c.is_whitespace());
     let mut missing = wanted.all();
     old.split(',').for_each(|network| missing.remove(network));
+    if !missing.0.is_empty() && !lists_networks(key, old) {
+        Observation::new(FindingKind::EgressNotAdded, key).add_to(observations);
+        return Ok(None);
+    }
     let mut networks = missing.into_additions(key, observations);
     if networks.is_empty() {
         if old.is_empty() && key == KEY {
@@ -80,6 +85,15 @@ fn add_to_key(
         networks.insert(0, old);
     }
     Ok(Some(entry.map_with(Json::of(&networks.join(",")))))
+}
+
+/// Whether a charm would still understand this setting with `,NETWORK` appended.
+fn lists_networks(key: &str, value: &str) -> bool {
+    let is_network = |item: &str| item.trim().is_empty() || network_of(item).is_some();
+    let names_networks = ["subnet", "network", "cidr"].iter().any(|word| key.contains(word));
+    let names_one_host = HOST_WORDS.iter().any(|word| before_last_word(key, word).is_some());
+    let looks_like_networks = !names_one_host && (value.is_empty() || value.contains('/'));
+    key == KEY || value.split(',').all(is_network) && (names_networks || looks_like_networks)
 }
 
 /// Returns whether the item's `networks` changed.

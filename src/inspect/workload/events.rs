@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use super::coverage::Coverage;
 use super::interface::Interface;
-use super::observation::DataPart;
+use super::observation::{DataPart, FindingKind};
 use super::observer::{FindingObserver, RelationId};
 use super::settings::{Origin, Pass};
 use super::{egress, reachability};
@@ -64,11 +64,12 @@ pub fn towards_consumer(
             }
             let mut observed = 0;
             let mut visit = |part, settings: Option<&mut Json<'_>>| {
-                let mut pass = context.pass(Origin::Offerer, interface);
+                let mut pass = Pass::new(Origin::Offerer, context, interface, findings);
                 pass.is_observing = observed < MAX_UNITS_OBSERVED;
                 let changed = settings.map_or(Ok(false), |settings| pass.settings(settings))?;
                 observed += usize::from(!pass.observations.is_empty());
-                findings.replace(relation, part, pass.observations, context.now);
+                let observations = pass.observations;
+                findings.replace(relation, part, observations, context.now);
                 Ok(changed)
             };
             let mut changed = false;
@@ -103,14 +104,15 @@ pub fn towards_offerer(
             {
                 return Ok(false);
             }
-            let observe = |settings: Option<&mut Json<'_>>| {
-                let mut pass = context.pass(Origin::Consumer, interface);
+            let observe = |settings: Option<&mut Json<'_>>, findings: &mut dyn FindingObserver| {
+                let mut pass = Pass::new(Origin::Consumer, context, interface, findings);
                 // No rule changes these hosts, so settings that cannot be read are the controller's to refuse.
                 let _ = settings.filter(|_| !is_clean).map(|settings| pass.settings(settings));
                 pass.observations
             };
             if let Ok(settings @ Some(_)) = change.field("application-settings") {
-                findings.replace(relation, DataPart::ConsumingApplication, observe(settings), context.now);
+                let observations = observe(settings, findings);
+                findings.replace(relation, DataPart::ConsumingApplication, observations, context.now);
             }
             let additions = egress::UnitAdditions::new(context.rules, context.source);
             let (departed, mut observed) = (departed_units(change)?, 0);
@@ -119,9 +121,12 @@ pub fn towards_offerer(
                     return Ok(false);
                 }
                 let mut observations =
-                    observe(unit.field("settings")?.filter(|_| observed < MAX_UNITS_OBSERVED));
+                    observe(unit.field("settings")?.filter(|_| observed < MAX_UNITS_OBSERVED), findings);
                 observed += usize::from(!observations.is_empty());
                 let changed = additions.apply(unit, &mut observations)?;
+                observations.retain(|seen| {
+                    !interface.is_never_dialled || seen.kind != FindingKind::MissingEgressSubnets
+                });
                 findings.replace(relation, DataPart::ConsumingUnit(id), observations, context.now);
                 Ok(changed)
             })?;
@@ -155,10 +160,6 @@ pub fn ingress_networks(
 }
 
 impl EventContext<'_> {
-    pub(super) fn pass(&self, origin: Origin, interface: Interface) -> Pass<'_> {
-        Pass::new(origin, self.rules, self.coverage, interface)
-    }
-
     /// Runs `work`, telling it whether any rule `applies`. Its failure counts only if one is in force.
     pub(super) fn under_rules(
         &self,

@@ -111,6 +111,11 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
             let units: Vec<_> = seen.units.iter().take(MAX_LISTED).map(|id| format!("unit {id}")).collect();
             format!("a consumer publishes no egress-subnets for {}", units.join(", "))
         }
+        FindingKind::EgressNotAdded => {
+            format!(
+                "a consumer's relation data ({keys}) is no list of networks, so `egress` is not added to it"
+            )
+        }
         FindingKind::UnreachableSecretBackend => {
             format!("secrets are kept at {addresses}, which consuming units probably cannot reach")
         }
@@ -151,6 +156,10 @@ fn remedy(kind: FindingKind) -> &'static str {
             "The offered application may never admit such a unit. If this lasts, set egress-subnets on the \
              consuming model, or add here the network that its traffic arrives from: behind a service, this \
              gateway's own address."
+        }
+        FindingKind::EgressNotAdded => {
+            "Take this key out of `egress_keys`. An application that admits only the address in it must see \
+             that address as its client's, which takes a VPN or peered networks."
         }
         FindingKind::UnreachableSecretBackend => {
             "Units read secrets from the backend itself. List it in this controller's secret_backends, so \

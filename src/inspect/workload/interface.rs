@@ -3,7 +3,6 @@
 /// Their charms dial what they publish themselves, never Juju's `ingress-address` or `private-address`.
 const OWN_KEYS_ONLY: &[&str] = &[
     "alertmanager_dispatch",
-    "grafana_dashboard",
     "grafana_datasource",
     "ingress",
     "ingress_per_unit",
@@ -16,14 +15,16 @@ const OWN_KEYS_ONLY: &[&str] = &[
     "oauth",
     "opensearch_client",
     "pgsql",
+    "postgresql_async",
     "postgresql_client",
     "prometheus_remote_write",
     "prometheus_scrape",
     "s3",
-    "tls-certificates",
     "tracing",
     "vault-kv",
 ];
+/// The data is all that passes between the applications.
+const NOBODY_DIALS: &[&str] = &["certificate_transfer", "grafana_dashboard", "tls-certificates"];
 /// The requirer dials the provider at one of Juju's keys.
 const DIALS_PROVIDER: &[&str] = &["ceph-client", "rabbitmq"];
 const IN_BAND: &[&str] = &["ceph-client", "kafka_client", "keystone", "mongodb_client"];
@@ -31,6 +32,7 @@ const IN_BAND: &[&str] = &["ceph-client", "kafka_client", "keystone", "mongodb_c
 /// The default is an interface of which nothing is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
+    pub(super) is_never_dialled: bool,
     /// Nobody dials `ingress-address` or `private-address` of the offering units.
     pub(super) ignores_offerers_keys: bool,
     pub(super) ignores_consumers_keys: bool,
@@ -47,6 +49,7 @@ impl Interface {
         // Of MySQL's clients only MySQL Router, whose endpoint has this name, asks for the members.
         let is_router = (interface, endpoint) == ("mysql_client", "backend-database");
         Self {
+            is_never_dialled: NOBODY_DIALS.contains(&interface),
             ignores_offerers_keys: own_keys_only || dials_provider && consumer_provides,
             ignores_consumers_keys: own_keys_only || dials_provider && !consumer_provides,
             is_in_band: !consumer_provides && (IN_BAND.contains(&interface) || is_router),

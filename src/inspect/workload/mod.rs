@@ -21,7 +21,7 @@ pub use coverage::Coverage;
 pub use events::{EventContext, ingress_networks, registration, towards_consumer, towards_offerer};
 pub use finding::{Evidence, Finding};
 pub use interface::Interface;
-pub use observation::{DataPart, FindingKind, Observation};
+pub use observation::{DataPart, FindingKind, Observation, Publisher};
 pub use observer::{FindingObserver, RelationId};
 pub use secrets::secret;
 pub use snippets::Snippets;

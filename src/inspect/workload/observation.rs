@@ -19,6 +19,8 @@ pub enum FindingKind {
     PlaceholderPort,
     ConsumerAddress,
     MissingEgressSubnets,
+    /// `egress_keys` names a setting that is no list of networks.
+    EgressNotAdded,
     UnreachableSecretBackend,
     InBandAddresses,
     /// Observed for each rewritten address, and true only of those that [`Observation::is_merged_with`] another.
@@ -40,6 +42,7 @@ impl FindingKind {
             Self::PlaceholderPort => "placeholder_port",
             Self::ConsumerAddress => "consumer_address",
             Self::MissingEgressSubnets => "missing_egress_subnets",
+            Self::EgressNotAdded => "egress_not_added",
             Self::UnreachableSecretBackend => "unreachable_secret_backend",
             Self::InBandAddresses => "in_band_addresses",
             Self::MergedAddresses => "merged_addresses",
@@ -60,7 +63,34 @@ pub enum Rewritable {
     No,
 }
 
-/// It holds no part of the value but an address.
+/// Who names an address. Charms copy each other's, and the greatest publisher of an address is its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Publisher {
+    /// In the key `data`, where the `data_interfaces` library keeps a copy of the other side's settings.
+    ConsumersCopy,
+    OfferersCopy,
+    Consumer,
+    Offerer,
+}
+
+impl Publisher {
+    pub(super) fn of(is_offerer: bool, key: &str) -> Self {
+        match (is_offerer, key) {
+            (false, "data") => Self::ConsumersCopy,
+            (true, "data") => Self::OfferersCopy,
+            (false, _) => Self::Consumer,
+            (true, _) => Self::Offerer,
+        }
+    }
+
+    /// Whether the address is the other side's, and so no fault of this one.
+    pub fn copies(self, owner: Self) -> bool {
+        let is_offerer = |publisher| matches!(publisher, Self::Offerer | Self::OfferersCopy);
+        self < owner && is_offerer(self) != is_offerer(owner)
+    }
+}
+
+/// An observation holds no part of a value but an address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Observation {
     pub kind: FindingKind,
@@ -72,6 +102,8 @@ pub struct Observation {
     /// Where a rewrite has sent the client.
     pub became: Option<String>,
     pub rewritable: Rewritable,
+    /// Set where the address may be a copy of the other side's.
+    pub publisher: Option<Publisher>,
     /// An export or import carried the address when it was seen. It is kept because a reload may end that.
     pub was_covered: bool,
 }
@@ -86,6 +118,7 @@ impl Observation {
             change: None,
             became: None,
             rewritable: Rewritable::No,
+            publisher: None,
             was_covered: false,
         }
     }

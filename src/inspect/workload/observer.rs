@@ -4,8 +4,9 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::SystemTime;
 
 use super::interface::Interface;
-use super::observation::{DataPart, Observation};
+use super::observation::{DataPart, Observation, Publisher};
 use crate::juju::OfferUuid;
+use crate::net::Host;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RelationId {
@@ -25,6 +26,9 @@ pub trait FindingObserver {
     fn register(&mut self, relation: RelationId, interface: Interface);
 
     fn interface(&self, relation: RelationId) -> Interface;
+
+    /// Notes that `publisher` names `host` in a relation of `offer`. Returns whose address it is.
+    fn publish(&mut self, offer: OfferUuid, host: &Host, publisher: Publisher) -> Publisher;
 
     /// If not, an event that holds nothing to observe has nothing to clear either, and stays unparsed.
     fn has_findings(&self, relation: RelationId) -> bool;

@@ -8,7 +8,7 @@ use super::interface::is_jujus_key;
 use crate::juju::json::Json;
 
 const MAX_PORTS: usize = 16;
-const HOST_WORDS: [&str; 6] = ["hostname", "host", "address", "addr", "vip", "ip"];
+pub const HOST_WORDS: [&str; 6] = ["hostname", "host", "address", "addr", "vip", "ip"];
 
 /// Those of one map of settings, which is read for them only if a host needs one.
 pub struct PortKeys<'a> {

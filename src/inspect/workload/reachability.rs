@@ -1,6 +1,6 @@
 //! Which addresses probably mean nothing in another cloud.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
 
 use memchr::memchr2_iter;
@@ -16,6 +16,11 @@ use crate::net::Host;
 const PLACEHOLDER: &str = "65535";
 /// The last labels that LXD, MAAS, OpenStack and the public clouds give their machines.
 const MACHINE_DOMAINS: [&str; 6] = ["lxd", "maas", "internal", "novalocal", "openstacklocal", "localdomain"];
+/// Public domains in which a name resolves to the IP that it spells.
+const ENCODING_DOMAINS: [&str; 3] = ["nip.io", "sslip.io", "xip.io"];
+/// Endings of names such as `postgresql-10.2.0.1.tar.gz`, whose numbers are a version.
+const FILE_TYPES: [&str; 12] =
+    ["bz2", "charm", "deb", "gz", "jar", "rpm", "snap", "tar", "tgz", "whl", "xz", "zip"];
 
 /// Long values are documents, not addresses, and `egress-subnets` is where traffic comes from.
 pub fn is_worth_examining(key: &str, value: &str) -> bool {
@@ -34,20 +39,23 @@ pub fn names_a_credential(key: &str) -> bool {
 
 /// False only if `text`, a value or the JSON of many, holds no such address. It is far quicker than a scan.
 pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
-    static WORDS: LazyLock<[Finder<'_>; 4]> =
-        LazyLock::new(|| [PLACEHOLDER, "-endpoints", "juju-", "ip-1"].map(Finder::new));
+    static WORDS: LazyLock<[Finder<'_>; 3]> =
+        LazyLock::new(|| [PLACEHOLDER, "-endpoints", "juju-"].map(Finder::new));
+    // The ends of 10, 100, 172 and 192. Settings have too many other dashes to stop at each.
+    static DASHES: LazyLock<[Finder<'_>; 2]> = LazyLock::new(|| ["0-", "2-"].map(Finder::new));
     let text = text.as_bytes();
-    let is_marker = |at: usize| match (&text[..=at], &text[at + 1..]) {
-        // No address begins after a dot.
+    let is_marker = |at: usize| match (&text[..at], text[at], &text[at + 1..]) {
         (
-            [.., b'.', b'1', b'0', b'.'] | [.., b'.', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'.'],
-            [b'0'..=b'9', ..],
-        ) => false,
-        ([.., b'1', b'0', b'.'] | [.., b'1', b'0', b'0', b'.'] | [.., b'1', b'7' | b'9', b'2', b'.'], _)
-        | ([.., b'2', b'4' | b'5', _, b'.'], _) => !is_in_ignored_key(&text[..at], ignores_jujus_keys),
-        ([.., b'f' | b'F', _, _, b'0'..=b'9' | b'a'..=b'f' | b'A'..=b'F', b':'], _) => true,
-        ([.., b'.'], after @ [b'A'..=b'z', ..]) => {
-            ["svc", "cluster."].iter().chain(&MACHINE_DOMAINS).any(|label| {
+            [.., b'1', b'0']
+            | [.., b'1', b'0', b'0']
+            | [.., b'1', b'7' | b'9', b'2']
+            | [.., b'2', b'4' | b'5', _],
+            b'.' | b'-',
+            after @ [b'0'..=b'9', ..],
+        ) => starts_with_three_numbers(after) && !is_in_ignored_key(&text[..at], ignores_jujus_keys),
+        ([.., b'f' | b'F', _, _, last], b':', _) => last.is_ascii_hexdigit(),
+        (_, b'.', after @ [b'A'..=b'z', ..]) => {
+            ["svc", "pod", "cluster."].iter().chain(&MACHINE_DOMAINS).chain(&ENCODING_DOMAINS).any(|label| {
                 after.get(..label.len()).is_some_and(|start| start.eq_ignore_ascii_case(label.as_bytes()))
             })
         }
@@ -57,7 +65,15 @@ pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
     let has = |word: &Finder<'_>| {
         word.find_iter(text).any(|at| !text[at + word.needle().len()..].starts_with(b"\":"))
     };
-    memchr2_iter(b'.', b':', text).any(is_marker) || WORDS.iter().any(has)
+    memchr2_iter(b'.', b':', text).any(is_marker)
+        || DASHES.iter().any(|dash| dash.find_iter(text).any(|at| is_marker(at + 1)))
+        || WORDS.iter().any(has)
+}
+
+/// As the rest of an IPv4 address does, after its first number.
+fn starts_with_three_numbers(text: &[u8]) -> bool {
+    let start = text.iter().take(8).take_while(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-'));
+    start.filter(|byte| !byte.is_ascii_digit()).count() >= 2
 }
 
 /// Whether `text` ends within an IPv4 address that opens the value of a key that nobody dials.
@@ -85,6 +101,7 @@ fn fault_of_name(name: &str, has_port: bool) -> Option<FindingKind> {
         || has_suffix(name, ".cluster.local")
         || is_pod_name(name)
         || has_port && is_short_name(name)
+        || is_pods_address(name)
     {
         return Some(FindingKind::ClusterInternalAddress);
     }
@@ -92,10 +109,48 @@ fn fault_of_name(name: &str, has_port: bool) -> Option<FindingKind> {
         Some(last) => MACHINE_DOMAINS.iter().any(|local| last.eq_ignore_ascii_case(local)),
         None => is_machines_label(name),
     };
-    is_machine.then_some(FindingKind::MachineName)
+    if is_machine {
+        return Some(FindingKind::MachineName);
+    }
+    let ip = encoded_ip(name).or_else(|| spelt_ipv4(name));
+    ip.is_some_and(is_private).then_some(FindingKind::PrivateAddress)
 }
 
-/// Juju's `juju-3f9a1c-0` and `juju-3f9a1c-0-lxd-1`, or EC2's `ip-172-31-5-6`.
+/// Kubernetes's `10-1-2-3.<namespace>.pod`, with or without the cluster's domain.
+fn is_pods_address(name: &str) -> bool {
+    let mut labels = name.split('.');
+    let (first, third) = (labels.next().unwrap_or_default(), labels.nth(1));
+    third.is_some_and(|label| label.eq_ignore_ascii_case("pod"))
+        && [".", ":"].iter().any(|separator| first.replace('-', separator).parse::<IpAddr>().is_ok())
+}
+
+/// What `10.0.0.1.nip.io`, `app-0a000001.nip.io` or `fd00--1.sslip.io` resolves to.
+pub fn encoded_ip(name: &str) -> Option<IpAddr> {
+    let domain = ENCODING_DOMAINS.iter().find(|domain| has_suffix(name, domain))?;
+    let label = name.get(..name.len() - domain.len())?.strip_suffix('.')?.rsplit('.').next()?;
+    let hex = label.rsplit('-').next().filter(|digits| digits.len() == 8);
+    let hex = hex.and_then(|digits| u32::from_str_radix(digits, 16).ok()).map(Ipv4Addr::from);
+    label.replace('-', ":").parse().ok().or_else(|| spelt_ipv4(name)).or(hex.map(IpAddr::V4))
+}
+
+/// The last four numbers in a row, as in `web-0.10.0.0.1.example.com` or `host-10-0-0-1`.
+fn spelt_ipv4(name: &str) -> Option<IpAddr> {
+    let is_number = |part: &&str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    let last_label = name.rsplit('.').next()?;
+    let is_host =
+        last_label.starts_with(|c: char| c.is_ascii_alphabetic()) && !FILE_TYPES.contains(&last_label);
+    if !is_host || !name.contains(|c: char| c.is_ascii_digit()) {
+        return None;
+    }
+    let parts: Vec<_> = name.split(['.', '-']).collect();
+    let numbers = parts.rsplit(|part| !is_number(part)).find(|numbers| numbers.len() >= 4)?;
+    // A year shows that the numbers are a date.
+    let octets: Vec<u8> = numbers.iter().map(|number| number.parse().ok()).collect::<Option<_>>()?;
+    // Outside a fan network, whose machines have no such names, 240 and above begins no address.
+    octets.last_chunk::<4>().filter(|octets| octets[0] < 240).map(|octets| IpAddr::from(*octets))
+}
+
+/// Juju's `juju-3f9a1c-0` and `juju-3f9a1c-0-lxd-1`, EC2's `ip-172-31-5-6` or OpenStack's `host-10-0-0-1`.
 fn is_machines_label(label: &str) -> bool {
     let is_number = |part: &str| part.parse::<u32>().is_ok();
     let is_model = |part: &str| part.len() == 6 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -104,8 +159,7 @@ fn is_machines_label(label: &str) -> bool {
             rest.split('-').next().is_some_and(is_model)
                 && rest.rsplit_once('-').is_some_and(|(_, last)| is_number(last))
         }
-        Some(("ip", rest)) => rest.starts_with('1') && rest.replace('-', ".").parse().is_ok_and(is_private),
-        _ => false,
+        _ => spelt_ipv4(label).is_some_and(is_private),
     }
 }
 

@@ -9,7 +9,7 @@ use super::interface::Interface;
 use super::observation::DataPart;
 use super::observer::{FindingObserver, RelationId};
 use super::ports::PortKeys;
-use super::settings::Origin;
+use super::settings::{Origin, Pass};
 use super::{hosts, reachability};
 use crate::juju::json::{Json, JsonError};
 
@@ -30,7 +30,7 @@ fn rewrite_content(
 ) -> Result<bool, JsonError> {
     let Some(content) = result.fields()?.fields("content")? else { return Ok(false) };
     let Some(data) = content.field("data")? else { return Ok(false) };
-    let mut pass = context.pass(Origin::OfferersSecret, Interface::default());
+    let mut pass = Pass::new(Origin::OfferersSecret, context, Interface::default(), findings);
     let (ports, mut keys) = (PortKeys::new(data.clone(), decoded), DefaultHasher::new());
     let is_changed = data.edit_entries(|key, value| {
         key.hash(&mut keys);
@@ -42,7 +42,8 @@ fn rewrite_content(
     })?;
     // A secret belongs to no one relation.
     let secrets = RelationId::new(context.offer, "secrets");
-    findings.replace(secrets, DataPart::Secret(keys.finish()), pass.observations, context.now);
+    let observations = pass.observations;
+    findings.replace(secrets, DataPart::Secret(keys.finish()), observations, context.now);
     Ok(is_changed)
 }
 
@@ -63,11 +64,12 @@ fn observe_backend(
         let backend = RelationId::new(context.offer, &config.text("type")?);
         let params = config.field("params")?.map(Json::map).transpose()?;
         let endpoint = params.and_then(|params| params.entry("endpoint")?.unopened());
-        let mut pass = context.pass(Origin::OfferersSecret, Interface::default());
+        let mut pass = Pass::new(Origin::OfferersSecret, context, Interface::default(), findings);
         if let Some(observation) = endpoint.and_then(reachability::backend) {
             pass.add(observation);
         }
-        findings.replace(backend, DataPart::SecretBackend, pass.observations, context.now);
+        let observations = pass.observations;
+        findings.replace(backend, DataPart::SecretBackend, observations, context.now);
     }
     Ok(())
 }

@@ -2,12 +2,15 @@
 
 use super::coverage::Coverage;
 use super::edits::Edits;
+use super::events::EventContext;
 use super::hosts::{self, Mention, PortPlace, Scheme, Seen};
 use super::interface::{Interface, is_jujus_key};
-use super::observation::{FindingKind, Observation, Rewritable, address};
+use super::observation::{FindingKind, Observation, Publisher, Rewritable, address};
+use super::observer::FindingObserver;
 use super::ports::{PortKeys, before_last_word};
 use super::reachability;
 use crate::config::{HostRewrite, Rewrite, RewriteSource};
+use crate::juju::OfferUuid;
 use crate::juju::json::{Json, JsonError};
 use crate::net::Host;
 
@@ -27,6 +30,8 @@ pub struct Pass<'a> {
     rules: &'a [Rewrite],
     coverage: &'a Coverage,
     interface: Interface,
+    offer: OfferUuid,
+    findings: &'a mut dyn FindingObserver,
     /// If not, it only replaces.
     pub is_observing: bool,
     pub observations: Vec<Observation>,
@@ -34,10 +39,26 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(origin: Origin, rules: &'a [Rewrite], coverage: &'a Coverage, interface: Interface) -> Self {
+    pub fn new(
+        origin: Origin,
+        context: &EventContext<'a>,
+        interface: Interface,
+        findings: &'a mut dyn FindingObserver,
+    ) -> Self {
+        let EventContext { offer, rules, coverage, .. } = *context;
         let rules = if origin == Origin::Consumer { &[] } else { rules };
         let observations = Vec::new();
-        Self { origin, rules, coverage, interface, is_observing: true, observations, rewrites_observed: 0 }
+        Self {
+            origin,
+            rules,
+            coverage,
+            interface,
+            offer,
+            findings,
+            is_observing: true,
+            observations,
+            rewrites_observed: 0,
+        }
     }
 
     /// Returns whether a value changed.
@@ -69,7 +90,9 @@ impl<'a> Pass<'a> {
         ports: &PortKeys<'_>,
     ) -> Option<String> {
         let rules: Vec<_> = self.rules_for(key).collect();
-        let is_dialled = self.is_observing && !(is_jujus_key(key) && self.ignores_jujus_keys());
+        let is_dialled = self.is_observing
+            && !self.interface.is_never_dialled
+            && !(is_jujus_key(key) && self.ignores_jujus_keys());
         let is_examined = is_dialled && reachability::is_worth_examining(key, text);
         if !is_examined && rules.is_empty() {
             return None;
@@ -80,7 +103,11 @@ impl<'a> Pass<'a> {
         let judges_rewrites = is_dialled && !rules.is_empty() && !reachability::names_a_credential(key);
         let has_dry_run = self.is_observing && rules.iter().any(|(_, dry_run)| *dry_run);
         let (port_beside, mut edits, mut field) = (ports.beside(key), Edits::new(text, quote), key);
+        let mut follows_version = false;
         hosts::scan(text, |mut mention| {
+            let names_version =
+                matches!(mention.host, Seen::Name(word) if before_last_word(word, "version").is_some());
+            let is_version = std::mem::replace(&mut follows_version, names_version);
             if mention.scheme.is_none() {
                 mention.port = mention.port.or(port_beside);
             }
@@ -94,7 +121,10 @@ impl<'a> Pass<'a> {
                 if judges_rewrites && self.rewrites_observed < MAX_REWRITES_OBSERVED {
                     self.observe_rewrite(key, &mention, rule, gives_port, wants_ip());
                 }
-            } else if is_examined && let Some(kind) = reachability::fault_of(&mention) {
+            } else if is_examined
+                && !is_version
+                && let Some(kind) = reachability::fault_of(&mention)
+            {
                 self.observe_unreachable(kind, key, &mention, wants_ip());
             }
             // In nested JSON or YAML, the word before a host is the name of its field.
@@ -130,9 +160,13 @@ impl<'a> Pass<'a> {
             PortPlace::Apart => Rewritable::OnSamePort,
             _ => Rewritable::Yes,
         };
-        let observation = Observation { rewritable, ..Observation::at(kind, key, mention) };
-        if observation.host.is_some() {
-            self.add(observation);
+        let observation = Observation::at(kind, key, mention);
+        let Some(host) = &observation.host else { return };
+        // Juju fills in a unit's own keys, so they are no copies even if the clouds' networks overlap.
+        let is_offerer = self.origin != Origin::Consumer;
+        let publisher = (is_offerer || !is_jujus_key(key)).then(|| Publisher::of(is_offerer, key));
+        if !publisher.is_some_and(|own| own.copies(self.findings.publish(self.offer, host, own))) {
+            self.add(Observation { rewritable, publisher, ..observation });
         }
     }
 
@@ -145,6 +179,7 @@ impl<'a> Pass<'a> {
         wants_ip: bool,
     ) {
         self.rewrites_observed += 1;
+        self.findings.publish(self.offer, &rule.to.host, Publisher::Offerer);
         let dialled_port = if gives_port { Some(rule.to.port) } else { mention.port };
         let seen = Observation {
             became: Some(address(&rule.to.host, dialled_port)),

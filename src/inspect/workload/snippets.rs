@@ -63,7 +63,7 @@ impl<'c> Snippets<'c> {
         seen: &Observations<'_>,
     ) -> Option<String> {
         match kind {
-            FindingKind::UnreachableSecretBackend | FindingKind::DryRun => None,
+            FindingKind::UnreachableSecretBackend | FindingKind::EgressNotAdded | FindingKind::DryRun => None,
             FindingKind::MissingEgressSubnets => {
                 Some(format!("[[rewrites]]\noffer = \"{offer}\"\negress = [\"source\"]\n"))
             }

@@ -270,7 +270,7 @@ proptest! {
     }
 
     #[test]
-    fn the_quick_look_misses_no_address_behind_other_text(text in r"([0-9a.: ]|\\n|\\u002[2e]|10\.|100\.|192\.168\.|0\.0\.1){1,8}") {
+    fn the_quick_look_misses_no_address_behind_other_text(text in r"([0-9a.: ]|\\n|\\u002[2e]|-|10[.-]|100[.-]|192[.-]168[.-]|0[.-]0[.-]1|\.com|\.nip\.io){1,8}") {
         let mut is_suspect = false;
         super::hosts::scan(&text, |mention| is_suspect |= reachability::fault_of(&mention).is_some());
         prop_assert!(!is_suspect || reachability::may_hold_internal_address(&text, true));

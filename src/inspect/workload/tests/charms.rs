@@ -146,11 +146,104 @@ fn names_that_resolve_only_at_home_are_found() {
         ("node7.maas", vec![MachineName]),
         ("ip-172-31-5-6", vec![MachineName]),
         ("ip-10-0-0-1.ec2.internal", vec![MachineName]),
+        ("host-10-0-0-1", vec![MachineName]),
+        ("10-1-2-3.db.pod", vec![ClusterInternalAddress]),
+        ("fd00-10--3.db.pod.k8s.example.com", vec![ClusterInternalAddress]),
+        ("https://10.0.0.1.nip.io/shop", vec![PrivateAddress]),
+        ("web-0.192.168.0.1.SSLIP.io:443", vec![PrivateAddress]),
+        ("app-0a000001.nip.io", vec![PrivateAddress]),
+        ("fd00--1.sslip.io", vec![PrivateAddress]),
+        ("ip-172-16-0-1.corp.example.com", vec![PrivateAddress]),
+        ("100-64-0-1-db.example.com", vec![PrivateAddress]),
+        ("203.0.113.10.nip.io ec2-203-0-113-10.example.com 127.0.0.1.nip.io 10.203.0.113.5.nip.io", vec![]),
+        ("pg-10.2.0.1.tar.gz v10.2.0.1 pg-10.2.0.1 dump-2024-10-12-10-30.sql 10.1.0.1-10.1.0.9", vec![]),
         ("juju-info read-only-endpoints api.my-endpoints.com svc.example.com internal ip-1", vec![]),
     ] {
         let fixture = Fixture::on("any", "");
         fixture.offers(json!({"hostname": value}));
         assert_eq!(fixture.kinds(), found, "{value}");
+    }
+}
+
+#[test]
+fn a_name_that_resolves_to_its_ip_is_carried_by_an_export_of_that_ip() {
+    for (name, found) in [("10.0.0.1.nip.io", vec![]), ("10-0-0-1.example.com", vec![PrivateAddress])] {
+        let fixture = Fixture::on("any", &export("10.0.0.0/24", 80));
+        fixture.offers(json!({"url": format!("http://{name}")}));
+        assert_eq!(fixture.kinds(), found, "{name}");
+    }
+}
+
+fn consumers_unit(key: &str, value: Value) -> Value {
+    unit(0, json!({"egress-subnets": "10.200.0.8/32", key: value.to_string()}))
+}
+
+#[test]
+fn a_consumers_copy_of_the_offerers_address_is_no_finding() {
+    let brokers: Vec<_> = (1..=12).map(|n| format!("10.8.1.{n}:9092")).collect();
+    let offered = json!({"endpoints": brokers.join(","), "version": "10.2.0.1"});
+    for (key, is_copy_first) in [("data", false), ("data", true), ("last-seen", false), ("last-seen", true)] {
+        let fixture = Fixture::on("kafka_client", &export("10.8.1.0/24", 9092));
+        let mut events = [
+            (towards_consumer as Direction, application(offered.clone())),
+            (towards_offerer, consumers_unit(key, offered.clone())),
+        ];
+        events.rotate_left(usize::from(is_copy_first));
+        events.into_iter().for_each(|(direction, event)| _ = fixture.send(direction, event));
+        assert_eq!(fixture.status(), [], "{key}");
+
+        fixture.send(towards_offerer, consumers_unit(key, json!([offered, "10.200.0.8:80"])));
+        assert_eq!(fixture.status()[0].addresses, ["10.200.0.8:80"]);
+    }
+}
+
+#[test]
+fn a_consumers_copy_of_a_private_service_is_no_finding() {
+    let rules = rule(6432, "pg:5432", PRIMARY, &["endpoints"]).replace("gw.test", "192.168.0.1");
+    let fixture = Fixture::on("postgresql_client", &rules);
+    let seen = fixture.offers(json!({"endpoints": format!("{PRIMARY}:5432")}));
+    assert_eq!(seen["endpoints"], "192.168.0.1:6432");
+    fixture.send(towards_offerer, consumers_unit("data", seen));
+    assert_eq!(fixture.status(), []);
+}
+
+#[test]
+fn an_address_that_the_offerer_copies_stays_the_consumers() {
+    let fixture = Fixture::on("any", "");
+    fixture.offers(json!({"data": r#"{"url": "http://10.200.0.8"}"#}));
+    fixture.send(towards_offerer, consumers_unit("url", json!("http://10.200.0.8")));
+    assert_eq!(fixture.kinds(), [ConsumerAddress]);
+}
+
+#[test]
+fn an_interface_on_which_nobody_dials_has_no_findings() {
+    for interface in ["certificate_transfer", "tls-certificates", "grafana_dashboard"] {
+        let (fixture, settings) =
+            (Fixture::on(interface, ""), json!({"ingress-address": "10.8.3.11", "sans": TEMPO}));
+        fixture.send(towards_consumer, unit(0, settings.clone()));
+        fixture.send(towards_offerer, unit(0, settings));
+        assert_eq!(fixture.status(), [], "{interface}");
+    }
+}
+
+#[test]
+fn egress_is_added_only_to_a_list_of_networks() {
+    for (key, old, new) in [
+        ("unit-address", json!("10.200.0.8"), None),
+        ("unit-address", json!(null), None),
+        ("peer", json!("10.200.0.8"), None),
+        ("peers", json!("pg-0.pg-endpoints,10.200.0.0/24"), None),
+        ("subnets", json!(r#"["10.200.0.0/24"]"#), None),
+        ("allowed", json!("10.200.0.0/24"), Some("10.200.0.0/24,10.64.140.2/32")),
+        ("allowed", json!(null), Some("10.64.140.2/32")),
+        ("egress_subnet", json!("10.200.0.8"), Some("10.200.0.8,10.64.140.2/32")),
+    ] {
+        let rule =
+            format!("[[rewrites]]\noffer = '{OFFER}'\negress = ['10.64.140.2']\negress_keys = ['{key}']");
+        let fixture = Fixture::on("postgresql_async", &rule);
+        let passed = fixture.send(towards_offerer, unit(0, json!({key: old})));
+        assert_eq!(passed, unit(0, json!({key: new.map_or(old, Value::from)})));
+        assert_eq!(fixture.kinds().contains(&EgressNotAdded), new.is_none(), "{passed}");
     }
 }
 
