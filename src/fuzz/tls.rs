@@ -37,7 +37,13 @@ struct Peer {
 /// The first byte picks the configuration. Each step is then an operation, whose lowest bit picks the peer,
 /// and a number. However the ciphertext is cut or damaged, a peer gets only a prefix of what the other sent.
 pub fn tls_records(input: &[u8]) {
-    let Some((&config, mut script)) = input.split_first() else { return };
+    if let Some((&config, script)) = input.split_first() {
+        play(config, script);
+    }
+}
+
+/// Returns the client and the server.
+fn play(config: u8, mut script: &[u8]) -> [Peer; 2] {
     let (client, server) = CONFIGS[usize::from(config % 4)].clone();
     let [mut client, mut server] =
         [Records::client(client, SERVER_NAME.try_into().unwrap()), Records::server(server)].map(|records| {
@@ -65,17 +71,15 @@ pub fn tls_records(input: &[u8]) {
                 assert!(from.records.encrypt(&data).is_ok() || is_damaged);
                 from.sent.extend(data);
             }
-            // A damaged record after close_notify trips a debug assertion of rustls's, which counts that
-            // as a fatal alert. A release build has no such assertion.
-            3 if is_open && !is_damaged => {
-                from.records.close().unwrap();
+            3 if is_open => {
+                assert!(from.records.close().is_ok() || is_damaged);
                 from.has_closed = true;
             }
-            4 if waiting > 0 && !to.has_closed => {
+            4 if waiting > 0 => {
                 from.records.output[number * waiting / 256] ^= operation;
                 is_damaged = true;
             }
-            5 if !to.has_closed => {
+            5 => {
                 from.records.output.extend(script.split_off(..number.min(script.len())).unwrap());
                 is_damaged = true;
             }
@@ -93,6 +97,7 @@ pub fn tls_records(input: &[u8]) {
             assert_eq!(to.records.has_peer_closed(), from.has_closed);
         }
     }
+    [client, server]
 }
 
 /// Passes on at most `length` bytes, in reads of `piece`.
@@ -109,5 +114,20 @@ fn deliver(from: &mut Peer, to: &mut Peer, length: usize, piece: usize) {
         });
         assert!((outcome.is_err() || !to.has_failed) && to.records.unfinished_len() <= MAX_UNFINISHED);
         to.has_failed = outcome.is_err();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seeds_bring_a_damaged_record_to_a_peer_that_has_closed() {
+        for name in ["damage-after-close", "close-after-damage"] {
+            let seed = std::fs::read(format!("{}/fuzz/seeds/tls_records/{name}", env!("CARGO_MANIFEST_DIR")))
+                .unwrap();
+            let [client, _] = play(seed[0], &seed[1..]);
+            assert!(client.has_closed && client.has_failed && client.received.is_empty());
+        }
     }
 }
