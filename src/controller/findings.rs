@@ -98,12 +98,12 @@ impl Store {
         for (offer, relations) in &contents.offers {
             for entries in relations.values() {
                 for (part, Entry { observations, connection, last_seen }) in entries {
-                    let is_mended = |seen| {
-                        coverage.mends(seen) || is_listed_backend(seen, config, &connection.controller)
+                    let is_covered = |seen| {
+                        coverage.covers(seen) || is_listed_backend(seen, config, &connection.controller)
                     };
                     for seen in observations
                         .iter()
-                        .filter(|seen| !is_mended(seen) && contents.holds(*offer, seen, entries))
+                        .filter(|seen| !is_covered(seen) && contents.holds(*offer, seen, entries))
                     {
                         let evidence = found.entry((&connection.controller, *offer, seen.kind)).or_default();
                         evidence.add(*part, seen, *last_seen);

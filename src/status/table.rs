@@ -15,7 +15,7 @@ const WIDTH: usize = 120;
 const INDENT: &str = "  ";
 const GAP: &str = "  ";
 
-/// Any text in it may be a peer's, so it is made printable when it is written.
+/// Any text in a table may be a peer's, and is made printable when written.
 #[derive(Default)]
 pub struct Table {
     pub title: String,
@@ -23,7 +23,7 @@ pub struct Table {
     pub rows: Vec<Vec<Cell>>,
     /// What to do about the rows, each perhaps with lines for the configuration.
     pub advice: Vec<(String, Option<String>)>,
-    /// Those lines are the remedy of a problem and not a suggestion, so they are never folded away.
+    /// The snippets are the remedy of a problem and not a suggestion, so they are never folded away.
     pub needs_snippets: bool,
 }
 
@@ -81,7 +81,7 @@ impl Table {
         !self.needs_snippets && self.advice.iter_mut().filter_map(|(_, snippet)| snippet.take()).count() > 0
     }
 
-    /// The worst thing in it. Advice means that something is to be done.
+    /// The table's worst state. Advice means that something is to be done.
     pub fn tone(&self) -> Tone {
         let is_bad = |cell: &Cell| matches!(cell, Cell::State(State(_, Tone::Bad)));
         if self.needs_snippets || self.rows.iter().flatten().any(is_bad) {
@@ -93,8 +93,8 @@ impl Table {
         }
     }
 
-    /// A table with no rows is left out. One with a title is a section of a report, and fits the terminal
-    /// but for its snippets, which must stay fit to paste. One with none keeps a line for each row, for `grep`.
+    /// A table with no rows is left out. A titled table is a section of a report, and fits the terminal
+    /// but for its snippets, which must stay fit to paste. An untitled one keeps a line for each row, for `grep`.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         if self.rows.is_empty() {
             return Ok(());
@@ -188,7 +188,7 @@ impl State {
 }
 
 impl Tone {
-    /// Its class in the page's style sheet.
+    /// The class in the page's style sheet.
     pub fn class(self) -> &'static str {
         match self {
             Self::Good => "good",
@@ -207,7 +207,7 @@ pub fn code(value: impl Display) -> Cell {
     Cell::Code(value.to_string())
 }
 
-/// Writes each as "KIND: message".
+/// Writes each message as "KIND: message".
 pub fn write_messages(mut out: impl Write, kind: &str, messages: &[String]) -> io::Result<()> {
     let label = format!("{kind}: ");
     let write = |message: &String| write_wrapped(&mut out, &label, INDENT, &printable_lines(message, "\n"));
@@ -228,4 +228,66 @@ pub fn milliseconds(value: Option<f64>) -> String {
 }
 
 #[cfg(test)]
-mod tests;
+mod tests {
+    use super::*;
+
+    fn written(table: Table) -> String {
+        let mut out = Vec::new();
+        table.write(&mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn a_table_is_aligned_and_printable_and_an_empty_one_is_left_out() {
+        let row = |name: &str| [("Name", text(name)), ("Open", text(1)), ("Why", text(""))];
+        let table =
+            Table::new("Things", ["a\tb", "c"], row).with_advice([("Add:".into(), Some("x\ny".into()))]);
+        assert_eq!(
+            written(table.without_columns(&["Open"])),
+            "\nThings\n  NAME  WHY\n  a\\tb  -\n  c     -\n  * Add:\n      x\n      y\n"
+        );
+        assert_eq!(written(Table::new("", ["c"], row)), "NAME  OPEN  WHY\nc     1     -\n");
+        assert_eq!(written(Table::new("Things", [], row)), "");
+    }
+
+    #[test]
+    fn a_wide_section_loses_its_empty_columns_and_has_its_widest_below_each_row() {
+        let why = "word ".repeat(30);
+        let row =
+            |why: &str| [("Name", text("a")), ("Why", text(why)), ("Label", text("")), ("Open", text(1))];
+        let (first, rest) = ("word ".repeat(22), "word ".repeat(8));
+        assert_eq!(
+            written(Table::new("Things", [why.trim(), ""], row)),
+            format!(
+                "\nThings\n  NAME  OPEN\n  a     1\n      why: {}\n        {}\n  a     1\n",
+                first.trim(),
+                rest.trim()
+            )
+        );
+        assert_eq!(written(Table::new("", [why.trim()], row)).lines().count(), 2);
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_section_fits_and_loses_no_text(cells in proptest::array::uniform5("[x界]{0,150}( x{1,40}){0,5}")) {
+            let table = Table::new("Things", [&cells], |cells| cells.each_ref().map(|cell| ("Column", code(cell))));
+            let mut out = written(table.with_advice([(cells[0].clone(), None)])).into_bytes();
+            write_messages(&mut out, "problem", &cells).unwrap();
+            let out = String::from_utf8(out).unwrap();
+            assert!(out.lines().all(|line| display_width(line) <= WIDTH), "{out}");
+            let letters = |text: &str| text.matches(['x', '界']).count();
+            assert_eq!(letters(&out), 2 * letters(&cells.concat()) + letters(&cells[0]));
+        }
+    }
+
+    #[test]
+    fn only_suggested_snippets_are_folded() {
+        for needs_snippets in [false, true] {
+            let table = Table::new("Things", [1], |n| [("N", text(n))]);
+            let advice = [("Add:".into(), Some("x = 1".into()))];
+            let mut table = Table { needs_snippets, ..table }.with_advice(advice);
+            assert_eq!(table.fold_snippets(), !needs_snippets);
+            assert_eq!(written(table).contains("x = 1"), needs_snippets);
+        }
+    }
+}

@@ -1,9 +1,13 @@
 //! Which lines are logged, where they go and in what form.
 
 use std::io::IsTerminal;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use tokio::time::Instant;
 use tracing::level_filters::LevelFilter;
+use tracing::{Instrument, Span};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
@@ -50,6 +54,32 @@ pub struct FlushOnDrop;
 impl Drop for FlushOnDrop {
     fn drop(&mut self) {
         QUEUE.flush(FLUSH_TIMEOUT);
+    }
+}
+
+/// A connection's span, at debug level. Dropping it logs the closing line, so a cancelled task has one too.
+pub struct ConnectionSpan {
+    pub span: Span,
+    pub accepted: Instant,
+}
+
+impl ConnectionSpan {
+    /// `link` is the one that carries the connection, if any.
+    pub fn open((role, name): (&str, &str), peer: SocketAddr, link: Option<&str>) -> Self {
+        let span = tracing::debug_span!(parent: None, "connection", role, name, %peer, link);
+        Self { span, accepted: Instant::now() }
+    }
+
+    /// Runs `work` in the span. `slot` is held until `work` ends.
+    pub fn run<F: Future, S>(self, slot: S, work: F) -> impl Future<Output = ()> {
+        // Combinators, because an async block would hold `work` twice.
+        work.instrument(self.span.clone()).map(move |_| drop((slot, self)))
+    }
+}
+
+impl Drop for ConnectionSpan {
+    fn drop(&mut self) {
+        tracing::debug!(parent: &self.span, lasted = ?self.accepted.elapsed(), "connection closed");
     }
 }
 

@@ -20,7 +20,7 @@ const LINES_PER_WINDOW: u32 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecentRefusal {
-    /// When it last happened, in seconds since 1970.
+    /// In seconds since 1970.
     pub last_seen: u64,
     pub count: u64,
     /// The controller, service, link or listener that refused.
@@ -107,7 +107,7 @@ struct Tally {
 }
 
 impl Tally {
-    /// Counts one refusal. If it is to be logged, returns how many before it were not.
+    /// Counts a refusal. If it is to be logged, returns how many have been left out since the last line.
     fn count(&mut self, now: Instant) -> Option<u64> {
         self.total += 1;
         if self.window_start.is_none_or(|start| now.duration_since(start) >= LOG_WINDOW) {

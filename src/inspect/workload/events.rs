@@ -6,10 +6,10 @@
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::coverage::Coverage;
 use super::interface::Interface;
+use super::observation::Coverage;
 use super::observation::{DataPart, FindingKind};
-use super::observer::{FindingObserver, RelationId};
+use super::observation::{FindingObserver, RelationId};
 use super::settings::{Origin, Pass};
 use super::{egress, reachability};
 use crate::config::Rewrite;

@@ -1,9 +1,16 @@
-//! One thing seen in one setting. Findings are made of these.
+//! One thing seen in one setting, and how it leaves `inspect`, which keeps none. Findings are made of these.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Mention;
-use crate::net::{Host, HostPort};
+use super::interface::Interface;
+use super::reachability::encoded_ip;
+use crate::config::Config;
+use crate::juju::OfferUuid;
+use crate::net::{Destinations, Host, HostPort};
 use crate::text::excerpt;
 
 /// For one unit or application.
@@ -173,4 +180,82 @@ pub enum DataPart {
     SecretBackend,
     /// By a hash of its keys' names, because a reply does not name its secret.
     Secret(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RelationId {
+    pub offer: OfferUuid,
+    /// A hash, because the consumer chooses the token and so its length.
+    pub token_hash: u64,
+}
+
+impl RelationId {
+    pub fn new(offer: OfferUuid, token: &str) -> Self {
+        Self { offer, token_hash: BuildHasherDefault::<DefaultHasher>::new().hash_one(token) }
+    }
+}
+
+pub trait FindingObserver {
+    /// Only a registration names the interface, and the relation's later calls may use other connections.
+    fn register(&mut self, relation: RelationId, interface: Interface);
+
+    fn interface(&self, relation: RelationId) -> Interface;
+
+    /// Notes that `publisher` names `host` in a relation of `offer`. Returns whose address it is.
+    fn publish(&mut self, offer: OfferUuid, host: &Host, publisher: Publisher) -> Publisher;
+
+    /// If not, an event that holds nothing to observe has nothing to clear either, and stays unparsed.
+    fn has_findings(&self, relation: RelationId) -> bool;
+
+    /// These observations, which may be none, are now all that is true of `part`.
+    fn replace(
+        &mut self,
+        relation: RelationId,
+        part: DataPart,
+        observations: Vec<Observation>,
+        now: SystemTime,
+    );
+
+    /// One part has gone, or with `None` the whole relation.
+    fn clear(&mut self, relation: RelationId, part: Option<DataPart>);
+}
+
+/// Which addresses work across the clouds as they are, because an export or an import carries them.
+#[derive(Default)]
+pub struct Coverage {
+    exported: Vec<Destinations>,
+    imported: Vec<Destinations>,
+}
+
+impl Coverage {
+    pub fn of(config: &Config) -> Self {
+        Self {
+            exported: config.exports.values().map(|export| export.destinations.clone()).collect(),
+            imported: config.imports.values().map(|import| import.destinations.clone()).collect(),
+        }
+    }
+
+    /// What a rewrite has broken stays broken, because the client no longer dials the exported address.
+    pub fn covers(&self, seen: &Observation) -> bool {
+        use FindingKind::*;
+        match seen.kind {
+            ConsumerAddress => lists(&self.imported, seen),
+            ClusterInternalAddress | PrivateAddress | MachineName => self.exports(seen),
+            InBandAddresses | UnreachableSecretBackend => self.exports(seen),
+            PlaceholderPort | MissingEgressSubnets | EgressNotAdded | DryRun => false,
+            MergedAddresses | PortMismatch | NameInIpField | RewrittenHttps => false,
+        }
+    }
+
+    pub(super) fn exports(&self, seen: &Observation) -> bool {
+        lists(&self.exported, seen)
+    }
+}
+
+/// Where the data gives no port, the host is enough.
+fn lists(all: &[Destinations], seen: &Observation) -> bool {
+    let Some(host) = &seen.host else { return false };
+    let ip = host.name().and_then(encoded_ip).map(Host::Ip);
+    let has_host = |listed: &Destinations| ip.iter().chain([host]).any(|host| listed.has_host(host));
+    all.iter().any(|listed| has_host(listed) && seen.port.is_none_or(|port| listed.has_port(port)))
 }

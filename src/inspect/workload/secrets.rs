@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::events::EventContext;
 use super::interface::Interface;
 use super::observation::DataPart;
-use super::observer::{FindingObserver, RelationId};
+use super::observation::{FindingObserver, RelationId};
 use super::ports::PortKeys;
 use super::settings::{Origin, Pass};
 use super::{hosts, reachability};

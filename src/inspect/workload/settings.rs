@@ -1,12 +1,12 @@
 //! Replaces hosts in the settings of one unit, application or secret, and observes what will not work.
 
-use super::coverage::Coverage;
 use super::edits::Edits;
 use super::events::EventContext;
 use super::hosts::{self, Mention, PortPlace, Scheme, Seen};
 use super::interface::{Interface, is_jujus_key};
+use super::observation::Coverage;
+use super::observation::FindingObserver;
 use super::observation::{FindingKind, Observation, Publisher, Rewritable, address};
-use super::observer::FindingObserver;
 use super::ports::{PortKeys, before_last_word};
 use super::reachability;
 use crate::config::{HostRewrite, Rewrite, RewriteSource};
@@ -143,7 +143,7 @@ impl<'a> Pass<'a> {
     }
 
     pub fn add(&mut self, observation: Observation) {
-        Observation { was_covered: self.coverage.mends(&observation), ..observation }
+        Observation { was_covered: self.coverage.covers(&observation), ..observation }
             .add_to(&mut self.observations);
     }
 

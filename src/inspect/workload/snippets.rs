@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use toml_edit::Array;
 
-use super::coverage::Coverage;
+use super::observation::Coverage;
 use super::observation::{FindingKind, Observation, Rewritable, address};
 use crate::config::Config;
 use crate::juju::OfferUuid;

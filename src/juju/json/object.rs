@@ -124,7 +124,7 @@ fn folded(key: &str) -> String {
     if key.is_ascii() { key.to_ascii_lowercase() } else { key.chars().map(fold).collect() }
 }
 
-/// It reads no more of `key` than `name` is long.
+/// Reads no more of `key` than `name` is long.
 fn folds_alike(key: &str, name: &'static str) -> bool {
     key.chars().map(fold).eq(name.chars().map(fold))
 }

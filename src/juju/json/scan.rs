@@ -122,7 +122,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    /// Returns whether it has an escape.
+    /// Returns whether the string has an escape.
     #[inline(always)]
     fn rest_of_string(&mut self) -> Result<bool, JsonError> {
         self.rest = after_plain(self.rest);

@@ -17,9 +17,9 @@ enum Container {
     Map,
 }
 
-/// These need a container that has been neither opened nor changed, and one that they change cannot be read again.
+/// A walk needs a container that has been neither opened nor changed. A changed container cannot be read again.
 impl<'a> Json<'a> {
-    /// `edit` returns whether it changed the element, and this whether any did.
+    /// `edit` returns whether it changed the element. Returns whether any element changed.
     pub fn edit_elements(
         &mut self,
         mut edit: impl FnMut(&mut Self) -> Result<bool, JsonError>,
@@ -27,7 +27,7 @@ impl<'a> Json<'a> {
         self.edit_members(Container::Array, |_, element| edit(element))
     }
 
-    /// The same for an object whose keys are data.
+    /// [`Json::edit_elements`] for an object whose keys are data.
     pub fn edit_entries(
         &mut self,
         edit: impl FnMut(&str, &mut Self) -> Result<bool, JsonError>,
