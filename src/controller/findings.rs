@@ -218,7 +218,7 @@ impl Contents {
         oldest.map(|id| self.remove(id, None)).is_some()
     }
 
-    /// Those of a stored part's observations that are findings.
+    /// The observations of a stored part that are findings.
     fn findings_in(&self, id: RelationId, part: DataPart) -> Vec<Observation> {
         let Some(entries) = self.entries(id) else { return Vec::new() };
         let observations = entries.get(&part).into_iter().flat_map(|entry| &entry.observations);
@@ -246,7 +246,7 @@ impl Entry {
         self.observations.iter().any(Observation::is_fault)
     }
 
-    /// Returns false if it has expired.
+    /// Returns false if the entry has expired.
     fn refresh(&mut self, part: DataPart, now: SystemTime) -> bool {
         if self.is_connected() {
             self.last_seen = now;

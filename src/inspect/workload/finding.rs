@@ -75,7 +75,12 @@ impl Finding {
             remedy: remedy(kind).to_owned(),
             keys,
             addresses,
-            snippet: snippets.write(kind, controller, offer, &seen.observations),
+            snippet: snippets.write(
+                kind,
+                controller,
+                offer,
+                &Vec::from_iter(seen.observations.iter().copied()),
+            ),
             last_seen: seen.last_seen,
         }
     }

@@ -1,7 +1,7 @@
 //! Finds whole hosts in free text: lists, URLs, connection strings and JSON nested to any depth.
 //!
 //! The text is read as it stands on the wire, escapes and all, so that a rewrite can replace a span
-//! and keep every other byte. It takes time in proportion to the text.
+//! and keep every other byte. A scan takes time in proportion to the text.
 
 mod libpq;
 mod mask;

@@ -1,6 +1,6 @@
 //! What is known of how the charms of an interface use addresses.
 
-/// Their charms dial what they publish themselves, never Juju's `ingress-address` or `private-address`.
+/// Interfaces whose charms dial what they publish themselves, never Juju's `ingress-address` or `private-address`.
 const OWN_KEYS_ONLY: &[&str] = &[
     "alertmanager_dispatch",
     "grafana_datasource",
@@ -55,9 +55,4 @@ impl Interface {
             is_in_band: !consumer_provides && (IN_BAND.contains(&interface) || is_router),
         }
     }
-}
-
-/// Whether Juju itself sets this key to a unit's address.
-pub fn is_jujus_key(key: &str) -> bool {
-    matches!(key, "ingress-address" | "private-address")
 }

@@ -1,23 +1,92 @@
-//! What related workloads learn of each other's addresses: the rewrites, and findings where they fall short.
+//! What related workloads learn of each other's addresses: findings, and then rewrites.
+//!
+//! Each message takes two passes. `examine` only reads, and never stops a call. `rewrite` and `egress` run only
+//! under a rule that is in force, return whether they changed the JSON, and fail if they cannot read it.
 
-mod edits;
 mod egress;
-mod events;
+mod examine;
 mod finding;
 mod hosts;
 mod interface;
 mod observation;
-mod ports;
 mod reachability;
-mod secrets;
+mod rewrite;
 mod settings;
 mod snippets;
 #[cfg(test)]
 mod tests;
 
-pub use events::{EventContext, ingress_networks, registration, towards_consumer, towards_offerer};
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+pub use examine::registration;
+use examine::{Examiner, Origin};
 pub use finding::{Evidence, Finding};
 pub use interface::Interface;
 pub use observation::{Coverage, DataPart, FindingKind, FindingObserver, Observation, Publisher, RelationId};
-pub use secrets::secret;
 pub use snippets::Snippets;
+
+use crate::config::Rewrite;
+use crate::juju::OfferUuid;
+use crate::juju::json::{Json, JsonError};
+
+pub struct EventContext<'a> {
+    pub offer: OfferUuid,
+    /// Where the consuming controller connects from.
+    pub source: IpAddr,
+    /// This offer's rules, in the order of the file.
+    pub rules: &'a [Rewrite],
+    pub coverage: &'a Coverage,
+    pub now: SystemTime,
+}
+
+/// Replaces hosts in an event of the offerer's.
+pub fn towards_consumer(
+    event: &mut Json<'_>,
+    context: &EventContext<'_>,
+    findings: &mut dyn FindingObserver,
+) -> Result<bool, JsonError> {
+    let _ = Examiner::new(Origin::Offerer, context, findings).event(event);
+    Ok(context.replaces_hosts() && rewrite::event(event.fields()?, context.rules)?)
+}
+
+/// Replaces hosts in `content.data` of one result of `GetSecretContentInfo`.
+pub fn secret(
+    result: &mut Json<'_>,
+    context: &EventContext<'_>,
+    findings: &mut dyn FindingObserver,
+) -> Result<bool, JsonError> {
+    let mut examiner = Examiner::new(Origin::OfferersSecret, context, findings);
+    let _ = (examiner.secret_backend(result), examiner.secret(result));
+    Ok(context.replaces_hosts() && rewrite::secret(result, context.rules)?)
+}
+
+/// Adds to each unit's egress keys in one item of `PublishRelationChanges`.
+pub fn towards_offerer(
+    change: &mut Json<'_>,
+    context: &EventContext<'_>,
+    findings: &mut dyn FindingObserver,
+) -> Result<bool, JsonError> {
+    let _ = Examiner::new(Origin::Consumer, context, findings).event(change);
+    Ok(context.adds_egress() && egress::add_to_units(change.fields()?, context)?)
+}
+
+/// Adds to the networks in one item of `PublishIngressNetworkChanges`.
+pub fn ingress_networks(
+    item: &mut Json<'_>,
+    context: &EventContext<'_>,
+    findings: &mut dyn FindingObserver,
+) -> Result<bool, JsonError> {
+    let _ = Examiner::new(Origin::Consumer, context, findings).firewall(item);
+    Ok(context.adds_egress() && egress::add_to_firewall(item.fields()?, context)?)
+}
+
+impl EventContext<'_> {
+    fn replaces_hosts(&self) -> bool {
+        self.rules.iter().any(|rule| rule.hosts.is_some() && !rule.dry_run)
+    }
+
+    fn adds_egress(&self) -> bool {
+        self.rules.iter().any(|rule| !rule.egress.is_empty() && !rule.dry_run)
+    }
+}

@@ -30,7 +30,7 @@ pub enum FindingKind {
     EgressNotAdded,
     UnreachableSecretBackend,
     InBandAddresses,
-    /// Observed for each rewritten address, and true only of those that [`Observation::is_merged_with`] another.
+    /// Observed for each rewritten address, and reported only if that [`Observation::is_merged_with`] another.
     MergedAddresses,
     PortMismatch,
     NameInIpField,
@@ -59,15 +59,6 @@ impl FindingKind {
             Self::DryRun => "dry_run",
         }
     }
-}
-
-/// Whether a service could take an address's place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Rewritable {
-    Yes,
-    /// The port is out of a rewrite's reach.
-    OnSamePort,
-    No,
 }
 
 /// Who names an address. Charms copy each other's, and the greatest publisher of an address is its owner.
@@ -108,10 +99,9 @@ pub struct Observation {
     pub change: Option<String>,
     /// Where a rewrite has sent the client.
     pub became: Option<String>,
-    pub rewritable: Rewritable,
     /// Set where the address may be a copy of the other side's.
     pub publisher: Option<Publisher>,
-    /// An export or import carried the address when it was seen. It is kept because a reload may end that.
+    /// An export or import carried the address when it was seen. A reload may end that, so it is still stored.
     pub was_covered: bool,
 }
 
@@ -124,7 +114,6 @@ impl Observation {
             port: None,
             change: None,
             became: None,
-            rewritable: Rewritable::No,
             publisher: None,
             was_covered: false,
         }
@@ -147,7 +136,7 @@ impl Observation {
         Some(address(self.host.as_ref()?, self.port))
     }
 
-    /// Whether it showed a fault by itself when it was seen.
+    /// Whether this observation alone showed a fault when it was made.
     pub fn is_fault(&self) -> bool {
         !self.was_covered && self.kind != FindingKind::MergedAddresses
     }
@@ -204,7 +193,7 @@ pub trait FindingObserver {
     /// Notes that `publisher` names `host` in a relation of `offer`. Returns whose address it is.
     fn publish(&mut self, offer: OfferUuid, host: &Host, publisher: Publisher) -> Publisher;
 
-    /// If not, an event that holds nothing to observe has nothing to clear either, and stays unparsed.
+    /// Without findings to clear, an event that holds nothing to observe stays unparsed.
     fn has_findings(&self, relation: RelationId) -> bool;
 
     /// These observations, which may be none, are now all that is true of `part`.

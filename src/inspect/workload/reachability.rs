@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 
 use super::hosts::{self, Mention, Seen, has_suffix};
 use super::observation::{FindingKind, Observation};
-use super::ports::before_last_word;
+use super::settings::before_last_word;
 use crate::juju::address::{Scope, is_public, scope_of};
 use crate::juju::kubernetes::{PLACEHOLDER_PORT, is_pod_name, is_short_name};
 use crate::net::Host;
@@ -37,7 +37,7 @@ pub fn names_a_credential(key: &str) -> bool {
     hosts::names_a_secret(key) || ["passw", "secret", "token", "credential", "version"].into_iter().any(has)
 }
 
-/// False only if `text`, a value or the JSON of many, holds no such address. It is far quicker than a scan.
+/// False only if `text`, a value or the JSON of many, holds no such address. Far quicker than a scan.
 pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
     static WORDS: LazyLock<[Finder<'_>; 3]> =
         LazyLock::new(|| [PLACEHOLDER, "-endpoints", "juju-"].map(Finder::new));

@@ -6,7 +6,7 @@ use memchr::{memchr, memchr2, memrchr2};
 
 /// A longer line is no connection string.
 const MAX_LINE: usize = 4096;
-/// A list is read again for each of its hosts, so only those up to this position get a port.
+/// A list is read again for each of its hosts, so only hosts up to this position get a port.
 const MAX_POSITION: usize = 8;
 const MAX_LIST: usize = 512;
 

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::inspect::workload::edits::Edits;
+use crate::inspect::workload::rewrite::Edits;
 use crate::net::HostPort;
 
 /// Replaces 10.1.0.1, 10.9.0.0/16, fd00::5, pg.db.svc and `postgres`.

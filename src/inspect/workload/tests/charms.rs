@@ -326,34 +326,37 @@ fn only_an_import_clears_a_consumers_address() {
 
 #[test]
 fn pasting_all_the_snippets_mends_the_findings() {
-    for (interface, settings, table) in [
+    for (interface, settings) in [
         (
             "postgresql_client",
             json!({"a": format!("{PRIMARY}:5432"), "b": format!("{REPLICAS}:5432"), "c": "10.8.0.12:5432"}),
-            "[services.",
         ),
-        ("loki_push_api", json!({"endpoint": r#"{"url": "http://10.64.140.43/push"}"#}), "[services."),
-        ("any", json!({"a": "10.8.0.1:17070", "b": "juju-3f9a1c-0:17070"}), "[services."),
-        ("any", json!({"host": "10.8.0.1", "port": "17070"}), "[exports."),
-        (
-            "kafka_client",
-            json!({"endpoints": "kafka-0.kafka-endpoints:9092", "other": "10.8.0.1:9092"}),
-            "[exports.",
-        ),
-        (
-            "opensearch_client",
-            json!({"endpoints": "10.8.1.11:9200,10.8.1.12:9200,10.8.1.13:9200"}),
-            "[exports.",
-        ),
-        ("vault-kv", json!({"vault_url": "https://10.152.183.90:8200"}), "[exports."),
+        ("loki_push_api", json!({"endpoint": r#"{"url": "http://10.64.140.43/push"}"#})),
+        ("any", json!({"a": "10.8.0.1:17070", "b": "juju-3f9a1c-0:17070"})),
+        ("any", json!({"host": "10.8.0.1", "port": "17070"})),
+        ("kafka_client", json!({"endpoints": "kafka-0.kafka-endpoints:9092", "other": "10.8.0.1:9092"})),
+        ("opensearch_client", json!({"endpoints": "10.8.1.11:9200,10.8.1.12:9200,10.8.1.13:9200"})),
+        ("vault-kv", json!({"vault_url": "https://10.152.183.90:8200"})),
     ] {
         let mut fixture = Fixture::on(interface, "");
         fixture.offers(settings.clone());
         let snippets = fixture.snippets();
-        assert!(snippets.starts_with(table) && !snippets.contains("198.51.100.7"), "{snippets}");
+        assert!(snippets.starts_with("[exports.") && !snippets.contains("198.51.100.7"), "{snippets}");
         assert!(snippets.lines().all(|line| !line.starts_with("advertise") || line.contains("\"gw.test:")));
         fixture.configure(&snippets);
         fixture.offers(settings);
+        assert_eq!(fixture.status(), [], "{snippets}");
+    }
+}
+
+#[test]
+fn the_service_in_a_snippets_comments_mends_the_finding_too() {
+    for address in [&format!("{PRIMARY}:5432"), "http://10.64.140.43/push", "juju-3f9a1c-0:17070"] {
+        let (mut fixture, settings) = (Fixture::on("any", ""), json!({"a": address, "b": address}));
+        fixture.offers(settings.clone());
+        let snippets = fixture.snippets();
+        fixture.configure(&snippets.split_once("for each address:").unwrap().1.replace("\n#", "\n"));
+        assert!(fixture.offers(settings)["b"].as_str().unwrap().contains("gw.test:"));
         assert_eq!(fixture.status(), [], "{snippets}");
     }
 }

@@ -50,7 +50,7 @@ fn snippets_are_valid_configuration() {
     assert_eq!(snippets.len(), 4);
     assert!(snippets[2].contains(r#"targets = ["pg-endpoints.db.svc:8080"]"#), "{}", snippets[2]);
     let config = configuration(&snippets.concat());
-    assert_eq!((config.services.len(), config.rewrites.len(), config.exports.len()), (2, 3, 1));
+    assert_eq!((config.services.len(), config.rewrites.len(), config.exports.len()), (1, 2, 2));
 }
 
 #[test]
