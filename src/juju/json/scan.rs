@@ -2,8 +2,6 @@
 
 use std::borrow::Cow;
 
-use wide::u8x16;
-
 use super::JsonError::{self, Syntax, TooDeep};
 use super::value::MAX_DEPTH;
 
@@ -192,13 +190,16 @@ impl<'a> Scanner<'a> {
 /// What is left from the first quote, backslash or control character on.
 #[inline(always)]
 pub fn after_plain(mut bytes: &[u8]) -> &[u8] {
-    while let Some((block, rest)) = bytes.split_first_chunk() {
-        let block = u8x16::from_array(*block);
-        let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let found = block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')) | is_control;
-        match found.to_bitmask() {
+    while let Some((block, rest)) = bytes.split_first_chunk::<16>() {
+        // With no branch in it, this loop compiles to a few vector instructions.
+        let (mut found, mut at) = ([0; 16], 0);
+        while at < 16 {
+            found[at] = 0xff * ((block[at] == b'"') | (block[at] == b'\\') | (block[at] < 0x20)) as u8;
+            at += 1;
+        }
+        match u128::from_le_bytes(found) {
             0 => bytes = rest,
-            found => return &bytes[found.trailing_zeros() as usize..],
+            found => return &bytes[found.trailing_zeros() as usize / 8..],
         }
     }
     &bytes[bytes.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count()..]
