@@ -116,11 +116,9 @@ fn filter(text: &str) -> Option<Targets> {
     let mut filter = Targets::new().with_default(chosen.default_level().unwrap_or(LevelFilter::OFF));
     filter =
         filter.with_target(AUDIT, chosen.default_level().unwrap_or(LevelFilter::OFF).max(LevelFilter::INFO));
-    // These libraries print whole messages and headers when verbose, and those hold secrets.
-    let libraries = ["tungstenite", "tokio_tungstenite", "h2"];
-    let allowed =
-        chosen.into_iter().filter(|(target, _)| !libraries.iter().any(|name| target.starts_with(name)));
-    Some(filter.with_targets(allowed).with_targets(libraries.map(|name| (name, LevelFilter::OFF))))
+    // A verbose h2 prints whole headers, which hold secrets. Libraries that use the `log` crate are never heard.
+    let allowed = chosen.into_iter().filter(|(target, _)| !target.starts_with("h2"));
+    Some(filter.with_targets(allowed).with_target("h2", LevelFilter::OFF))
 }
 
 #[cfg(test)]
