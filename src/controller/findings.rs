@@ -2,7 +2,6 @@
 //! bounds, and logs what is new.
 
 use std::collections::{BTreeMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
 use std::mem::discriminant;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -26,7 +25,7 @@ const MAX_RELATIONS: usize = 512;
 const MAX_RELATIONS_PER_OFFER: usize = 16;
 const MAX_UNITS_PER_SIDE: usize = 8;
 /// Of relations' interfaces, and of addresses' owners. The longest unused is forgotten.
-const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
+const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 /// How long an entry outlives its connection. A consumer that reconnects sends and gets everything again.
 const LINGER: Duration = Duration::from_secs(15 * 60);
 /// Secrets are read rarely, and each time on a new connection.
@@ -41,12 +40,11 @@ const MAX_LOGGED_PER_MESSAGE: usize = 16;
 pub struct Store(Arc<RwLock<Contents>>);
 
 struct Contents {
-    /// Each offer's relations, by the hash of their token. No map in here is empty.
-    offers: BTreeMap<OfferUuid, BTreeMap<u64, Entries>>,
+    /// A relation with no entries is removed.
+    relations: BTreeMap<RelationId, Entries>,
     interfaces: LruCache<RelationId, Interface>,
-    /// By a hash of the offer and the host. An offer's relations and secrets share its addresses.
-    owners: LruCache<u64, Publisher>,
-    hasher: RandomState,
+    /// An offer's relations and secrets share its addresses.
+    owners: LruCache<(OfferUuid, Host), Publisher>,
     logged: HashSet<(OfferUuid, Observation)>,
     logged_since: Option<SystemTime>,
 }
@@ -95,19 +93,13 @@ impl Store {
         self.0.write().expire(now);
         let (contents, coverage) = (self.0.read(), Coverage::of(config));
         let mut found = BTreeMap::<_, Evidence<'_>>::new();
-        for (offer, relations) in &contents.offers {
-            for entries in relations.values() {
-                for (part, Entry { observations, connection, last_seen }) in entries {
-                    let is_covered = |seen| {
-                        coverage.covers(seen) || is_listed_backend(seen, config, &connection.controller)
-                    };
-                    for seen in observations
-                        .iter()
-                        .filter(|seen| !is_covered(seen) && contents.holds(*offer, seen, entries))
-                    {
-                        let evidence = found.entry((&connection.controller, *offer, seen.kind)).or_default();
-                        evidence.add(*part, seen, *last_seen);
-                    }
+        for (RelationId { offer, .. }, entries) in &contents.relations {
+            for (part, Entry { observations, connection, last_seen }) in entries {
+                let controller = &connection.controller;
+                let is_covered = |seen| coverage.covers(seen) || is_listed_backend(seen, config, controller);
+                let holds = |seen| !is_covered(seen) && contents.holds(*offer, seen, entries);
+                for seen in observations.iter().filter(|seen| holds(seen)) {
+                    found.entry((controller, *offer, seen.kind)).or_default().add(*part, seen, *last_seen);
                 }
             }
         }
@@ -129,10 +121,9 @@ fn is_listed_backend(seen: &Observation, config: &Config, controller: &str) -> b
 impl Default for Contents {
     fn default() -> Self {
         Self {
-            offers: BTreeMap::new(),
+            relations: BTreeMap::new(),
             interfaces: LruCache::sparse(MAX_REMEMBERED),
             owners: LruCache::sparse(MAX_REMEMBERED),
-            hasher: RandomState::new(),
             logged: HashSet::new(),
             logged_since: None,
         }
@@ -143,8 +134,7 @@ impl Contents {
     /// Judges an observation by what other events have brought. A copy of the other side's address is no
     /// finding, and `MergedAddresses` is one only if another address is rewritten to the same target.
     fn holds(&self, offer: OfferUuid, seen: &Observation, relation: &Entries) -> bool {
-        let owner =
-            seen.host.as_ref().and_then(|host| self.owners.peek(&self.hasher.hash_one((offer, host))));
+        let owner = seen.host.clone().and_then(|host| self.owners.peek(&(offer, host)));
         let is_copy = seen.publisher.zip(owner).is_some_and(|(publisher, owner)| publisher.copies(*owner));
         let mut others = relation.values().flat_map(|entry| &entry.observations);
         !is_copy
@@ -152,24 +142,17 @@ impl Contents {
     }
 
     fn expire(&mut self, now: SystemTime) {
-        self.offers.retain(|_, relations| {
-            relations.retain(|_, entries| {
-                entries.retain(|part, entry| entry.refresh(*part, now));
-                !entries.is_empty()
-            });
-            !relations.is_empty()
+        self.relations.retain(|_, entries| {
+            entries.retain(|part, entry| entry.refresh(*part, now));
+            !entries.is_empty()
         });
     }
 
-    fn entries(&self, id: RelationId) -> Option<&Entries> {
-        self.offers.get(&id.offer)?.get(&id.token_hash)
-    }
-
     fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry) {
-        if self.entries(id).is_none() && !self.make_room(id.offer, entry.has_fault()) {
+        if !self.relations.contains_key(&id) && !self.make_room(id.offer, entry.has_fault()) {
             return;
         }
-        let entries = self.offers.entry(id.offer).or_default().entry(id.token_hash).or_default();
+        let entries = self.relations.entry(id).or_default();
         entries.insert(part, entry);
         // Each side's units count apart, so that many on one side do not hide the other.
         let side = entries.iter().filter(|(other, _)| discriminant(*other) == discriminant(&part));
@@ -182,45 +165,34 @@ impl Contents {
     }
 
     fn remove(&mut self, id: RelationId, part: Option<DataPart>) {
-        let Some(relations) = self.offers.get_mut(&id.offer) else { return };
-        let Some(entries) = relations.get_mut(&id.token_hash) else { return };
-        match part {
-            Some(part) => drop(entries.remove(&part)),
-            None => entries.clear(),
-        }
+        let Some(entries) = self.relations.get_mut(&id) else { return };
+        entries.retain(|other, _| part.is_some_and(|part| part != *other));
         if entries.is_empty() {
-            relations.remove(&id.token_hash);
-        }
-        if relations.is_empty() {
-            self.offers.remove(&id.offer);
+            self.relations.remove(&id);
         }
     }
 
     /// At a limit, evicts the oldest relation that has no open connection or, for a fault, that has no fault.
     /// False if there is none.
     fn make_room(&mut self, offer: OfferUuid, is_for_fault: bool) -> bool {
-        let offers = if self.offers.get(&offer).map_or(0, BTreeMap::len) >= MAX_RELATIONS_PER_OFFER {
-            self.offers.range(offer..=offer)
-        } else if self.offers.values().map(BTreeMap::len).sum::<usize>() >= MAX_RELATIONS {
-            self.offers.range(..)
-        } else {
-            return true;
-        };
-        let oldest = offers
-            .flat_map(|(offer, relations)| {
-                relations.iter().map(move |(hash, entries)| (offer, hash, entries))
-            })
-            .filter(|(.., entries)| {
-                !entries.values().any(|entry| entry.is_connected() && (entry.has_fault() || !is_for_fault))
-            })
-            .min_by_key(|(.., entries)| entries.values().map(|entry| entry.last_seen).max())
-            .map(|(&offer, &token_hash, _)| RelationId { offer, token_hash });
-        oldest.map(|id| self.remove(id, None)).is_some()
+        let [first, last] = [0, u64::MAX].map(|token_hash| RelationId { offer, token_hash });
+        let mut rivals = self.relations.range(first..=last);
+        if rivals.clone().count() < MAX_RELATIONS_PER_OFFER {
+            if self.relations.len() < MAX_RELATIONS {
+                return true;
+            }
+            rivals = self.relations.range(..);
+        }
+        let stays = |entry: &Entry| entry.is_connected() && (entry.has_fault() || !is_for_fault);
+        let oldest = rivals
+            .filter(|(_, entries)| !entries.values().any(stays))
+            .min_by_key(|(_, entries)| entries.values().map(|entry| entry.last_seen).max());
+        oldest.map(|(id, _)| *id).and_then(|id| self.relations.remove(&id)).is_some()
     }
 
     /// The observations of a stored part that are findings.
     fn findings_in(&self, id: RelationId, part: DataPart) -> Vec<Observation> {
-        let Some(entries) = self.entries(id) else { return Vec::new() };
+        let Some(entries) = self.relations.get(&id) else { return Vec::new() };
         let observations = entries.get(&part).into_iter().flat_map(|entry| &entry.observations);
         observations
             .filter(|seen| !seen.was_covered && self.holds(id.offer, seen, entries))
@@ -271,14 +243,13 @@ impl FindingObserver for Writer {
 
     fn publish(&mut self, offer: OfferUuid, host: &Host, publisher: Publisher) -> Publisher {
         let mut contents = self.store.0.write();
-        let address = contents.hasher.hash_one((offer, host));
-        let owner = contents.owners.get_or_insert_mut(address, || publisher);
+        let owner = contents.owners.get_or_insert_mut((offer, host.clone()), || publisher);
         *owner = publisher.max(*owner);
         *owner
     }
 
     fn has_findings(&self, relation: RelationId) -> bool {
-        self.store.0.read().entries(relation).is_some()
+        self.store.0.read().relations.contains_key(&relation)
     }
 
     fn replace(
@@ -322,7 +293,7 @@ impl FindingObserver for Writer {
     fn clear(&mut self, relation: RelationId, part: Option<DataPart>) {
         // Most parts have no findings, and those need no exclusive lock.
         let has_part = |entries: &Entries| part.is_none_or(|part| entries.contains_key(&part));
-        if self.store.0.read().entries(relation).is_some_and(has_part) {
+        if self.store.0.read().relations.get(&relation).is_some_and(has_part) {
             self.store.0.write().remove(relation, part);
         }
     }

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::observation::{DataPart, FindingKind, Observation};
+use super::observation::FindingKind::{self, *};
+use super::observation::{DataPart, Observation};
 use super::snippets::Snippets;
 use crate::clock::unix_seconds;
 use crate::juju::OfferUuid;
@@ -61,8 +62,9 @@ impl Finding {
         seen: &Evidence<'_>,
         snippets: &mut Snippets<'_>,
     ) -> Self {
-        let keys = first_few(seen.observations.iter().map(|observation| observation.key.clone()));
-        let addresses = first_few(seen.observations.iter().filter_map(|observation| observation.address()));
+        let observations = Vec::from_iter(seen.observations.iter().copied());
+        let keys = first_few(observations.iter().map(|observation| observation.key.clone()));
+        let addresses = first_few(observations.iter().filter_map(|observation| observation.address()));
         let placed = keys.iter().map(|key| match seen.secret_keys.contains(key.as_str()) {
             true => format!("{key} in a secret"),
             false => key.clone(),
@@ -75,12 +77,7 @@ impl Finding {
             remedy: remedy(kind).to_owned(),
             keys,
             addresses,
-            snippet: snippets.write(
-                kind,
-                controller,
-                offer,
-                &Vec::from_iter(seen.observations.iter().copied()),
-            ),
+            snippet: snippets.write(kind, controller, offer, &observations),
             last_seen: seen.last_seen,
         }
     }
@@ -95,43 +92,34 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
         let places = first_few(seen.observations.iter().filter_map(|seen| seen.became.as_deref()));
         format!("a rewrite ({keys}) turns {addresses} into {}, {harm}", places.join(", "))
     };
+    let named = format!("relation data ({keys}) names {addresses}");
     match kind {
-        FindingKind::ClusterInternalAddress => {
-            format!("relation data ({keys}) names {addresses}, known only inside the offering cluster")
-        }
-        FindingKind::PrivateAddress => {
-            format!("relation data ({keys}) names {addresses}, private to the offering cloud")
-        }
-        FindingKind::MachineName => {
-            format!("relation data ({keys}) names {addresses}, known only to the offering cloud's DNS")
-        }
-        FindingKind::PlaceholderPort => {
+        ClusterInternalAddress => format!("{named}, known only inside the offering cluster"),
+        PrivateAddress => format!("{named}, private to the offering cloud"),
+        MachineName => format!("{named}, known only to the offering cloud's DNS"),
+        PlaceholderPort => {
             let at = if addresses.is_empty() { String::new() } else { format!(", in {addresses}") };
             format!("relation data ({keys}) names Juju's placeholder port {PLACEHOLDER_PORT}{at}")
         }
-        FindingKind::ConsumerAddress => {
-            format!("a consumer's relation data ({keys}) names {addresses}, internal to the consumer's cloud")
-        }
-        FindingKind::MissingEgressSubnets => {
+        ConsumerAddress => format!("a consumer's {named}, internal to the consumer's cloud"),
+        MissingEgressSubnets => {
             let units: Vec<_> = seen.units.iter().take(MAX_LISTED).map(|id| format!("unit {id}")).collect();
             format!("a consumer publishes no egress-subnets for {}", units.join(", "))
         }
-        FindingKind::EgressNotAdded => {
+        EgressNotAdded => {
             format!(
                 "a consumer's relation data ({keys}) is no list of networks, so `egress` is not added to it"
             )
         }
-        FindingKind::UnreachableSecretBackend => {
+        UnreachableSecretBackend => {
             format!("secrets are kept at {addresses}, which consuming units probably cannot reach")
         }
-        FindingKind::InBandAddresses => {
-            rewritten("but this workload then hands its clients its own addresses")
-        }
-        FindingKind::MergedAddresses => rewritten("so different ports or units lead to one place"),
-        FindingKind::PortMismatch => rewritten("but cannot give clients the service's port"),
-        FindingKind::NameInIpField => rewritten("a name where the charm expects an IP address"),
-        FindingKind::RewrittenHttps => rewritten("which the workload's certificate may not name"),
-        FindingKind::DryRun => {
+        InBandAddresses => rewritten("but this workload then hands its clients its own addresses"),
+        MergedAddresses => rewritten("so different ports or units lead to one place"),
+        PortMismatch => rewritten("but cannot give clients the service's port"),
+        NameInIpField => rewritten("a name where the charm expects an IP address"),
+        RewrittenHttps => rewritten("which the workload's certificate may not name"),
+        DryRun => {
             let change = |observation: &&Observation| {
                 Some(format!("in {}, {}", observation.key, observation.change.as_ref()?))
             };
@@ -142,53 +130,53 @@ fn summary(kind: FindingKind, keys: &str, addresses: &str, seen: &Evidence<'_>) 
 
 fn remedy(kind: FindingKind) -> &'static str {
     match kind {
-        FindingKind::ClusterInternalAddress | FindingKind::MachineName => {
+        ClusterInternalAddress | MachineName => {
             "Export these addresses to the consumer's cloud, or give each a service and a rewrite."
         }
-        FindingKind::PrivateAddress => {
+        PrivateAddress => {
             "Unless the consumer's cloud has a route there, export these addresses to it, or give each a \
              service and a rewrite."
         }
-        FindingKind::PlaceholderPort => {
+        PlaceholderPort => {
             "Nothing answers on that port. Have the charm open and publish its real port, or forward that \
              port from the application's pods with a service."
         }
-        FindingKind::ConsumerAddress => {
+        ConsumerAddress => {
             "If the offered application dials these addresses and has no route there, export them from a \
              gateway in the consumer's cloud and import them here. No rewrite works in this direction."
         }
-        FindingKind::MissingEgressSubnets => {
+        MissingEgressSubnets => {
             "The offered application may never admit such a unit. If this lasts, set egress-subnets on the \
              consuming model, or add here the network that its traffic arrives from: behind a service, this \
              gateway's own address."
         }
-        FindingKind::EgressNotAdded => {
+        EgressNotAdded => {
             "Take this key out of `egress_keys`. An application that admits only the address in it must see \
              that address as its client's, which takes a VPN or peered networks."
         }
-        FindingKind::UnreachableSecretBackend => {
+        UnreachableSecretBackend => {
             "Units read secrets from the backend itself. List it in this controller's secret_backends, so \
              that the gateway reads them instead, or set the offering model's secret backend to `internal`."
         }
-        FindingKind::InBandAddresses => {
+        InBandAddresses => {
             "A rewrite reaches only the first connection. Export the workload's addresses instead."
         }
-        FindingKind::MergedAddresses => {
+        MergedAddresses => {
             "Unless any of them will do for every client, give each its own service and a rule with \
              HOST:PORT in `from`, or export them and remove the rule."
         }
-        FindingKind::PortMismatch => {
+        PortMismatch => {
             "The port is implied, or in another key. Advertise the service on the workload's own port, or \
              export the address and remove the rule."
         }
-        FindingKind::NameInIpField => {
+        NameInIpField => {
             "Advertise the service at an IP address, take this key out of the rule, or export the address \
              and remove the rule."
         }
-        FindingKind::RewrittenHttps => {
+        RewrittenHttps => {
             "Unless the certificate has the service's host, add it there, or export the address and remove \
              the rule."
         }
-        FindingKind::DryRun => "Remove dry_run from the rule to make these changes.",
+        DryRun => "Remove dry_run from the rule to make these changes.",
     }
 }

@@ -171,7 +171,7 @@ pub enum DataPart {
     Secret(u64),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RelationId {
     pub offer: OfferUuid,
     /// A hash, because the consumer chooses the token and so its length.
