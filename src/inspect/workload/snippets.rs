@@ -70,9 +70,9 @@ impl<'c> Snippets<'c> {
             PlaceholderPort => self.service(&name, controller, offer, seen),
             // All comments, because an import is valid only once its invitation exists.
             ConsumerAddress => Some(commented(&format!(
-                "On a gateway in the consumer's cloud, with its own `listen` and `advertise`:\n\
+                "On a gateway in the consumer's cloud, with its own listen and advertise:\n\
                  [exports.{name}]\n{}\
-                 Here, beside an [importer], once `cmr-gateway invite --export {name}` has run there:\n\
+                 Here, beside an [importer], once cmr-gateway invite --export {name} has run there:\n\
                  [imports.{name}]\ninvitation = \"{name}.invite\"",
                 destinations(seen)?
             ))),
@@ -81,7 +81,7 @@ impl<'c> Snippets<'c> {
                 let (destinations, (entrance, advertise)) =
                     (destinations(&seen)?, self.take_entrance(controller, EXPORT_PORT));
                 let mut text = format!(
-                    "[exports.{name}]  # then run `cmr-gateway invite --export {name}`, and import it in the consumer's cloud\n\
+                    "[exports.{name}]  # to import it in the consumer's cloud, run: cmr-gateway invite --export {name}\n\
                      {destinations}{entrance}\nadvertise = [\"{advertise}\"]\n"
                 );
                 // The other kinds are the faults of a rewrite.
