@@ -1,5 +1,6 @@
 //! `consume`: gives an offer file to a consuming controller.
 
+mod moving;
 mod outcome;
 
 use std::io::{IsTerminal, Write};
@@ -14,6 +15,7 @@ use super::Usage;
 use super::login::{self, Account, LoggedIn, Outcome, Results};
 use super::offer_file::OfferFile;
 use crate::config::CaCert;
+use crate::juju::canonical_user;
 use crate::juju::client::Facade;
 use crate::juju::offer_url::is_entity_name;
 use crate::juju::store::Store;
@@ -33,7 +35,7 @@ Examples:
 ///
 /// Logs in as the Juju client does, and needs no gateway configuration or keys. Juju keeps one set of
 /// addresses for each offering controller, so this repoints every SAAS from that controller in all
-/// models. It shows the addresses and asks first.
+/// models. It shows the addresses and asks first, and adds a SAAS that would move others only with --move.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -45,6 +47,9 @@ pub struct Args {
     /// The name of the SAAS in that model [default: the offer's name]
     #[arg(long = "as", value_name = "ALIAS", value_parser = alias)]
     alias: Option<String>,
+    /// Add the SAAS although that moves the others from its controller to this file's addresses and CA
+    #[arg(long = "move")]
+    moves_others: bool,
     /// Do not ask
     #[arg(long, short)]
     yes: bool,
@@ -64,12 +69,28 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (controller, owner, model) = split_model(&args.model, store.current_controller())?;
     let stored = store.controller(controller)?;
     let account = Account::stored(&store, &stored, login::addresses_of(&stored, &args.addresses)?)?;
-    let mut session = account.log_in_to_model(&store, owner.unwrap_or(account.user()), model).await?;
+    let owner = owner.unwrap_or(account.user());
+    let mut session = account.log_in_to_model(&store, owner, model).await?;
 
     let is_juju_4 = !session.server_version.starts_with("2.") && !session.server_version.starts_with("3.");
     let request = Request { model: &args.model, alias, offer: &file.url, is_juju_4 };
     let before = read_model(&mut session).await?;
     let plan = request.plan(&before).map_err(anyhow::Error::msg)?;
+    // A controller keeps no record of itself.
+    if plan.adds && !args.moves_others && file.controller != stored.uuid {
+        let model = format!("{}/{model}", canonical_user(owner));
+        if let Some(objection) = moving::objection(&account, &store, &file, &model, &before).await {
+            let harm = match file.direct {
+                true => "off the gateway, to addresses that they may not reach",
+                false => "onto the gateway, where those without a grant stop working",
+            };
+            bail!(
+                "nothing was changed on {controller}, because {objection}.\n\
+                 Adding {alias} would take every SAAS from that controller, in all models, {harm}.\n\
+                 Move them first, by consuming one of their offers with --as its SAAS, or pass --move to go ahead."
+            );
+        }
+    }
     describe(&file, controller, &args.model, alias, plan.state);
     plan.notes.iter().for_each(|note| println!("{note}"));
     if !args.yes && !confirm()? {

@@ -18,6 +18,8 @@ use crate::juju::store::{Store, StoredController};
 use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
 use crate::net::{Host, HostPort, Tls};
 use crate::secret::Secret;
+use crate::status::table::joined;
+use crate::text::printable;
 
 /// An operator's laptop may be much further from the controller than the gateway is.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,6 +27,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// From version 3, a superuser can ask on another's behalf.
 pub const APPLICATION_OFFERS: Facade = Facade { name: "ApplicationOffers", versions: &[3, 4, 5, 6] };
+pub const CONTROLLER: Facade = Facade { name: "Controller", versions: &[9, 10, 11, 12, 13] };
 const MODEL_MANAGER: Facade = Facade { name: "ModelManager", versions: &[9, 10, 11] };
 
 /// A login for where there is no Juju client store.
@@ -108,26 +111,32 @@ impl Account {
 
     /// Tries the store's cache of models first, and asks the controller if that is silent or stale.
     pub async fn log_in_to_model(&self, store: &Store, owner: &str, model: &str) -> anyhow::Result<LoggedIn> {
-        if let Some(uuid) = store.cached_model(&self.controller.name, owner, model) {
-            match self.log_in_at(&format!("/model/{uuid}/api")).await {
+        let wanted = format!("{}/{model}", canonical_user(owner));
+        if let Some((_, uuid)) = store.cached_models(&self.controller.name).find(|(name, _)| *name == wanted)
+        {
+            match self.log_in_to(uuid).await {
                 Err(error) if is_missing_model(&error) => {}
                 other => return other,
             }
         }
-        let uuid = self.find_model(owner, model).await?;
-        self.log_in_at(&format!("/model/{uuid}/api")).await
+        let models = self.models().await?;
+        let Some(&(_, uuid)) = models.iter().find(|(name, _)| *name == wanted) else {
+            let seen = printable(&joined(models.iter().take(20).map(|(name, _)| name))).to_string();
+            bail!("{} sees no model {wanted} on {}, but these: {seen}", self.user(), self.controller.name);
+        };
+        self.log_in_to(uuid).await
     }
 
-    async fn find_model(&self, owner: &str, name: &str) -> anyhow::Result<ModelUuid> {
+    pub async fn log_in_to(&self, model: ModelUuid) -> anyhow::Result<LoggedIn> {
+        self.log_in_at(&format!("/model/{model}/api")).await
+    }
+
+    /// The models that the user sees, as `owner/model`.
+    pub async fn models(&self) -> anyhow::Result<Vec<(String, ModelUuid)>> {
         let params = json!({"tag": format!("user-{}", self.user())});
         let listed: UserModels = self.log_in().await?.call(MODEL_MANAGER, "ListModels", params).await?;
-        let models: Vec<Model> = listed.user_models.into_iter().flatten().map(|item| item.model).collect();
-        let is_wanted = |model: &&Model| model.name == name && model.owner() == canonical_user(owner);
-        models.iter().find(is_wanted).map(|model| model.uuid).ok_or_else(|| {
-            let seen = models.iter().take(20).map(|model| format!("{}/{}", model.owner(), model.name));
-            let (user, controller, seen) = (self.user(), &self.controller.name, seen.collect::<Vec<_>>());
-            anyhow!("{user} sees no model {owner}/{name} on {controller}, but these: {}", seen.join(", "))
-        })
+        let models = listed.user_models.into_iter().flatten().map(|item| item.model);
+        Ok(models.map(|model| (format!("{}/{}", model.owner(), model.name), model.uuid)).collect())
     }
 
     /// As a consuming controller does.

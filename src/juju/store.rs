@@ -120,15 +120,13 @@ impl Store {
         Ok(Credentials::Macaroons { user, macaroons })
     }
 
-    /// What the store remembers of a model. It is only a cache, so anything amiss is a miss.
-    pub fn cached_model(&self, controller: &str, owner: &str, model: &str) -> Option<ModelUuid> {
-        let entry: Models = self.entry("models.yaml", controller).ok()??;
-        let is_wanted = |(stored_owner, name): (&str, &str)| {
-            name == model && canonical_user(stored_owner) == canonical_user(owner)
-        };
-        let (_, found) =
-            entry.models?.into_iter().find(|(key, _)| key.split_once('/').is_some_and(is_wanted))?;
-        any_case(&found.uuid)
+    /// The models that the store remembers, as `owner/model`. It is only a cache, so anything amiss is a miss.
+    pub fn cached_models(&self, controller: &str) -> impl Iterator<Item = (String, ModelUuid)> + use<> {
+        let entry: Option<Models> = self.entry("models.yaml", controller).ok().flatten();
+        entry.and_then(|entry| entry.models).into_iter().flatten().filter_map(|(key, model)| {
+            let (owner, name) = key.split_once('/')?;
+            Some((format!("{}/{name}", canonical_user(owner)), any_case(&model.uuid)?))
+        })
     }
 
     fn entry<T: DeserializeOwned>(&self, file: &str, controller: &str) -> Result<Option<T>, StoreError> {

@@ -51,6 +51,8 @@ pub struct Request<'a> {
 pub struct Plan {
     /// Of the SAAS, in a word.
     pub state: &'static str,
+    /// The call is meant to make a SAAS, and not to repoint a live one.
+    pub adds: bool,
     pub notes: Vec<String>,
 }
 
@@ -71,7 +73,7 @@ impl Request<'_> {
             let notes = self.others_like(before, Likeness::SamePath).map(|(name, saas)| {
                 format!("The SAAS {name} is for {}. If that is this offer, pass --as {name} to move it and add none.", saas.url())
             });
-            return Ok(Plan { state: "new", notes: notes.collect() });
+            return Ok(Plan { state: "new", adds: true, notes: notes.collect() });
         };
         let url = saas.url();
         let notes = match saas.likeness(self.offer) {
@@ -86,7 +88,8 @@ impl Request<'_> {
             )],
             Likeness::SameUrl => Vec::new(),
         };
-        Ok(Plan { state: if saas.is_terminated() { "terminated" } else { "exists" }, notes })
+        let adds = saas.is_terminated();
+        Ok(Plan { state: if adds { "terminated" } else { "exists" }, adds, notes })
     }
 
     /// Explains an error of the call. `already exists` is never about a SAAS that Juju could reuse.
@@ -156,6 +159,12 @@ impl Request<'_> {
 }
 
 impl Model {
+    /// By the name of their SAAS.
+    pub fn live_offers(&self) -> impl Iterator<Item = (&String, OfferUrl)> {
+        let live = self.remote_applications.iter().flatten().filter(|(_, saas)| !saas.is_terminated());
+        live.filter_map(|(name, saas)| Some((name, saas.offer_url.parse().ok()?)))
+    }
+
     fn get(&self, name: &str) -> Option<&Saas> {
         self.remote_applications.as_ref()?.get(name)
     }
@@ -185,7 +194,7 @@ impl Saas {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use serde_json::{Value, json};
 
     use super::*;
@@ -197,7 +206,7 @@ mod tests {
     const EXISTS: &str = "already exists";
 
     /// Each SAAS is `NAME URL STATUS`.
-    fn model(all: &[&str]) -> Model {
+    pub fn model(all: &[&str]) -> Model {
         let entries = all.iter().map(|saas| saas.split(' ').collect::<Vec<_>>());
         let entries =
             entries.map(|saas| (saas[0], json!({"offer-url": saas[1], "status": {"status": saas[2]}})));

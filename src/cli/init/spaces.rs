@@ -7,12 +7,11 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::cli::login::{Account, Results};
+use crate::cli::login::{Account, CONTROLLER, Results};
 use crate::juju::client::Facade;
 use crate::juju::store::Store;
 use crate::net::{Host, HostPort, Networks};
 
-const CONTROLLER: Facade = Facade { name: "Controller", versions: &[9, 10, 11, 12, 13] };
 const SPACES: Facade = Facade { name: "Spaces", versions: &[6] };
 const SETTINGS: [&str; 2] = ["juju-ha-space", "juju-mgmt-space"];
 

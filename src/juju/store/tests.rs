@@ -95,10 +95,10 @@ fn a_broken_file_is_located_but_not_quoted() {
 
 #[test]
 fn the_model_cache_knows_owners() {
-    let models = format!("controllers:\n  east:\n    models:\n      admin/app: {{uuid: {MODEL}}}\n");
+    let models = format!("controllers:\n  east:\n    models:\n      admin@local/app: {{uuid: {MODEL}}}\n");
     let (store, _dir) = store_of(&[("models.yaml", &models)]);
-    assert_eq!(store.cached_model("east", "admin@local", "app"), MODEL.parse().ok());
-    assert_eq!(store.cached_model("east", "bob", "app"), None);
+    assert_eq!(Vec::from_iter(store.cached_models("east")), [("admin/app".into(), MODEL.parse().unwrap())]);
+    assert_eq!(store.cached_models("k8s").count(), 0);
 }
 
 #[test]

@@ -49,7 +49,7 @@ async fn the_model_comes_from_the_cache_unless_that_is_stale() {
     for (cached, listings) in [(shop.as_str(), 0), ("0de10de1-0000-4000-8000-000000000001", 1)] {
         let models = json!({"controllers": {"west": {"models": {"admin/shop": {"uuid": cached}}}}});
         folder.write("juju/models.yaml", &models.to_string());
-        succeed(&folder, &format!("{CONSUME} --yes")).await;
+        succeed(&folder, &format!("{CONSUME} --yes --move")).await;
         assert_eq!(west.history().calls_named("ModelManager.ListModels").len(), listings);
         assert_eq!(
             west.history().calls_named("Application.Consume").pop().unwrap().path,
@@ -73,6 +73,25 @@ async fn on_juju_4_a_second_name_for_an_offer_is_not_reported_as_added() {
     let (west, folder) = consumers_side().await;
     west.edit(|world| world.release = Release::V4_0);
     assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("Added db"));
-    fail(&folder, &format!("{CONSUME} --as db2 --yes"), 1, "has this one as db").await;
+    fail(&folder, &format!("{CONSUME} --as db2 --yes --move"), 1, "has this one as db").await;
     assert!(succeed(&folder, &format!("{CONSUME} --as db --yes")).await.contains("keeps its relations"));
+}
+
+#[tokio::test]
+async fn a_new_saas_that_would_cut_off_a_direct_one_needs_move() {
+    let (prod, west) = (offerer(1), consuming_controller());
+    prod.edit(|world| world.add_offer("db", "redis").egress.clear());
+    let folder = Folder::new(&controller("prod", &prod, "")).await;
+    for (name, flags) in [("redis", &["--direct"][..]), ("pg", &[])] {
+        let file = folder.grant("prod", &format!("admin/db.{name}"), flags).await;
+        folder.write(&format!("{name}.offer"), &file.to_string());
+    }
+    write_store(&folder, &[("west", &west)]);
+    succeed(&folder, "consume redis.offer --model west:shop --yes").await;
+    let direct = west.history().external_controllers.clone();
+
+    fail(&folder, &format!("{CONSUME} --yes"), 1, "--move").await;
+    assert_eq!(west.history().external_controllers, direct);
+    assert!(succeed(&folder, &format!("{CONSUME} --yes --move")).await.contains("Added pg"));
+    assert_ne!(west.history().external_controllers, direct);
 }
