@@ -140,11 +140,18 @@ async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow
     };
     let addresses = login::addresses_of(&stored, &args.addresses)?;
     let account = Account::stored(&store, &stored, addresses.clone())?;
-    let spaces = with_choices(spaces::reserved(&account, &store).await?, &args.allowed_spaces)?;
+    let (spaces, mut subnets) = spaces::read(&account, &store).await?;
+    let spaces = with_choices(spaces, &args.allowed_spaces)?;
+    let addresses = usable(addresses, &spaces, !args.addresses.is_empty())?;
+    if !subnets.is_empty() {
+        let ips = account.resolve(&addresses).await;
+        subnets.retain(|subnet| ips.iter().any(|ip| subnet.contains(ip)));
+    }
     let table = template::Table {
         name: &table_name(name),
         uuid: stored.uuid,
-        addresses: &usable(addresses, &spaces, !args.addresses.is_empty())?,
+        addresses: &addresses,
+        subnets: &subnets,
         ca_cert: account.ca_cert(),
         advertise: &advertise,
         listen: args.listen.or_else(|| link.is_none().then(|| default_listen(advertised))),

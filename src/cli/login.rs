@@ -1,9 +1,11 @@
 //! Logging in to a controller as a user, for the commands that ask or tell it something.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use futures_util::future::join_all;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -16,7 +18,7 @@ use crate::juju::client::{Client, ClientError, Credentials, Facade};
 use crate::juju::offer_url::is_user_name;
 use crate::juju::store::{Store, StoredController};
 use crate::juju::{DEFAULT_PORT, ModelUuid, canonical_user};
-use crate::net::{Host, HostPort, Tls};
+use crate::net::{Host, HostPort, Networks, Tls};
 use crate::secret::Secret;
 use crate::status::table::joined;
 use crate::text::printable;
@@ -89,6 +91,7 @@ impl Account {
             ca_cert: ca_cert.with_context(|| format!("the Juju client's ca-cert for {}", stored.name))?,
             proxy: None,
             spaces: Vec::new(),
+            subnets: Networks::default(),
         };
         let (credentials, stored_as) = (store.credentials(stored)?, Some(stored.name.clone()));
         Ok(Self { controller, credentials, stored_as, resolver: Resolver::new(&[]), state_dir: None })
@@ -103,6 +106,13 @@ impl Account {
 
     pub fn ca_cert(&self) -> &CaCert {
         &self.controller.ca_cert
+    }
+
+    /// The IPs that `addresses` have here.
+    pub async fn resolve(&self, addresses: &[HostPort]) -> Vec<IpAddr> {
+        let answers =
+            join_all(addresses.iter().map(|address| self.resolver.lookup_host(&address.host))).await;
+        answers.into_iter().flatten().flatten().collect()
     }
 
     pub async fn log_in(&self) -> anyhow::Result<LoggedIn> {

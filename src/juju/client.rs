@@ -47,8 +47,8 @@ pub enum Credentials {
 #[derive(Clone, Debug)]
 pub struct Login {
     pub controller: ControllerUuid,
-    /// The client-facing addresses of all nodes.
-    pub servers: Vec<Server>,
+    /// The client-facing addresses of each node.
+    pub servers: Vec<Vec<Server>>,
     /// Safe to print.
     pub server_version: String,
 }
@@ -145,7 +145,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Client<S> {
         self.offered = facades.map(|facade| (facade.name, facade.versions.unwrap_or_default())).collect();
         Ok(Login {
             controller: ControllerUuid::from_tag(&result.controller_tag).ok_or(ClientError::Malformed)?,
-            servers: result.servers.into_iter().flatten().flatten().flatten().collect(),
+            servers: result.servers.into_iter().flatten().flatten().collect(),
             server_version: excerpt(&result.server_version, 40),
         })
     }

@@ -1,4 +1,4 @@
-//! Asking a controller which of its networks consumers' traffic must stay out of.
+//! Asking a controller for its subnets, and which of them consumers' traffic must stay out of.
 
 use std::collections::BTreeMap;
 
@@ -30,8 +30,8 @@ impl ReservedSpace {
     }
 }
 
-/// The HA and management spaces, if the controller has any.
-pub async fn reserved(account: &Account, store: &Store) -> anyhow::Result<Vec<ReservedSpace>> {
+/// The HA and management spaces, if the controller has any, and all its subnets, if this user may read them.
+pub async fn read(account: &Account, store: &Store) -> anyhow::Result<(Vec<ReservedSpace>, Vec<IpNet>)> {
     let reply: Settings = account.log_in().await?.call(CONTROLLER, "ControllerConfig", json!({})).await?;
     let mut named = BTreeMap::<&str, Vec<_>>::new();
     for setting in SETTINGS {
@@ -39,20 +39,18 @@ pub async fn reserved(account: &Account, store: &Store) -> anyhow::Result<Vec<Re
             named.entry(space).or_default().push(setting);
         }
     }
-    if named.is_empty() {
-        return Ok(Vec::new());
-    }
-    let listed = list(account, store).await.context(
-        "cannot read the controller's HA and management spaces, which takes access to its model \
-         admin/controller; log in as a superuser, or write the controller's table by hand",
-    )?;
-    let describe = |(name, settings): (&str, _)| {
-        let subnets =
-            listed.iter().filter(|space| space.name == name).flat_map(|space| space.subnets.iter().flatten());
-        let cidrs = Networks(subnets.map(|subnet| subnet.cidr.trunc()).collect());
-        ReservedSpace { name: name.into(), settings, cidrs, allowed: false }
+    let listed = match list(account, store).await {
+        Err(_) if named.is_empty() => Vec::new(),
+        listed => listed.context(
+            "cannot read the controller's HA and management spaces, which takes access to its model \
+             admin/controller; log in as a superuser, or write the controller's table by hand",
+        )?,
     };
-    Ok(named.into_iter().map(describe).collect())
+    let describe = |(name, settings): (&str, _)| {
+        let cidrs = listed.iter().filter(|space| space.name == name).flat_map(Space::cidrs).collect();
+        ReservedSpace { name: name.into(), settings, cidrs: Networks(cidrs), allowed: false }
+    };
+    Ok((named.into_iter().map(describe).collect(), listed.iter().flat_map(Space::cidrs).collect()))
 }
 
 async fn list(account: &Account, store: &Store) -> anyhow::Result<Vec<Space>> {
@@ -69,6 +67,12 @@ struct Settings {
 struct Space {
     name: String,
     subnets: Option<Vec<Subnet>>,
+}
+
+impl Space {
+    fn cidrs(&self) -> impl Iterator<Item = IpNet> {
+        self.subnets.iter().flatten().map(|subnet| subnet.cidr.trunc())
+    }
 }
 
 #[derive(Deserialize)]

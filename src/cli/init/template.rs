@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use ipnet::IpNet;
 use toml_edit::Key;
 
 use super::spaces::ReservedSpace;
@@ -47,6 +48,7 @@ pub struct Table<'a> {
     pub name: &'a str,
     pub uuid: ControllerUuid,
     pub addresses: &'a [HostPort],
+    pub subnets: &'a [IpNet],
     pub ca_cert: &'a CaCert,
     pub advertise: &'a [HostPort],
     pub listen: Option<SocketAddr>,
@@ -60,6 +62,12 @@ impl Table<'_> {
         let uuid = self.uuid;
         let listen = self.listen.map(|listen| format!("listen = \"{listen}\"\n")).unwrap_or_default();
         let links = self.link.map(|link| format!("links = {}\n", list([link]))).unwrap_or_default();
+        let subnets = match self.subnets {
+            [] => String::new(),
+            subnets => {
+                format!("subnets = {}  # where it also dials the controller's other nodes\n", list(subnets))
+            }
+        };
         let (name, addresses, advertise) = (
             Key::new(self.name),
             list(self.addresses.iter().map(HostPort::text_for_lookup)),
@@ -74,7 +82,7 @@ impl Table<'_> {
 [controllers.{name}]
 uuid = "{uuid}"
 addresses = {addresses}  # where the gateway dials the controller
-advertise = {advertise}  # where consumers dial the gateway; they store this
+{subnets}advertise = {advertise}  # where consumers dial the gateway; they store this
 {listen}{links}# user_logins = true  # lets `juju consume` and Terraform work through the gateway
 ca_cert = {ca_cert}
 "#

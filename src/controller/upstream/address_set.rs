@@ -10,6 +10,7 @@ use super::context::Context;
 use super::dial::Destination;
 use super::endpoint::{Endpoint, Liveness};
 use super::health::{self, HealthSummary};
+use super::learned::Learned;
 use super::monitor::Monitor;
 use super::policy::{self, AddressOrigin, Candidate, Rule};
 use super::status::CandidateStatus;
@@ -26,6 +27,7 @@ pub struct AddressSet {
     dns: Option<(Follower, AbortOnDropHandle<()>)>,
     /// These outlive a change of resolver, until the new one has answers of its own.
     answers: BTreeMap<String, Resolution>,
+    learned: Learned,
     candidates: Vec<Candidate>,
     /// The eligible routes, and those no longer listed that still carry connections.
     monitored: BTreeMap<Route, Monitored>,
@@ -52,7 +54,8 @@ impl AddressSet {
     pub fn refresh(&mut self, context: &Arc<Context>) {
         let controller = context.settings().controller.clone();
         self.has_cached = context.is_cache_loaded();
-        let learned = context.learned.borrow().addresses();
+        self.learned.clone_from(&context.learned.borrow());
+        let learned = self.learned.addresses();
         self.follow_names(context, &controller, &learned);
         self.candidates = policy::candidates(&controller, &learned, &self.answers);
         self.add_eligible(context, &controller.ca_cert);
@@ -105,7 +108,7 @@ impl AddressSet {
             let owner = monitored.filter(|monitored| monitored.candidate == *candidate);
             CandidateStatus {
                 connections: owner.map_or(0, |monitored| monitored.endpoint.leases()),
-                ..CandidateStatus::new(candidate, &self.answers, health.as_deref())
+                ..CandidateStatus::new(candidate, &self.learned, &self.answers, health.as_deref())
             }
         };
         self.candidates.iter().map(describe).collect()

@@ -63,7 +63,7 @@ pub async fn diagnose(
     }
     let describe = |candidate: &Candidate| {
         let health = candidate.route(&controller.ca_cert).and_then(|route| checked.get(&route));
-        CandidateStatus::new(candidate, &check_once.answers, health)
+        CandidateStatus::new(candidate, &check_once.learned, &check_once.answers, health)
     };
     Ok(Diagnosis {
         candidates: candidates.iter().map(describe).collect(),

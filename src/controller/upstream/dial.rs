@@ -9,7 +9,7 @@ use crate::config::{CaCert, Controller, Name, Space};
 use crate::dial::{self, Dialer, Failure, Pace, Route};
 use crate::juju::ControllerUuid;
 use crate::keys::tls;
-use crate::net::{HostPort, Proxy, Stream, Tls};
+use crate::net::{HostPort, Networks, Proxy, Stream, Tls};
 
 /// Leaves the last attempt some time inside a consumer's two seconds.
 pub const PACE: Pace = Pace::AllBy(Duration::from_millis(1200));
@@ -23,12 +23,13 @@ pub struct Destination {
     pub ca_cert: CaCert,
     pub proxy: Option<Proxy>,
     pub spaces: Vec<Space>,
+    pub subnets: Networks,
 }
 
 impl From<&Controller> for Destination {
     fn from(controller: &Controller) -> Self {
-        let Controller { name, uuid, addresses, ca_cert, proxy, spaces, .. } = controller.clone();
-        Self { name, uuid, addresses, ca_cert, proxy, spaces }
+        let Controller { name, uuid, addresses, ca_cert, proxy, spaces, subnets, .. } = controller.clone();
+        Self { name, uuid, addresses, ca_cert, proxy, spaces, subnets }
     }
 }
 

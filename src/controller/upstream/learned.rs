@@ -21,6 +21,9 @@ const MAX_FILE: u64 = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Learned {
     servers: BTreeSet<String>,
+    /// `servers` again, by node.
+    #[serde(default)]
+    nodes: BTreeSet<BTreeSet<String>>,
     public_dns_address: Option<String>,
 }
 
@@ -30,14 +33,21 @@ impl Learned {
         self.servers.iter().chain(&self.public_dns_address).cloned().collect()
     }
 
+    /// The number of the node that alone lists `address`. Every node may list 127.0.0.1, or a bridge's address.
+    pub fn node_of(&self, address: &str) -> Option<usize> {
+        let mut listing = self.nodes.iter().enumerate().filter(|(_, node)| node.contains(address));
+        listing.next().filter(|_| listing.next().is_none()).map(|(number, _)| number)
+    }
+
     /// A controller that is starting may list nothing, which is no reason to forget.
-    pub fn set_servers(&mut self, servers: &[Server]) {
-        if !servers.is_empty() {
-            let spell = |server: &Server| match HostPort::try_from(server) {
-                Ok(address) => address.to_string(),
-                Err(_) => excerpt(&format!("{:?}:{}", server.value, server.port), 80),
-            };
-            self.servers = servers.iter().take(MAX_SERVERS).map(spell).collect();
+    pub fn set_servers(&mut self, nodes: &[Vec<Server>]) {
+        let spell = |server: &Server| match HostPort::try_from(server) {
+            Ok(address) => address.to_string(),
+            Err(_) => excerpt(&format!("{:?}:{}", server.value, server.port), 80),
+        };
+        let nodes = bounded(nodes.iter().map(|node| node.iter().map(spell)));
+        if !nodes.is_empty() {
+            (self.servers, self.nodes) = (nodes.iter().flatten().cloned().collect(), nodes);
         }
     }
 
@@ -45,6 +55,13 @@ impl Learned {
     pub fn set_first_address(&mut self, first: Option<&str>) {
         self.public_dns_address = first.map(tidy).filter(|first| !self.servers.contains(first));
     }
+}
+
+/// The first [`MAX_SERVERS`] addresses, by node.
+fn bounded(nodes: impl Iterator<Item = impl Iterator<Item = String>>) -> BTreeSet<BTreeSet<String>> {
+    let mut room = 0..MAX_SERVERS;
+    let nodes = nodes.map(|node| node.zip(&mut room).map(|(address, _)| address).collect::<BTreeSet<_>>());
+    nodes.filter(|node| !node.is_empty()).collect()
 }
 
 fn tidy(text: &str) -> String {
@@ -88,6 +105,7 @@ impl Cache {
             }
             Ok(Learned {
                 servers: file.learned.servers.iter().take(MAX_SERVERS).map(|text| tidy(text)).collect(),
+                nodes: bounded(file.learned.nodes.iter().map(|node| node.iter().map(|text| tidy(text)))),
                 public_dns_address: file.learned.public_dns_address.as_deref().map(tidy),
             })
         };

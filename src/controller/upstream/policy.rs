@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::dial::Destination;
@@ -10,7 +11,7 @@ use crate::config::{CaCert, Name, Space, SpaceUse};
 use crate::dial::{Resolution, Route};
 use crate::juju::DEFAULT_PORT;
 use crate::juju::address::is_public;
-use crate::net::{Host, HostPort, forbidden};
+use crate::net::{Host, HostPort, Networks, forbidden};
 
 /// Each one costs a probe connection, and controllers and DNS decide how many there are.
 const MAX_ELIGIBLE: usize = 64;
@@ -65,6 +66,7 @@ pub enum Rule {
     LeftToProxy,
     LearnedPublic,
     AllowedSpace,
+    SameNetwork,
     LearnedPrivate,
     TooMany,
 }
@@ -78,6 +80,7 @@ impl Rule {
             Self::Configured | Self::LeftToProxy => Some(3),
             Self::LearnedPublic => Some(4),
             Self::AllowedSpace => Some(5),
+            Self::SameNetwork => Some(6),
             _ => None,
         }
     }
@@ -104,6 +107,7 @@ impl Rule {
             Self::LeftToProxy => "left for the proxy to resolve",
             Self::LearnedPublic => "learned and public",
             Self::AllowedSpace => "in an allowed space",
+            Self::SameNetwork => "on the network of a configured address",
             Self::LearnedPrivate => "learned and not public",
             Self::TooMany => "too many better addresses",
         }
@@ -144,7 +148,14 @@ impl Candidate {
         // The address may yet come back under a new name.
         let was_removed = self.source == AddressOrigin::Configured && !is_listed && !awaiting_dns;
         let is_allowed = self.ip.map_or(controller.proxy.is_some(), |ip| {
-            judge(&controller.spaces, self.source, ip).0.rank().is_some()
+            match judge(&controller.spaces, self.source, ip).0 {
+                // The name that put it on a configured network may merely have left DNS.
+                Rule::LearnedPrivate if self.rule == Rule::SameNetwork => {
+                    controller.addresses.iter().any(|address| address.host.name().is_some())
+                        || configured_networks(controller, &BTreeMap::new()).contains(ip)
+                }
+                rule => rule.rank().is_some(),
+            }
         });
         is_allowed && !was_removed
     }
@@ -160,11 +171,40 @@ pub fn candidates(
         .into_iter()
         .flat_map(|listing| expand(controller, listing, answers))
         .collect();
+    let networks = configured_networks(controller, answers);
+    for private in all.iter_mut().filter(|candidate| candidate.rule == Rule::LearnedPrivate) {
+        if private.ip.is_some_and(|ip| networks.contains(ip) && !ip.is_loopback()) {
+            private.rule = Rule::SameNetwork;
+        }
+    }
     all.sort_by_key(|candidate| candidate.rule.rank().unwrap_or(u8::MAX));
     for surplus in all.iter_mut().skip(MAX_ELIGIBLE).filter(|candidate| candidate.rule.rank().is_some()) {
         surplus.rule = Rule::TooMany;
     }
     all
+}
+
+/// Where the controller's new nodes are expected: around each configured IP that is dialled, its subnet, or else its
+/// /24 or /64. A name that has no IP now may have been in any of the subnets.
+fn configured_networks(controller: &Destination, answers: &BTreeMap<String, Resolution>) -> Networks {
+    let (subnets, mut networks) = (&controller.subnets.0, Vec::new());
+    for address in &controller.addresses {
+        let ips = match &address.host {
+            Host::Ip(ip) => std::slice::from_ref(ip),
+            Host::Name(name) => answers.get(name).map_or(&[][..], |answer| &answer.addresses),
+        };
+        if ips.is_empty() {
+            networks.extend(subnets);
+        }
+        let is_dialled =
+            |ip: &&IpAddr| judge(&controller.spaces, AddressOrigin::Configured, **ip).0.rank().is_some();
+        for &ip in ips.iter().filter(is_dialled) {
+            let subnet =
+                subnets.iter().filter(|subnet| subnet.contains(&ip)).max_by_key(|subnet| subnet.prefix_len());
+            networks.extend(subnet.copied().or(IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).ok()));
+        }
+    }
+    Networks(networks)
 }
 
 /// The names that [`candidates`] needs answers for, and no others may be looked up.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::health::{AddressHealth, ProbeResult, milliseconds};
+use super::learned::Learned;
 use super::policy::{AddressOrigin, Candidate, Eligibility, Rule};
 use super::remedies::remedy;
 use crate::clock::unix_seconds;
@@ -43,11 +44,13 @@ pub struct CandidateStatus {
     pub address: String,
     pub ip: Option<IpAddr>,
     pub source: AddressOrigin,
+    /// Addresses of one node of the controller have the same number, which is not Juju's.
+    pub node: Option<usize>,
     pub scope: Option<Scope>,
     pub space: Option<String>,
     pub verdict: Eligibility,
     pub reason: String,
-    /// From 1, the best, to 5. Only eligible candidates have a rank and a health.
+    /// From 1, the best, to 6. Only eligible candidates have a rank and a health.
     pub rank: Option<u8>,
     pub health: Option<HealthState>,
     /// Where the latest check failed.
@@ -67,6 +70,7 @@ pub struct CandidateStatus {
 impl CandidateStatus {
     pub(super) fn new(
         candidate: &Candidate,
+        learned: &Learned,
         answers: &BTreeMap<String, Resolution>,
         health: Option<&AddressHealth>,
     ) -> Self {
@@ -99,6 +103,7 @@ impl CandidateStatus {
             address: candidate.text.clone(),
             ip: candidate.ip,
             source: candidate.source,
+            node: learned.node_of(&candidate.text),
             scope: candidate.ip.map(|ip| scope_of(&Host::Ip(ip))).filter(|&scope| scope != Scope::Unknown),
             space: candidate.space.as_deref().map(str::to_owned),
             verdict: candidate.rule.verdict(),
@@ -134,6 +139,30 @@ impl CandidateStatus {
 impl UpstreamStatus {
     /// Each follows "controller NAME: ".
     pub fn warnings(&self) -> Vec<String> {
-        Vec::from_iter(self.cache_warning.clone())
+        let nodes = self.nodes_not_dialled().into_iter().map(|addresses| {
+            format!(
+                "its node at {addresses} is not dialled, so it cannot take over from the others; add an address \
+                 of that node to `addresses`, or its network to a space with use = \"allow\""
+            )
+        });
+        self.cache_warning.iter().cloned().chain(nodes).collect()
+    }
+
+    /// The addresses of each. If no node is dialled at its own address, a load balancer may reach them all.
+    fn nodes_not_dialled(&self) -> Vec<String> {
+        let is_dialled =
+            |found: &&CandidateStatus| found.rank.is_some() || found.reason == Rule::Resolving.reason();
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        for candidate in &self.candidates {
+            if let Some(node) = candidate.node {
+                nodes.entry(node).or_default().push(candidate);
+            }
+        }
+        let mut dialled = self.candidates.iter().filter(|candidate| candidate.rank.is_some());
+        let reaches_a_node =
+            dialled.any(|found| found.node.is_some() || found.scope == Some(Scope::LocalMachine));
+        let others =
+            nodes.values().filter(|node| reaches_a_node && nodes.len() > 1 && !node.iter().any(is_dialled));
+        others.map(|node| Vec::from_iter(node.iter().map(|candidate| candidate.label())).join(", ")).collect()
     }
 }

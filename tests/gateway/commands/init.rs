@@ -183,3 +183,18 @@ async fn one_command_sets_up_a_site_and_is_safe_to_repeat() {
     routes.add(&public.to_string(), public);
     relate(&prod, &consumer(&routes), &site.grant("prod", OFFER_URL, &[]).await).await;
 }
+
+#[tokio::test]
+async fn the_subnets_of_its_addresses_are_recorded_if_the_user_may_read_them() {
+    let prod = offerer(1);
+    let cidrs = vec!["10.10.0.0/24".into(), "127.0.0.0/20".into()];
+    prod.edit(|world| world.spaces = vec![Space { name: "alpha".into(), cidrs }]);
+    for (user, expected) in [("admin", Some(vec!["127.0.0.0/20"])), ("alice", None)] {
+        let folder = Folder::empty();
+        write_store(&folder, &[("prod", &prod)]);
+        let account = json!({"user": user, "password": format!("{user}-password")});
+        edit_store(&folder, "accounts.yaml", |accounts| accounts["prod"] = account);
+        succeed(&folder, INIT_PROD).await;
+        assert_eq!(folder.config()["controllers"]["prod"].get("subnets").map(strings), expected);
+    }
+}

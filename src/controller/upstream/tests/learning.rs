@@ -4,15 +4,17 @@ use std::fs;
 use std::time::Duration;
 
 use super::network::{Link, World, candidate, is_lost, landing, log_in, pass};
-use super::{OTHER_UUID, UUID};
+use super::{OTHER_UUID, UUID, address, controller};
 use crate::controller::upstream::learned::{Cache, Learned};
-use crate::controller::upstream::{AddressOrigin, Eligibility};
+use crate::controller::upstream::policy::candidates;
+use crate::controller::upstream::{AddressOrigin, CandidateStatus, Eligibility, UpstreamStatus};
 use crate::juju::address::Server;
 
 const CONFIGURED: &str = "10.0.0.1";
 const PUBLIC: &str = "203.0.113.2";
 const OTHER_PUBLIC: &str = "203.0.113.3";
-const PRIVATE: &str = "10.0.0.4";
+const NEIGHBOUR: &str = "10.0.0.4";
+const PRIVATE: &str = "10.0.1.4";
 
 #[tokio::test(start_paused = true)]
 async fn changes_are_followed_at_once_and_private_addresses_are_only_listed() {
@@ -29,6 +31,44 @@ async fn changes_are_followed_at_once_and_private_addresses_are_only_listed() {
     assert_eq!((private.verdict, world.node(PRIVATE).dials), (Eligibility::Never, 0));
     assert!(world.node(OTHER_PUBLIC).logins > 0);
     assert_eq!(world.node(CONFIGURED).logins, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_joins_on_the_same_network_takes_over_and_one_elsewhere_is_a_warning() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| node.servers = vec![CONFIGURED]);
+    let upstream = world.start(&[CONFIGURED]);
+    pass(10.0).await;
+    assert_eq!(upstream.status().warnings(), [""; 0]);
+    for address in [CONFIGURED, NEIGHBOUR] {
+        world.edit(address, |node| node.servers = vec![CONFIGURED, NEIGHBOUR, PRIVATE]);
+    }
+    pass(5.0).await;
+    assert_eq!(landing(&upstream).await, CONFIGURED);
+    let warnings = upstream.status().warnings();
+    assert!(matches!(&warnings[..], [only] if only.contains(PRIVATE)), "{warnings:?}");
+
+    world.set_link(CONFIGURED, Link::Dropping);
+    assert_eq!((landing(&upstream).await, world.node(PRIVATE).dials), (NEIGHBOUR.to_owned(), 0));
+}
+
+#[test]
+fn a_warning_is_for_a_whole_node_and_only_beside_one_that_is_dialled() {
+    let warnings = |configured: &str, nodes: &[&[&str]]| {
+        let node = |node: &&[&str]| node.iter().map(|text| Server::from(&address(text))).collect();
+        let (mut learned, answers) = (Learned::default(), Default::default());
+        learned.set_servers(&Vec::from_iter(nodes.iter().map(node)));
+        let all = candidates(&(&controller(&[configured])).into(), &learned.addresses(), &answers);
+        let candidates =
+            all.iter().map(|found| CandidateStatus::new(found, &learned, &answers, None)).collect();
+        UpstreamStatus { candidates, ..Default::default() }.warnings().len()
+    };
+    let first = &[CONFIGURED, "192.168.0.1", "127.0.0.1"][..];
+    assert_eq!(warnings(CONFIGURED, &[first, &[NEIGHBOUR, "192.168.0.2", "127.0.0.1"]]), 0);
+    assert_eq!(warnings(CONFIGURED, &[first, &[PRIVATE, "192.168.0.2", "127.0.0.1"]]), 1);
+    assert_eq!(warnings(PUBLIC, &[first, &[PRIVATE]]), 0);
+    assert_eq!(warnings("127.0.0.1", &[first]), 0);
+    assert_eq!(warnings("127.0.0.1", &[first, &[PRIVATE, "127.0.0.1"]]), 2);
 }
 
 #[tokio::test(start_paused = true)]
@@ -92,11 +132,11 @@ fn what_a_controller_lists_is_bounded_and_an_empty_list_is_ignored() {
     let servers: Vec<Server> =
         (0..1000).map(|port| Server { value: "x".repeat(999), port, ..Server::default() }).collect();
     let mut learned = Learned::default();
-    learned.set_servers(&servers);
+    learned.set_servers(std::slice::from_ref(&servers));
     assert!(learned.addresses().concat().len() < 100);
     learned.set_servers(
-        &servers.into_iter().map(|server| Server { value: "a".into(), ..server }).collect::<Vec<_>>(),
+        &servers.into_iter().map(|server| vec![Server { value: "a".into(), ..server }]).collect::<Vec<_>>(),
     );
-    learned.set_servers(&[]);
+    learned.set_servers(&[vec![]]);
     assert_eq!(learned.addresses().len(), 128);
 }

@@ -270,7 +270,7 @@ async fn answer(request: Value, shared: &watch::Sender<Node>) -> Value {
         "Login" if node.fails_logins => return json!({"request-id": id, "error": "upgrade in progress"}),
         "Login" => json!({
             "controller-tag": format!("controller-{}", node.uuid.unwrap_or(UUID)),
-            "servers": [node.servers.iter().map(|text| Server::from(&address(text))).collect::<Vec<_>>()],
+            "servers": node.servers.iter().map(|text| [Server::from(&address(text))]).collect::<Vec<_>>(),
         }),
         "WatchControllerInfo" => json!({"results": [{"NotifyWatcherId": "1"}]}),
         "ControllerInfo" => json!({"results": [{"addresses": listed(&node)}]}),

@@ -10,7 +10,7 @@ use crate::config::{Space, SpaceUse};
 use crate::controller::upstream::Destination;
 use crate::controller::upstream::policy::{Rule, candidates, names};
 use crate::dial::{LookupError, Resolution};
-use crate::net::Proxy;
+use crate::net::{Networks, Proxy};
 
 const PUBLIC: [&str; 3] = ["203.0.113.1", "203.0.113.200", "2001:db8::1"];
 const PRIVATE: [&str; 7] = ["10.1.0.1", "10.2.0.1", "100.64.0.1", "252.0.0.1", "127.0.0.1", "fd00::1", "::1"];
@@ -141,4 +141,32 @@ fn a_configured_final_dot_reaches_the_lookup_but_not_the_status() {
         (found.len(), &*found[0].text, found[0].target()),
         (1, "juju.test:1", Some(address("10.0.0.1:1")))
     );
+}
+
+#[test]
+fn a_learned_address_is_dialled_last_if_it_is_on_a_configured_network() {
+    let answers = [("db.test".into(), answer(&["10.1.0.5"])), ("gone.test".into(), answer(&[]))].into();
+    for (configured, subnet, learned, rank) in [
+        ("10.1.0.5", "", "10.1.0.6", Some(6)),
+        ("10.1.0.5", "", "10.1.1.6", None),
+        ("db.test", "", "10.1.0.6", Some(6)),
+        ("fd00::5", "", "fd00::1:6", Some(6)),
+        ("fd00::5", "", "fd00:0:0:1::6", None),
+        ("10.1.0.5", "10.1.0.0/20", "10.1.1.6", Some(6)),
+        ("10.1.0.5", "10.1.0.0/28", "10.1.0.99", None),
+        ("10.1.0.5", "10.2.0.0/20", "10.2.0.6", None),
+        ("gone.test", "10.1.0.0/20", "10.1.1.6", Some(6)),
+        ("127.0.0.1", "127.0.0.0/8", "127.0.0.2", None),
+        ("10.9.0.200", "", "10.9.0.6", None),
+        ("10.9.0.6", "", "10.9.0.200", None),
+    ] {
+        let spaces = vec![space("ha", SpaceUse::Never, "10.9.0.0/25")];
+        let subnets = Networks(subnet.parse().into_iter().collect());
+        let controller = Destination { spaces, subnets, ..controller(&[configured]) };
+        let found = candidates(&controller, &[address(learned).to_string()], &answers);
+        let found = found.iter().find(|found| found.listed == Some(address(learned))).unwrap();
+        assert_eq!(found.rule.rank(), rank, "{learned} beside {configured} in {subnet:?}");
+        assert_eq!(found.is_still_allowed(&controller, false), rank.is_some());
+        assert!(!found.is_still_allowed(&self::controller(&["192.168.0.1"]), false));
+    }
 }
