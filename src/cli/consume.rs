@@ -68,7 +68,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let store = Store::find()?;
     let (controller, owner, model) = split_model(&args.model, store.current_controller())?;
     let stored = store.controller(controller)?;
-    let account = Account::stored(&store, &stored, login::addresses_of(&stored, &args.addresses)?)?;
+    let account = Account::stored(&store, &stored, &args.addresses)?;
     let owner = owner.unwrap_or(account.user());
     let mut session = account.log_in_to_model(&store, owner, model).await?;
 

@@ -5,6 +5,7 @@ mod spaces;
 mod template;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -84,9 +85,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     match (existing, table) {
         (None, table) => {
-            create(path, &table.unwrap_or_else(|| template::example(&args.advertise)), &access_file)?
+            let (body, mode) = table.unwrap_or_else(|| (template::example(&args.advertise), files::PUBLIC));
+            create(path, &body, mode, &access_file)?
         }
-        (Some(_), Some(table)) => {
+        (Some(_), Some((table, _))) => {
             config::edit::add_tables(path, &table)?;
             println!("Added the controller to {}.", path.display());
         }
@@ -110,18 +112,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn create(path: &Path, body: &str, access_file: &NewAccessFile) -> anyhow::Result<()> {
+fn create(path: &Path, body: &str, mode: u32, access_file: &NewAccessFile) -> anyhow::Result<()> {
     let text = format!("{}{body}", template::HEADER);
     access_file.create_for(&text)?;
     std::fs::create_dir_all(files::folder_of(path))
-        .and_then(|()| files::create(path, text.as_bytes(), files::PUBLIC))
+        .and_then(|()| files::create(path, text.as_bytes(), mode))
         .with_context(|| format!("cannot create {}", path.display()))?;
     println!("Created {}.", path.display());
     Ok(())
 }
 
-/// `None` if the configuration already has that controller.
-async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow::Result<Option<String>> {
+/// The text, and the mode of a file that is made for it. `None` if the configuration already has that controller.
+async fn new_table(
+    args: &Args,
+    name: &str,
+    existing: Option<&Config>,
+) -> anyhow::Result<Option<(String, u32)>> {
     let store = Store::find()?;
     let stored = store.controller(name)?;
     let link = args.link.as_ref().zip(args.invitation.as_ref());
@@ -138,11 +144,11 @@ async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow
             "pass --advertise HOST:PORT, where consuming controllers will reach this gateway".into()
         ));
     };
-    let addresses = login::addresses_of(&stored, &args.addresses)?;
-    let account = Account::stored(&store, &stored, addresses.clone())?;
+    let account = Account::stored(&store, &stored, &args.addresses)?;
     let (spaces, mut subnets) = spaces::read(&account, &store).await?;
     let spaces = with_choices(spaces, &args.allowed_spaces)?;
-    let addresses = usable(addresses, &spaces, !args.addresses.is_empty())?;
+    let reached = account.destination();
+    let addresses = usable(reached.addresses.clone(), &spaces, !args.addresses.is_empty())?;
     if !subnets.is_empty() {
         let ips = account.resolve(&addresses).await;
         subnets.retain(|subnet| ips.iter().any(|ip| subnet.contains(ip)));
@@ -152,12 +158,24 @@ async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow
         uuid: stored.uuid,
         addresses: &addresses,
         subnets: &subnets,
-        ca_cert: account.ca_cert(),
+        ca_cert: &reached.ca_cert,
+        proxy: reached.proxy.as_ref(),
         advertise: &advertise,
         listen: args.listen.or_else(|| link.is_none().then(|| default_listen(advertised))),
         link: args.link.as_deref(),
         spaces: &spaces,
     };
+    let has_password = table.proxy.is_some_and(|proxy| proxy.credentials.is_some());
+    let path = args.config.path.display();
+    if has_password && args.config.path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0) {
+        bail!(
+            "nothing was written, because `proxy` would hold a password and every user can read {path}; \
+             run `chmod o-r {path}`, and see that the gateway's user still can"
+        );
+    }
+    if let Some(proxy) = table.proxy {
+        println!("The gateway will dial {name} through {}, as this command did; see `proxy`.", proxy.address);
+    }
     if stored.is_port_forwarded {
         println!("If the gateway will run inside the cluster, set `addresses` to the controller's Service:");
         println!("  controller-service.controller-{}.svc.cluster.local:17070", table.name);
@@ -165,7 +183,8 @@ async fn new_table(args: &Args, name: &str, existing: Option<&Config>) -> anyhow
     if args.advertise.is_empty() {
         println!("Consumers will dial the hub at {}, as the invitation says.", joined(&advertise));
     }
-    Ok(Some(link.map(|link| link.table).unwrap_or_default() + &table.render()))
+    let mode = if has_password { files::PRIVATE } else { files::PUBLIC };
+    Ok(Some((link.map(|link| link.table).unwrap_or_default() + &table.render(), mode)))
 }
 
 fn is_configured(args: &Args, stored: &StoredController, config: &Config) -> Result<bool, Usage> {

@@ -1,7 +1,10 @@
 //! Logging in to a controller as a user, for the commands that ask or tell it something.
 
+mod environment;
+
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -50,6 +53,10 @@ pub fn user_name(text: &str) -> Result<String, &'static str> {
 /// A controller, and who to be there.
 pub struct Account {
     controller: Destination,
+    /// The controller with some of its addresses, a CA and perhaps a proxy, or why that cannot be dialled.
+    /// They are tried in turn.
+    ways: Vec<Result<Destination, String>>,
+    working: OnceLock<Destination>,
     credentials: Credentials,
     /// The controller's name in the Juju client store, if that is where the credentials came from.
     stored_as: Option<String>,
@@ -58,7 +65,8 @@ pub struct Account {
 }
 
 impl Account {
-    /// For a controller of the configuration, whose CA, proxy and spaces apply.
+    /// For a controller of the configuration, whose CA, proxy and spaces apply. With no proxy there, the
+    /// environment's is tried before the gateway's own way.
     pub fn configured(config: &Config, controller: &Controller, flags: &LoginFlags) -> anyhow::Result<Self> {
         let mut controller = Destination::from(controller);
         let (credentials, stored_as) = match (&flags.login, &flags.password_file) {
@@ -69,20 +77,21 @@ impl Account {
                 let (stored, credentials) = stored_login(&controller)
                     .map_err(|error| anyhow!("{error:#}\nWithout one, pass --login and --password-file."))?;
                 // The configured addresses may work only from where the gateway runs.
-                controller.addresses.extend(endpoints(&stored)?);
+                controller.addresses.extend(endpoints(&stored));
                 (credentials, Some(stored.name))
             }
         };
         let (resolver, state_dir) = (Resolver::new(&config.dns_servers), Some(config.state_dir.clone()));
-        Ok(Self { controller, credentials, stored_as, resolver, state_dir })
+        let mut ways = by_proxy(&controller);
+        if !matches!(&ways[..], [Ok(only)] if only.proxy == controller.proxy) {
+            ways.push(Ok(controller.clone()));
+        }
+        Ok(Self { controller, ways, working: OnceLock::new(), credentials, stored_as, resolver, state_dir })
     }
 
-    /// For a controller that only the Juju client knows.
-    pub fn stored(
-        store: &Store,
-        stored: &StoredController,
-        addresses: Vec<HostPort>,
-    ) -> anyhow::Result<Self> {
+    /// For a controller that only the Juju client knows, at its addresses unless the operator has `chosen` others.
+    pub fn stored(store: &Store, stored: &StoredController, chosen: &[HostPort]) -> anyhow::Result<Self> {
+        let addresses = addresses_of(stored, chosen)?;
         let ca_cert = stored.ca_pem.as_deref().map_or(Ok(CaCert::System), CaCert::from_pem);
         let controller = Destination {
             name: stored.name.as_str().into(),
@@ -94,7 +103,10 @@ impl Account {
             subnets: Networks::default(),
         };
         let (credentials, stored_as) = (store.credentials(stored)?, Some(stored.name.clone()));
-        Ok(Self { controller, credentials, stored_as, resolver: Resolver::new(&[]), state_dir: None })
+        let others = if chosen.is_empty() { fallbacks(stored, &controller) } else { Vec::new() };
+        let ways = [&controller].into_iter().chain(&others).flat_map(by_proxy).collect();
+        let (working, resolver) = (OnceLock::new(), Resolver::new(&[]));
+        Ok(Self { controller, ways, working, credentials, stored_as, resolver, state_dir: None })
     }
 
     pub fn user(&self) -> &str {
@@ -104,8 +116,9 @@ impl Account {
         }
     }
 
-    pub fn ca_cert(&self) -> &CaCert {
-        &self.controller.ca_cert
+    /// After a login, the way by which the controller was reached.
+    pub fn destination(&self) -> &Destination {
+        self.working.get().unwrap_or(&self.controller)
     }
 
     /// The IPs that `addresses` have here.
@@ -131,7 +144,7 @@ impl Account {
         }
         let models = self.models().await?;
         let Some(&(_, uuid)) = models.iter().find(|(name, _)| *name == wanted) else {
-            let seen = printable(&joined(models.iter().take(20).map(|(name, _)| name))).to_string();
+            let seen = printable(&joined(models.iter().take(20).map(|(name, _)| name)));
             bail!("{} sees no model {wanted} on {}, but these: {seen}", self.user(), self.controller.name);
         };
         self.log_in_to(uuid).await
@@ -158,11 +171,32 @@ impl Account {
 
     /// The addresses that the gateway would judge usable.
     pub fn addresses(&self) -> anyhow::Result<CheckOnce<'_>> {
-        Ok(CheckOnce::new(&self.controller, STAGE_TIMEOUT, &self.resolver, self.state_dir.as_deref())?)
+        self.check(self.destination())
+    }
+
+    fn check<'a>(&'a self, way: &'a Destination) -> anyhow::Result<CheckOnce<'a>> {
+        Ok(CheckOnce::new(way, STAGE_TIMEOUT, &self.resolver, self.state_dir.as_deref())?)
     }
 
     async fn dial(&self, path: &str) -> anyhow::Result<Client<Tls>> {
-        Ok(self.addresses()?.open(path).await?)
+        let open = async |way| anyhow::Ok(self.check(way)?.open(path).await?);
+        if let Some(way) = self.working.get() {
+            return open(way).await;
+        }
+        let mut failures = Vec::new();
+        for way in &self.ways {
+            match way {
+                Err(why) => failures.push(why.clone()),
+                Ok(way) => match open(way).await {
+                    Ok(client) => {
+                        self.working.get_or_init(|| way.clone());
+                        return Ok(client);
+                    }
+                    Err(error) => failures.push(error.to_string()),
+                },
+            }
+        }
+        bail!(failures.join("\n"))
     }
 
     async fn log_in_at(&self, path: &str) -> anyhow::Result<LoggedIn> {
@@ -179,6 +213,11 @@ impl Account {
             }
             Err(error) if error_code(&error) == "unauthorized access" => {
                 bail!("{name} refused the login of {user}: {error}; {remedy}")
+            }
+            Err(error) if error_code(&error) == "redirection required" => {
+                bail!(
+                    "the model is on another controller than {name}; name that one, which `juju status` shows"
+                )
             }
             Err(error) => Err(error).with_context(|| format!("cannot log in to {name} as {user}")),
         }
@@ -242,12 +281,14 @@ pub fn controller_named<'a>(config: &'a Config, name: &str) -> Result<&'a Contro
 }
 
 /// The stored addresses that can be dialled without the Kubernetes port-forward that `juju` may use.
-pub fn endpoints(stored: &StoredController) -> anyhow::Result<Vec<HostPort>> {
+fn endpoints(stored: &StoredController) -> Vec<HostPort> {
     let parse = |text: &String| {
-        let parsed = dialled_address(text.trim());
-        parsed.with_context(|| format!("the Juju client's address {text:?} for {}", stored.name))
+        let warn = |error: &_| {
+            eprintln!("warning: skipped the Juju client's address {text:?} for {}: {error}", stored.name)
+        };
+        dialled_address(text.trim()).inspect_err(warn).ok()
     };
-    let mut addresses = stored.endpoints.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    let mut addresses: Vec<_> = stored.endpoints.iter().filter_map(parse).collect();
     addresses.retain(|address| match &address.host {
         _ if !stored.is_port_forwarded => true,
         Host::Ip(ip) => crate::juju::address::is_public(*ip),
@@ -257,12 +298,31 @@ pub fn endpoints(stored: &StoredController) -> anyhow::Result<Vec<HostPort>> {
     if let (None, Some(host), Some(first)) = (&stored.ca_pem, &stored.public_hostname, addresses.first()) {
         addresses = vec![HostPort { host: host.clone(), port: first.port }];
     }
-    Ok(addresses)
+    addresses
+}
+
+/// What else `juju` would try with a private CA: the IPs that it remembers, and the system's roots for the public name.
+fn fallbacks(stored: &StoredController, controller: &Destination) -> Vec<Destination> {
+    let cached = controller.addresses.iter().flat_map(|address| {
+        let ips = stored.dns_cache.get(&address.host.to_string()).into_iter().flatten();
+        ips.filter_map(|ip| Some(HostPort { host: Host::parse(ip).ok()?, port: address.port }))
+    });
+    let public = stored.public_hostname.iter().zip(&controller.addresses);
+    let public = public.map(|(host, first)| HostPort { host: host.clone(), port: first.port });
+    let all = [
+        Destination { addresses: cached.collect(), ..controller.clone() },
+        Destination { addresses: public.collect(), ca_cert: CaCert::System, ..controller.clone() },
+    ];
+    all.into_iter().filter(|way| stored.ca_pem.is_some() && !way.addresses.is_empty()).collect()
+}
+
+fn by_proxy(controller: &Destination) -> Vec<Result<Destination, String>> {
+    environment::by_proxy(controller, |name| std::env::var(name).ok())
 }
 
 /// [`endpoints`], unless the operator chose others; never empty.
-pub fn addresses_of(stored: &StoredController, chosen: &[HostPort]) -> anyhow::Result<Vec<HostPort>> {
-    let addresses = if chosen.is_empty() { endpoints(stored)? } else { chosen.to_vec() };
+fn addresses_of(stored: &StoredController, chosen: &[HostPort]) -> anyhow::Result<Vec<HostPort>> {
+    let addresses = if chosen.is_empty() { endpoints(stored) } else { chosen.to_vec() };
     let name = &stored.name;
     if addresses.is_empty() && stored.is_port_forwarded {
         bail!(
@@ -272,7 +332,7 @@ pub fn addresses_of(stored: &StoredController, chosen: &[HostPort]) -> anyhow::R
         );
     }
     if addresses.is_empty() {
-        bail!("the Juju client has no address for {name}; name one with --address");
+        bail!("the Juju client has no usable address for {name}; name one with --address");
     }
     Ok(addresses)
 }
@@ -350,6 +410,31 @@ impl Model {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_stores_usable_addresses_come_first_then_its_cached_ips_then_its_public_name() {
+        let (dir, ca) =
+            (tempfile::tempdir().unwrap(), rcgen::generate_simple_self_signed(["ca".into()]).unwrap());
+        let entry = json!({
+            "uuid": "c0ffee00-0000-4000-8000-000000000001", "ca-cert": ca.cert.pem(), "public-hostname": "pub.test",
+            "api-endpoints": ["[fe80::1%eth0]:1", "juju.test:1"], "dns-cache": {"juju.test": ["10.0.0.5"]},
+        });
+        for (file, entry) in
+            [("controllers.yaml", entry), ("accounts.yaml", json!({"user": "a", "password": "b"}))]
+        {
+            std::fs::write(dir.path().join(file), json!({"controllers": {"prod": entry}}).to_string())
+                .unwrap();
+        }
+        let store = Store::open(dir.path().into()).unwrap();
+        let stored = store.controller("prod").unwrap();
+        let first = Account::stored(&store, &stored, &[]).unwrap().controller;
+        let ways = [first.clone()].into_iter().chain(fallbacks(&stored, &first));
+        let ways = Vec::from_iter(ways.map(|way| (joined(&way.addresses), way.ca_cert == CaCert::System)));
+        assert_eq!(
+            ways,
+            [("juju.test:1".into(), false), ("10.0.0.5:1".into(), false), ("pub.test:1".into(), true)]
+        );
+    }
 
     #[test]
     fn an_address_that_is_dialled_keeps_its_final_dot() {

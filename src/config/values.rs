@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use http::Uri;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{Name, ValueError};
@@ -114,24 +115,29 @@ fn read_address(
     text: &str,
     parse: impl Fn(&str) -> Result<HostPort, BadAddress>,
 ) -> Result<HostPort, ValueError> {
-    let authority = match text.split_once("://") {
-        Some((scheme, rest))
-            if ["wss", "https", "tcp"].iter().any(|known| known.eq_ignore_ascii_case(scheme)) =>
-        {
-            let rest = rest.trim_end_matches('/');
-            rest.strip_suffix("/api").unwrap_or(rest)
-        }
-        Some(_) => return Err(ValueError::new("expected an address, found a URL", "write HOST:PORT")),
-        None => text,
-    };
+    let url = text.parse::<Uri>().ok().filter(|url| {
+        has_scheme(url, &["wss", "https", "tcp"]) && matches!(url.path().trim_end_matches('/'), "" | "/api")
+    });
+    let authority = url.as_ref().and_then(Uri::authority).map_or(text, |authority| authority.as_str());
+    if authority.contains('/') {
+        return Err(ValueError::new(
+            "expected an address, found a URL or a path",
+            "write HOST:PORT; only TLS is spoken, and only to a controller at the root of its host",
+        ));
+    }
     parse(authority).map_err(|error| {
         let message = match error {
+            BadAddress::Host if authority.contains('%') => "an IPv6 address with a zone is never dialled",
             BadAddress::Host => "the host is neither an IP address nor a DNS name",
             BadAddress::Port => "the port is not a number from 1 to 65535",
             BadAddress::NoPort => "the port is missing",
         };
         ValueError::new(message, "write one HOST:PORT, with IPv6 in brackets")
     })
+}
+
+fn has_scheme(url: &Uri, known: &[&str]) -> bool {
+    url.scheme_str().is_some_and(|scheme| known.iter().any(|known| known.eq_ignore_ascii_case(scheme)))
 }
 
 /// An address that others are told to dial.
@@ -200,16 +206,20 @@ fn unmapped(network: IpNet) -> IpNet {
 }
 
 pub fn proxy(text: &str) -> Result<Proxy, ValueError> {
-    let remedy = "write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT";
-    let (rest, default_port) = match text.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (rest, Some(80)),
-        Some(_) => return Err(ValueError::new("only plain HTTP CONNECT proxies are supported", remedy)),
-        None => (text, None),
-    };
-    let (credentials, authority) =
-        rest.rsplit_once('@').map_or((None, rest), |(user, host)| (Some(user), host));
-    let address = dialled(authority.trim_end_matches('/'), default_port)
-        .map_err(|error| ValueError::new(error.message, remedy))?;
+    let remedy =
+        "write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT, with the password percent-encoded";
+    // A `/`, `?` or `#` in the password would make the user's name the host.
+    let url =
+        text.parse::<Uri>().ok().filter(|url| matches!(url.path(), "" | "/") && !text.contains(['?', '#']));
+    let url = url.ok_or_else(|| ValueError::new("not the URL of a proxy", remedy))?;
+    if url.scheme().is_some() && !has_scheme(&url, &["http"]) {
+        return Err(ValueError::new("only plain HTTP CONNECT proxies are supported", remedy));
+    }
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    let (credentials, host) =
+        authority.rsplit_once('@').map_or((None, authority), |(user, host)| (Some(user), host));
+    let address =
+        dialled(host, url.scheme().map(|_| 80)).map_err(|error| ValueError::new(error.message, remedy))?;
     let credentials = credentials.map(|encoded| {
         let decoded = percent_encoding::percent_decode_str(encoded).decode_utf8();
         let decoded =
@@ -217,6 +227,14 @@ pub fn proxy(text: &str) -> Result<Proxy, ValueError> {
         Ok(Secret::new(if encoded.contains(':') { decoded.into_owned() } else { format!("{decoded}:") }))
     });
     Ok(Proxy { address, credentials: credentials.transpose()? })
+}
+
+impl FromStr for Proxy {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        proxy(text)
+    }
 }
 
 pub fn duration(text: &str, shortest: Duration) -> Result<Duration, ValueError> {
@@ -250,4 +268,34 @@ pub fn size(text: &str) -> Result<usize, ValueError> {
     })?;
     let bytes = number.checked_mul(unit).filter(|&bytes| (1 << 10..=1 << 40).contains(&(bytes as u64)));
     bytes.ok_or_else(|| ValueError::new("the size is out of range", r#"use from "1KiB" to "1024GiB""#))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_juju_takes_is_read_or_refused_with_its_cause() {
+        for (text, expected) in [
+            ("WSS://[2001:db8::1]:1/api/", "[2001:db8::1]:1"),
+            ("2001:db8::1", "[2001:db8::1]:17070"),
+            ("jimm.test:443/prefix", "expected an address, found a URL or a path"),
+            ("wss://jimm.test:443/prefix", "expected an address, found a URL or a path"),
+            ("ws://juju.test:1", "expected an address, found a URL or a path"),
+            ("[fe80::1%eth0]:17070", "an IPv6 address with a zone is never dialled"),
+        ] {
+            assert_eq!(address(text, Some(17070)).map_or_else(|error| error.message, String::from), expected);
+        }
+    }
+
+    #[test]
+    fn a_proxy_is_read_back_from_its_url_and_a_password_never_becomes_its_host() {
+        for text in ["[fd00::1]:3128", "me:p@ss:w@proxy.test.:1", "HTTP://corp%5Cme:%2F%23%C3%A9@proxy/"] {
+            let read = proxy(text).unwrap();
+            assert_eq!(proxy(read.url().expose()).unwrap(), read);
+        }
+        for text in ["http://me:12/ss@proxy:1", "http://me:12#ss@proxy:1", "http://me:12?ss@proxy:1"] {
+            assert!(proxy(text).unwrap_err().remedy.contains("percent-encoded"), "{text}");
+        }
+    }
 }

@@ -18,7 +18,10 @@ pub async fn tunnel(
     let authorization = proxy.credentials.as_ref().map_or_else(String::new, |credentials| {
         format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(credentials.expose()))
     });
-    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n");
+    // Some proxies turn away a client that does not name itself.
+    let request = format!(
+        "CONNECT {target} HTTP/1.1\r\nHost: {target}\r\nUser-Agent: cmr-gateway\r\n{authorization}\r\n"
+    );
     let failure = |cause, detail: &str| Failure::new(Stage::Proxy, cause, detail);
     let broken = |error| failure(Cause::Other, &format!("the connection to the proxy failed: {error}"));
     http::write_head(stream, &request).await.map_err(broken)?;
@@ -55,7 +58,10 @@ mod tests {
         let (outcome, sent, left) = ask(Some("a:b"), "HTTP/1.0 200 OK\r\nVia: x\r\n\r\nhello").await;
         outcome.unwrap();
         assert!(sent.starts_with("CONNECT [2001:db8::1]:17070 HTTP/1.1\r\n"), "{sent}");
-        assert!(sent.ends_with("Proxy-Authorization: Basic YTpi\r\n\r\n"), "{sent}");
+        assert!(
+            sent.ends_with("User-Agent: cmr-gateway\r\nProxy-Authorization: Basic YTpi\r\n\r\n"),
+            "{sent}"
+        );
         assert_eq!(left, "hello");
     }
 

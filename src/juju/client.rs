@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use futures_util::{FutureExt, SinkExt, StreamExt};
+use http::header::{HeaderValue, USER_AGENT};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{self, Message};
 
@@ -131,8 +133,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Client<S> {
             .write_buffer_size(0)
             .max_message_size(Some(MAX_MESSAGE))
             .max_frame_size(Some(MAX_MESSAGE));
-        let url = format!("wss://{host}{path}");
-        let (socket, _) = tokio_tungstenite::client_async_with_config(url, stream, Some(config)).await?;
+        let mut request = format!("wss://{host}{path}").into_client_request()?;
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static("cmr-gateway"));
+        let (socket, _) = tokio_tungstenite::client_async_with_config(request, stream, Some(config)).await?;
         Ok(Self { socket, last_request: 0, offered: BTreeMap::new() })
     }
 

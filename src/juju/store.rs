@@ -44,6 +44,8 @@ pub struct StoredController {
     pub name: String,
     pub uuid: ControllerUuid,
     pub endpoints: Vec<String>,
+    /// The IPs that names among the endpoints had when `juju` last dialled them.
+    pub dns_cache: BTreeMap<String, Vec<String>>,
     /// `None` means that the system's roots apply.
     pub ca_pem: Option<String>,
     pub public_hostname: Option<Host>,
@@ -90,6 +92,7 @@ impl Store {
             name: name.into(),
             uuid,
             endpoints: entry.api_endpoints.clone().unwrap_or_default(),
+            dns_cache: entry.dns_cache.clone().unwrap_or_default(),
             ca_pem: entry.ca_cert.clone().filter(|pem| !pem.trim().is_empty()),
             public_hostname: entry.public_hostname.as_deref().and_then(|name| Host::parse(name).ok()),
             is_port_forwarded: entry.proxy_config.is_some(),
@@ -189,6 +192,7 @@ struct File<T> {
 struct ControllerEntry {
     uuid: String,
     api_endpoints: Option<Vec<String>>,
+    dns_cache: Option<BTreeMap<String, Vec<String>>>,
     ca_cert: Option<String>,
     public_hostname: Option<String>,
     proxy_config: Option<IgnoredAny>,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::secret::Secret;
@@ -167,6 +168,18 @@ pub struct Proxy {
     pub address: HostPort,
     /// `user:password`, percent-decoded.
     pub credentials: Option<Secret>,
+}
+
+impl Proxy {
+    /// As the configuration takes it.
+    pub fn url(&self) -> Secret {
+        let encode = |part| utf8_percent_encode(part, NON_ALPHANUMERIC);
+        let credentials =
+            self.credentials.as_ref().and_then(|credentials| credentials.expose().split_once(':'));
+        let credentials =
+            credentials.map(|(user, password)| format!("{}:{}@", encode(user), encode(password)));
+        Secret::new(format!("http://{}{}", credentials.unwrap_or_default(), self.address.text_for_lookup()))
+    }
 }
 
 /// The kind of an IP that is never dialled, if this is one. A name must not lead to a cloud's metadata

@@ -163,6 +163,21 @@ async fn a_proxy_resolves_what_the_gateway_cannot_and_its_refusals_are_its_own()
 }
 
 #[tokio::test]
+async fn a_proxy_is_asked_for_the_name_until_a_space_forbids_its_ip() {
+    let (dns, proxy, offerer) = (Dns::start().await, ConnectProxy::start(None).await, offerer(1));
+    dns.set("juju.test", &["127.0.0.9"]);
+    proxy.route("juju.test:17070", offerer.address(0));
+    let extra = format!("proxy = '{}'\n{QUICK}{}", proxy.address, dns.table());
+    let scene = scene(offerer, &["juju.test:17070".into()], &extra).await;
+    let _relation = scene.relate().await;
+
+    let never: toml_edit::Value = "{ ha = { cidrs = ['127.0.0.9'], use = 'never' } }".parse().unwrap();
+    scene.gateway.folder.edit(|config| config["controllers"]["prod"]["spaces"] = never.into());
+    scene.gateway.reload().await.unwrap();
+    assert!(refusal_of(&scene).await.contains("none of its addresses may be dialled"));
+}
+
+#[tokio::test]
 async fn a_discharge_moves_on_from_a_node_that_still_counts_as_healthy() {
     for hangs in [false, true] {
         // So rare that no check notices.

@@ -8,7 +8,7 @@ use toml_edit::Key;
 use super::spaces::ReservedSpace;
 use crate::config::CaCert;
 use crate::juju::ControllerUuid;
-use crate::net::HostPort;
+use crate::net::{HostPort, Proxy};
 
 pub const HEADER: &str = r#"# cmr-gateway. Check edits with `cmr-gateway check`; a running gateway reloads by itself.
 # Relative paths start at this file's folder.
@@ -50,6 +50,7 @@ pub struct Table<'a> {
     pub addresses: &'a [HostPort],
     pub subnets: &'a [IpNet],
     pub ca_cert: &'a CaCert,
+    pub proxy: Option<&'a Proxy>,
     pub advertise: &'a [HostPort],
     pub listen: Option<SocketAddr>,
     pub link: Option<&'a str>,
@@ -62,6 +63,8 @@ impl Table<'_> {
         let uuid = self.uuid;
         let listen = self.listen.map(|listen| format!("listen = \"{listen}\"\n")).unwrap_or_default();
         let links = self.link.map(|link| format!("links = {}\n", list([link]))).unwrap_or_default();
+        let proxy =
+            self.proxy.map(|proxy| format!("proxy = \"{}\"\n", proxy.url().expose())).unwrap_or_default();
         let subnets = match self.subnets {
             [] => String::new(),
             subnets => {
@@ -82,7 +85,7 @@ impl Table<'_> {
 [controllers.{name}]
 uuid = "{uuid}"
 addresses = {addresses}  # where the gateway dials the controller
-{subnets}advertise = {advertise}  # where consumers dial the gateway; they store this
+{proxy}{subnets}advertise = {advertise}  # where consumers dial the gateway; they store this
 {listen}{links}# user_logins = true  # lets `juju consume` and Terraform work through the gateway
 ca_cert = {ca_cert}
 "#

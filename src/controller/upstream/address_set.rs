@@ -154,8 +154,15 @@ impl AddressSet {
             .iter()
             .any(|c| c.rule == Rule::Resolving && c.source == AddressOrigin::Configured);
         self.monitored.retain(|route, monitored| {
+            // A proxy that was asked for a name may have dialled any of its IPs.
+            let is_in_never_space = monitored.candidate.ip.is_none()
+                && self
+                    .candidates
+                    .iter()
+                    .any(|c| c.listed == monitored.candidate.listed && c.rule == Rule::NeverSpace);
             self.eligible.iter().any(|(endpoint, _)| endpoint.route == *route)
                 || monitored.endpoint.leases() > 0
+                    && !is_in_never_space
                     && monitored.candidate.is_still_allowed(controller, awaiting_dns)
         });
     }

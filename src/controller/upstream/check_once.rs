@@ -110,7 +110,14 @@ impl<'a> CheckOnce<'a> {
     /// right controller. Nobody is logged in yet.
     pub async fn open(mut self, path: &str) -> Result<Client<Tls>, NoAddressWorks> {
         let candidates = self.candidates().await;
-        let outcome = self.race(&candidates, |route| self.open_at(route, path)).await;
+        // As from `juju`, `Host` is the address as it was written, by which a shared port may choose a controller.
+        let as_listed = |route: Route| {
+            let found = candidates
+                .iter()
+                .find(|found| found.route(&self.controller.ca_cert).as_ref() == Some(&route));
+            Route { host: found.and_then(|found| found.listed.clone()).unwrap_or(route.host), ..route }
+        };
+        let outcome = self.race(&candidates, |route| self.open_at(as_listed(route), path)).await;
         outcome.map_err(|failures| self.explain(&candidates, failures))
     }
 
@@ -134,7 +141,13 @@ impl<'a> CheckOnce<'a> {
     fn explain(&self, candidates: &[Candidate], mut failures: Vec<(usize, Failure)>) -> NoAddressWorks {
         failures.sort_by_key(|&(number, _)| number);
         let failed = self.routes(candidates).into_iter().zip(failures);
-        let failed = failed.map(|(route, (_, failure))| format!("\n  {}: {failure}", route.target));
+        let proxy = self
+            .controller
+            .proxy
+            .as_ref()
+            .map(|proxy| format!(" through {}", proxy.address))
+            .unwrap_or_default();
+        let failed = failed.map(|(route, (_, failure))| format!("\n  {}{proxy}: {failure}", route.target));
         let untried = candidates.iter().filter(|candidate| candidate.target().is_none());
         let untried = untried.map(|candidate| format!("\n  {}: {}", candidate.text, candidate.rule.reason()));
         NoAddressWorks(self.controller.name.clone(), failed.chain(untried).collect())

@@ -114,7 +114,7 @@ impl Rule {
     }
 }
 
-/// One IP of a listed address, or the address itself when it has none.
+/// One IP of a listed address, or the address itself when it has none or a proxy resolves it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Candidate {
     /// As it was configured or learned. Safe to print.
@@ -127,7 +127,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// What to dial, if anything: always the IP that was judged, when there is one.
+    /// What to dial, if anything: the IP that was judged, or a name for the proxy to resolve.
     pub fn target(&self) -> Option<HostPort> {
         let listed = self.rule.rank().and(self.listed.as_ref())?;
         Some(HostPort { host: self.ip.map_or_else(|| listed.host.clone(), Host::Ip), port: listed.port })
@@ -244,8 +244,8 @@ fn expand(
     let name = listing.listed.as_ref().filter(|_| listing.rule == Rule::Resolving);
     let answer = name.and_then(|name| answers.get(name.host.name()?));
     let Some(answer) = answer.filter(|answer| !answer.is_pending()) else { return vec![listing] };
+    let proxy_resolves = controller.proxy.is_some() && listing.source == AddressOrigin::Configured;
     if answer.addresses.is_empty() {
-        let proxy_resolves = controller.proxy.is_some() && listing.source == AddressOrigin::Configured;
         return vec![Candidate {
             rule: if proxy_resolves { Rule::LeftToProxy } else { Rule::Unresolved },
             ..listing
@@ -255,7 +255,12 @@ fn expand(
         let (rule, space) = judge(&controller.spaces, listing.source, ip);
         Candidate { ip: Some(ip), space, rule, ..listing.clone() }
     });
-    judged.collect()
+    // Juju asks a proxy for the name, which may be all that the proxy allows. Only IPs can keep it out of a space.
+    // A candidate with no rank sorts first.
+    match judged.clone().min_by_key(|candidate| candidate.rule.rank()) {
+        Some(best) if proxy_resolves && best.rule.rank().is_some() => vec![Candidate { ip: None, ..best }],
+        _ => judged.collect(),
+    }
 }
 
 /// The rule for an IP, and the space that weighs most among those that hold it.

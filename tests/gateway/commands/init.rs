@@ -1,3 +1,5 @@
+use std::os::unix::fs::PermissionsExt;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
@@ -196,5 +198,53 @@ async fn the_subnets_of_its_addresses_are_recorded_if_the_user_may_read_them() {
         edit_store(&folder, "accounts.yaml", |accounts| accounts["prod"] = account);
         succeed(&folder, INIT_PROD).await;
         assert_eq!(folder.config()["controllers"]["prod"].get("subnets").map(strings), expected);
+    }
+}
+
+#[tokio::test]
+async fn commands_take_the_environments_proxy_and_init_writes_it_where_others_cannot_read() {
+    let (prod, west, folder) = (offerer(1), consuming_controller(), Folder::empty());
+    let (proxy, closed) =
+        (ConnectProxy::start(Some("me:p@ss")).await, Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+    write_store(&folder, &[("prod", &prod), ("west", &west)]);
+    // These names are loopback with no DNS, and only `localhost` itself is exempt from a proxy.
+    for (name, controller) in [("prod", &prod), ("west", &west)] {
+        let port = closed.address().port();
+        proxy.route(&format!("{name}.localhost:{port}"), controller.address(0));
+        let endpoints = json!([format!("{name}.localhost.:{port}")]);
+        edit_store(&folder, "controllers.yaml", |all| all[name]["api-endpoints"] = endpoints);
+    }
+    let run = async |line: &str, no_proxy: &str| {
+        let variables =
+            [("HTTPS_PROXY", format!("me:p%40ss@{}", proxy.address)), ("NO_PROXY", no_proxy.into())];
+        let output = folder.command(&Vec::from_iter(line.split(' '))).envs(variables).output().await.unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(!said.contains("p@ss") && !said.contains("p%40ss"), "{said}");
+        if output.status.success() { Ok(()) } else { Err(said) }
+    };
+    assert!(run(INIT_PROD, "10.0.0.0/8,.localhost").await.unwrap_err().contains("tcp: "));
+    run(INIT_PROD, "10.0.0.0/8").await.unwrap();
+    assert_eq!(folder.path(CONFIG).metadata().unwrap().permissions().mode() & 0o077, 0);
+    succeed(&folder, "offers prod").await;
+
+    folder.edit(|config| drop(config["controllers"]["prod"].as_table_mut().unwrap().remove("proxy")));
+    run("grant prod:admin/db.pg --output pg.offer", "").await.unwrap();
+    run("consume pg.offer --model west:shop --yes", "").await.unwrap();
+
+    std::fs::set_permissions(folder.path(CONFIG), PermissionsExt::from_mode(0o644)).unwrap();
+    let refusal = run("init --from-juju west --advertise west.test:17071", "").await.unwrap_err();
+    assert!(refusal.contains("chmod o-r") && !folder.read(CONFIG).contains("p%40ss"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_configured_controller_is_dialled_directly_if_the_environments_proxy_fails() {
+    let (prod, folder, proxy) = (offerer(1), Folder::empty(), ConnectProxy::start(None).await);
+    write_store(&folder, &[("prod", &prod)]);
+    let endpoints = json!([format!("prod.localhost.:{}", prod.address(0).port())]);
+    edit_store(&folder, "controllers.yaml", |all| all["prod"]["api-endpoints"] = endpoints);
+    succeed(&folder, INIT_PROD).await;
+    for url in [proxy.address.to_string(), format!("socks5://{}", proxy.address)] {
+        let output = folder.command(&["offers", "prod"]).env("https_proxy", url).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
     }
 }

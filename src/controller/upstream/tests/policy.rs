@@ -78,8 +78,10 @@ proptest! {
             }
             looked_up.extend(dns.contains_key(host).then_some(host));
             let ips = dns.get(host).cloned().unwrap_or(vec![host]);
-            if ips.is_empty() && is_configured && has_proxy {
-                expected.push((3, address(host)));
+            let ranks: Option<Vec<u8>> = ips.iter().map(|ip| naive_rank(&spaces, true, ip)).collect();
+            if let Some(ranks) = ranks.filter(|_| is_configured && has_proxy) {
+                expected.push((ranks.into_iter().min().unwrap_or(3), address(host)));
+                continue;
             }
             expected.extend(ips.iter().filter_map(|ip| Some((naive_rank(&spaces, is_configured, ip)?, address(ip)))));
         }
