@@ -60,6 +60,8 @@ pub enum Cause {
     RejectedByPeer,
     /// Any other TLS error, such as a peer that does not speak TLS.
     TlsProtocol,
+    /// The server, or a load balancer before it, says that it cannot serve now.
+    Unavailable,
     /// The server answered with an error, so it is alive.
     Answered,
     Other,

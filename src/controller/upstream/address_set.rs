@@ -183,7 +183,7 @@ fn start_following(names: &BTreeSet<String>, context: &Arc<Context>) -> (Followe
 impl Monitored {
     fn start(route: Route, candidate: &Candidate, context: &Arc<Context>) -> Self {
         let endpoint = Arc::new(Endpoint::new(route));
-        let monitor = tokio::spawn(Monitor::new(endpoint.clone(), context.clone()).run());
+        let monitor = tokio::spawn(Monitor::new(endpoint.clone(), candidate.source, context.clone()).run());
         let tasks = [monitor, tokio::spawn(keep_pools(endpoint.clone(), context.clone()))];
         Self { endpoint, candidate: candidate.clone(), _tasks: tasks.map(AbortOnDropHandle::new) }
     }

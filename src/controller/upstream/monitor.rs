@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::context::{Context, Settings};
 use super::endpoint::{Endpoint, Liveness};
+use super::policy::AddressOrigin;
 use super::probe::{self, Passed, Probe, ProbeEvent};
 use super::remedies::remedy;
 use crate::dial::{Cause, Failure, HealthState, Stage, jittered};
@@ -20,6 +21,7 @@ use crate::juju::client::{ClientError, Reply};
 
 pub struct Monitor {
     endpoint: Arc<Endpoint>,
+    origin: AddressOrigin,
     context: Arc<Context>,
     settings: Arc<Settings>,
     probe: Option<Probe>,
@@ -34,10 +36,11 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(endpoint: Arc<Endpoint>, context: Arc<Context>) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>, origin: AddressOrigin, context: Arc<Context>) -> Self {
         let now = Instant::now();
         Self {
             endpoint,
+            origin,
             settings: context.settings(),
             context,
             probe: None,
@@ -207,7 +210,8 @@ impl Monitor {
         let (controller, address) = (&*self.settings.controller.name, &self.endpoint.route.target);
         match failure.filter(|_| state == HealthState::Unhealthy) {
             Some(failure) => {
-                let (stage, error, remedy) = (failure.stage.as_str(), &failure.detail, remedy(&failure));
+                let (stage, error, remedy) =
+                    (failure.stage.as_str(), &failure.detail, remedy(&failure, self.origin));
                 tracing::warn!(controller, %address, stage, error, remedy, "address is unhealthy");
             }
             None => tracing::info!(controller, %address, "address is healthy"),

@@ -59,7 +59,11 @@ pub async fn stage<T>(
 }
 
 fn client_failure(stage: Stage, error: &ClientError) -> Failure {
-    let cause = if matches!(error, ClientError::Juju { .. }) { Cause::Answered } else { Cause::Other };
+    let cause = match error {
+        ClientError::Juju { .. } => Cause::Answered,
+        ClientError::UpgradeRefused { status: 502..=504, .. } | ClientError::Closed => Cause::Unavailable,
+        _ => Cause::Other,
+    };
     Failure::new(stage, cause, error)
 }
 

@@ -1,6 +1,10 @@
 //! What a failure to reach a controller means for a consumer, and for the operator.
 
+use super::policy::AddressOrigin;
 use crate::dial::{Cause, Failure, Stage};
+
+/// The body of a controller's HTTP 503 while its API server stops.
+const SHUTTING_DOWN: &str = "apiserver shutdown in progress";
 
 /// For a consumer: fixed text, so that it cannot name an address.
 pub fn summary(failure: &Failure) -> &'static str {
@@ -18,8 +22,23 @@ pub fn summary(failure: &Failure) -> &'static str {
     }
 }
 
-pub fn remedy(failure: &Failure) -> &'static str {
+/// The operator did not write a learned address, and can neither correct nor remove it.
+pub fn remedy(failure: &Failure, origin: AddressOrigin) -> &'static str {
+    let is_learned = origin == AddressOrigin::Learned;
     match (failure.stage, failure.cause) {
+        (Stage::Dns, _) if is_learned => "If the gateway should use it, check `servers` under [dns].",
+        (Stage::Identity, _) | (Stage::Tls, Cause::Untrusted) if is_learned => {
+            "From here, this address seems to lead to another server. Put it in a space with use = \"never\"."
+        }
+        (Stage::Tcp, Cause::Refused) if is_learned => {
+            "Nothing listens there. Check that this node is running."
+        }
+        (_, Cause::Unavailable) if failure.detail.contains(SHUTTING_DOWN) => {
+            "The controller is restarting. If that lasts, read its log on that machine."
+        }
+        (_, Cause::Unavailable) => {
+            "The controller is restarting, or a load balancer before it has no node that works."
+        }
         (Stage::Proxy, Cause::BeyondProxy) => {
             "Check that the controller is up and that the proxy can reach it."
         }
@@ -49,6 +68,16 @@ pub fn remedy(failure: &Failure) -> &'static str {
             "The port opens but says nothing. Look for a hung controller, a load balancer with no backend, \
                  or an MTU that is too large for the path."
         }
+        (Stage::Tls, Cause::Other) => {
+            "The connection broke. The controller may be restarting; if that lasts, check that this is its API port, \
+                 and look for a load balancer with no backend."
+        }
+        (Stage::Tls, Cause::RejectedByPeer) => {
+            "Something there wants a client certificate, which no controller does. Have it pass TCP through."
+        }
+        (Stage::Upgrade, Cause::Timeout) => {
+            "The controller is starting, or is slow. If that lasts, check its load, or raise `timeout` under [health]."
+        }
         (Stage::Tls | Stage::Upgrade, _) => {
             "Check that this is the controller's API port, and that anything in between passes TCP through."
         }
@@ -58,6 +87,29 @@ pub fn remedy(failure: &Failure) -> &'static str {
         }
         (Stage::Login | Stage::Ping, _) => {
             "The controller is not serving. Wait for an upgrade to end, or read `juju debug-log -m controller`."
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::controller::upstream::probe::stage;
+    use crate::juju::client::ClientError;
+
+    #[tokio::test]
+    async fn only_an_answer_that_no_controller_gives_casts_doubt_on_the_port() {
+        let refused = |status, body: &str| ClientError::UpgradeRefused { status, body: body.into() };
+        for (error, expected) in [
+            (refused(503, SHUTTING_DOWN), "The controller is restarting. "),
+            (refused(502, "Bad Gateway"), "a load balancer"),
+            (ClientError::Closed, "restarting"),
+            (refused(404, ""), "API port"),
+        ] {
+            let failure = stage::<()>(Duration::MAX, Stage::Upgrade, async { Err(error) }).await.unwrap_err();
+            assert!(remedy(&failure, AddressOrigin::Configured).contains(expected), "{failure}");
         }
     }
 }

@@ -80,14 +80,17 @@ impl CandidateStatus {
         let dns_failure = dns_error.cloned().map(Failure::from);
         let failure = health.and_then(|health| health.failure.as_ref()).or(dns_failure.as_ref());
         let state = health.map(AddressHealth::state);
+        let scope = candidate.ip.map(|ip| scope_of(&Host::Ip(ip))).filter(|&scope| scope != Scope::Unknown);
         let is_on_probation = state == Some(HealthState::Unhealthy) && failure.is_none();
-        let remedy = failure.map(remedy).or(match candidate.rule {
+        let remedy = failure.map(|failure| remedy(failure, candidate.source)).or(match candidate.rule {
             _ if is_on_probation => {
                 Some("It works again. Until it has stayed up for a while, healthy addresses go first.")
             }
             _ if health.is_some_and(|health| health.is_unsteady) => Some(
                 "Its link keeps stalling, so steadier addresses go first. Look for packet loss on the path.",
             ),
+            // Such an address leads to the controller only from its own machine, or from inside its fan network.
+            Rule::LearnedPrivate if matches!(scope, Some(Scope::LocalMachine | Scope::LocalFan)) => None,
             Rule::LearnedPrivate => Some(
                 "If the gateway should use it, add it to `addresses` or to a space with use = \"allow\".",
             ),
@@ -104,7 +107,7 @@ impl CandidateStatus {
             ip: candidate.ip,
             source: candidate.source,
             node: learned.node_of(&candidate.text),
-            scope: candidate.ip.map(|ip| scope_of(&Host::Ip(ip))).filter(|&scope| scope != Scope::Unknown),
+            scope,
             space: candidate.space.as_deref().map(str::to_owned),
             verdict: candidate.rule.verdict(),
             reason: candidate.rule.reason().to_owned(),

@@ -140,3 +140,16 @@ fn what_a_controller_lists_is_bounded_and_an_empty_list_is_ignored() {
     learned.set_servers(&[vec![]]);
     assert_eq!(learned.addresses().len(), 128);
 }
+
+#[tokio::test(start_paused = true)]
+async fn advice_on_a_learned_address_is_something_that_the_operator_can_do() {
+    let world = World::new();
+    world.edit(CONFIGURED, |node| node.servers = vec![NEIGHBOUR, PRIVATE, "127.0.0.1", "252.0.0.1"]);
+    world.edit(NEIGHBOUR, |node| node.uuid = Some(OTHER_UUID));
+    let upstream = world.start(&[CONFIGURED]);
+    pass(5.0).await;
+    let advice = |address| candidate(&upstream, address).unwrap().remedy;
+    assert_eq!((advice("127.0.0.1"), advice("252.0.0.1")), (None, None));
+    assert!(advice(PRIVATE).unwrap().contains("add it to `addresses`"));
+    assert!(advice(NEIGHBOUR).unwrap().contains("use = \"never\""));
+}
