@@ -32,7 +32,8 @@ fn answer(ips: &[&str]) -> Resolution {
     Resolution { addresses, error: ips.is_empty().then_some(LookupError::NoSuchName) }
 }
 
-fn naive_rank(spaces: &[Space], is_configured: bool, ip: &str) -> Option<u8> {
+/// No two private IPs here share a network, so an IP is on a configured one only if it is among `configured_ips`.
+fn naive_rank(spaces: &[Space], configured_ips: &[&str], is_configured: bool, ip: &str) -> Option<u8> {
     let is_in =
         |usage| spaces.iter().any(|space| space.usage == usage && space.cidrs.contains(ip.parse().unwrap()));
     let rows = [
@@ -43,6 +44,7 @@ fn naive_rank(spaces: &[Space], is_configured: bool, ip: &str) -> Option<u8> {
         (is_configured, Some(3)),
         (PUBLIC.contains(&ip), Some(4)),
         (is_in(SpaceUse::Allow), Some(5)),
+        (configured_ips.contains(&ip) && !["127.0.0.1", "::1"].contains(&ip), Some(6)),
     ];
     rows.into_iter().find(|(matches, _)| *matches)?.1
 }
@@ -70,6 +72,7 @@ proptest! {
         has_proxy: bool,
     ) {
         let dns: BTreeMap<_, _> = NAMES.into_iter().zip(records).collect();
+        let configured_ips: Vec<_> = configured.iter().flat_map(|&host| dns.get(host).cloned().unwrap_or(vec![host])).collect();
         let (mut expected, mut looked_up) = (Vec::new(), Vec::new());
         for &host in configured.iter().chain(learned.iter().filter(|host| !configured.contains(host))) {
             let is_configured = configured.contains(&host);
@@ -78,12 +81,12 @@ proptest! {
             }
             looked_up.extend(dns.contains_key(host).then_some(host));
             let ips = dns.get(host).cloned().unwrap_or(vec![host]);
-            let ranks: Option<Vec<u8>> = ips.iter().map(|ip| naive_rank(&spaces, true, ip)).collect();
+            let ranks: Option<Vec<u8>> = ips.iter().map(|ip| naive_rank(&spaces, &configured_ips, true, ip)).collect();
             if let Some(ranks) = ranks.filter(|_| is_configured && has_proxy) {
                 expected.push((ranks.into_iter().min().unwrap_or(3), address(host)));
                 continue;
             }
-            expected.extend(ips.iter().filter_map(|ip| Some((naive_rank(&spaces, is_configured, ip)?, address(ip)))));
+            expected.extend(ips.iter().filter_map(|ip| Some((naive_rank(&spaces, &configured_ips, is_configured, ip)?, address(ip)))));
         }
         expected.sort_by_key(|(rank, _)| *rank);
         looked_up.sort_unstable();
