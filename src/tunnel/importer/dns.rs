@@ -11,12 +11,12 @@ use tokio::time::timeout;
 
 use super::question::{Answer, BadQuestion, MAX_QUESTION, Question};
 use super::state::Importer;
-use crate::net::{Capacity, Host, Stream};
+use crate::net::{Capacity, Host, Slot, SlotTable, Stream};
 use crate::telemetry::{Reason, Refusal};
 use crate::tunnel::probe::{Outcome, Probe};
 
-/// Questions that may wait for an exporter at once.
-const WAITING: Capacity = Capacity { total: 8192, per_source: 4096, strangers: 8192 };
+/// Questions that may wait for exporters at once.
+const MAX_WAITING: usize = 8192;
 /// A name that has an address keeps it while the exporter is silent. Forwarders wait two seconds.
 const KNOWN_NAME_TIMEOUT: Duration = Duration::from_secs(1);
 /// Stub resolvers wait five.
@@ -71,23 +71,61 @@ impl Importer {
     async fn look_up(&self, host: Option<Host>, source: IpAddr) -> Result<Answer, Refusal> {
         let settings = self.settings();
         settings.check_source(source)?;
-        let imported = host.as_ref().and_then(|host| Some((host.name()?, host, settings.import_of(host)?.1)));
-        let Some((name, host, import)) = imported else {
+        let imported = host.as_ref().and_then(|host| Some((host.name()?, host, settings.import_of(host)?)));
+        let Some((name, host, (import_name, import))) = imported else {
             let asked = host.map_or_else(|| "what was asked of DNS".to_owned(), |host| host.to_string());
             return Err(Refusal::new(Reason::NotImported, format!("{asked} is in no import")));
         };
         let known = settings.names.address_of(name).await;
-        let Ok(mut slot) = self.questions.open_slot(source, WAITING) else {
-            let busy = Refusal::new(Reason::DnsBusy, "too many DNS questions are waiting for an exporter");
+        let queue = settings.names.queue_of(import_name);
+        let Some(_slots) = wait_in(&self.questions, &queue.questions, source) else {
+            let busy = Refusal::new(
+                Reason::DnsBusy,
+                format!("too many DNS questions are waiting for the exporter of {import_name}"),
+            );
             return known.map(Answer::Address).ok_or(busy);
         };
-        slot.trust();
         let limit = if known.is_some() { KNOWN_NAME_TIMEOUT } else { NEW_NAME_TIMEOUT };
         let reply = timeout(limit, import.probe(&Probe::Resolve(host.clone()), Duration::ZERO)).await;
         Ok(match reply.map_or(Outcome::Unknown, |reply| reply.outcome) {
-            Outcome::Found => Answer::Address(settings.names.assign(name).await?),
+            Outcome::Found => {
+                let current = settings.clone();
+                let import_of =
+                    move |name: &str| Some(current.import_of(&Host::Name(name.to_owned()))?.0.clone());
+                Answer::Address(settings.names.assign(name, &queue, import_of).await?)
+            }
             Outcome::NoSuchName | Outcome::NotExported => Answer::NoSuchName,
             Outcome::Unreachable | Outcome::Unknown => known.map_or(Answer::Failure, Answer::Address),
         })
+    }
+}
+
+/// A place among `all` the waiting questions, and among an import's `own`. An import may have as many as are left, and
+/// one source half as many, so that others find room even when every question comes from the cloud's one DNS server.
+fn wait_in(all: &SlotTable, own: &SlotTable, source: IpAddr) -> Option<[Slot; 2]> {
+    let open = |table: &SlotTable, total, per_source| {
+        let mut slot = table.open_slot(source, Capacity { total, per_source, strangers: total }).ok()?;
+        slot.trust();
+        Some(slot)
+    };
+    let left = MAX_WAITING.saturating_sub(all.open());
+    Some([open(own, left, left.div_ceil(2))?, open(all, MAX_WAITING, MAX_WAITING)?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn imports_whose_exporters_are_silent_leave_room_for_the_questions_of_others() {
+        let (all, imports) = (SlotTable::default(), [(); 6].map(|()| SlotTable::default()));
+        let flood = |own, source: u8| {
+            Vec::from_iter(std::iter::from_fn(|| wait_in(&all, own, [10, 0, 0, source].into())))
+        };
+        let waiting = imports.each_ref().map(|own| flood(own, 1));
+        assert!(waiting.iter().all(|own| own.len() > 300) && all.open() < MAX_WAITING);
+        drop(waiting);
+        let by_source = Vec::from_iter((1..=20).map(|source| flood(&imports[0], source)));
+        assert!(!by_source[1].is_empty() && all.open() == MAX_WAITING / 2);
     }
 }

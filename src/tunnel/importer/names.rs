@@ -3,11 +3,12 @@
 //! The file is JSON lines: a header with the version, then one line for each assignment. A later line
 //! replaces an earlier one, so a new name costs one small write.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
@@ -16,9 +17,10 @@ use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use super::table::AddressTable;
+use super::table::{AddressTable, SWEEP};
+use crate::config::Name;
 use crate::files;
-use crate::net::Host;
+use crate::net::{Host, SlotTable};
 use crate::telemetry::{Reason, Refusal};
 
 const VERSION: u32 = 1;
@@ -38,11 +40,23 @@ pub struct Names {
     path: PathBuf,
     table: Mutex<AddressTable>,
     loaded: OnceCell<()>,
+    /// `path`, unless that could not be read whole. Such a file is never written.
+    written: OnceLock<PathBuf>,
+    queues: Mutex<HashMap<Name, Arc<Queue>>>,
     /// Held from choosing an address until it is on disk. `None` until the file has been written anew.
     file: Arc<tokio::sync::Mutex<Option<File>>>,
     damage: Mutex<Option<String>>,
     /// Why the latest new name got no address.
     error: Mutex<Option<String>>,
+}
+
+/// What waits on behalf of one import.
+#[derive(Default)]
+pub struct Queue {
+    /// DNS questions that wait for its exporter, or for the disk.
+    pub questions: SlotTable,
+    /// Taken before the file's lock, so that imports write in turn however many names each has waiting.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Names {
@@ -52,6 +66,8 @@ impl Names {
             path: state_dir.join(format!("importer-{}-{}.jsonl", pool.network(), pool.prefix_len())),
             table: Mutex::new(AddressTable::new(pool)),
             loaded: OnceCell::new(),
+            written: OnceLock::new(),
+            queues: Mutex::default(),
             file: Arc::default(),
             damage: Mutex::default(),
             error: Mutex::default(),
@@ -68,50 +84,72 @@ impl Names {
         self.table.lock().name_at(address, Instant::now())
     }
 
+    pub fn queue_of(&self, import: &Name) -> Arc<Queue> {
+        self.queues.lock().entry(import.clone()).or_default().clone()
+    }
+
     /// Returns only once the address is on disk.
-    pub async fn assign(self: &Arc<Self>, name: &str) -> Result<Ipv4Addr, Refusal> {
+    pub async fn assign(
+        self: &Arc<Self>,
+        name: &str,
+        queue: &Queue,
+        import_of: impl Fn(&str) -> Option<Name> + Send + 'static,
+    ) -> Result<Ipv4Addr, Refusal> {
         if let Some(known) = self.address_of(name).await {
             return Ok(known);
         }
+        let _turn = queue.turn.lock().await;
         let (mut file, this, name) = (self.file.clone().lock_owned().await, self.clone(), name.to_owned());
         // A task of its own, so that the file and the table agree even if the caller gives up.
-        let assigned = spawn_blocking(move || this.assign_blocking(&mut file, name)).await;
+        let assigned = spawn_blocking(move || this.assign_blocking(&mut file, name, import_of)).await;
         let assigned =
             assigned.unwrap_or_else(|_| Err(Refusal::new(Reason::Draining, "this gateway is shutting down")));
         *self.error.lock() = assigned.as_ref().err().map(ToString::to_string);
         assigned
     }
 
-    fn assign_blocking(&self, file: &mut Option<File>, name: String) -> Result<Ipv4Addr, Refusal> {
-        let (mut table, now) = (self.table.lock(), Instant::now());
+    fn assign_blocking(
+        &self,
+        file: &mut Option<File>,
+        name: String,
+        import_of: impl Fn(&str) -> Option<Name>,
+    ) -> Result<Ipv4Addr, Refusal> {
+        let (mut table, now, import) = (self.table.lock(), Instant::now(), import_of(&name));
         if let Some(known) = table.address_of(&name, now) {
             return Ok(known);
         }
-        let full = || Refusal::new(Reason::PoolFull, "every address of importer.pool is in use; widen it");
-        let line = Line { address: table.choose(&name, now).ok_or_else(full)?, name };
-        table.remove(line.address);
+        let address = table.has_share_left(&name, import_of, now).then(|| table.choose(&name, now));
+        let address = address.flatten().ok_or_else(|| {
+            let import = import.as_deref().unwrap_or_default();
+            let detail = format!("import {import} has used its share of importer.pool; widen the pool");
+            Refusal::new(Reason::PoolFull, detail)
+        })?;
+        table.remove(address);
         drop(table);
 
-        self.append(file, &line).map_err(|error| {
-            let detail = format!("cannot write {}: {error}; make state_dir writable", self.path.display());
+        let (line, path) = (Line { address, name }, self.written.get().unwrap_or(&self.path));
+        self.append(path, file, &line).map_err(|error| {
+            let detail = format!("cannot write {}: {error}; make state_dir writable", path.display());
             Refusal::new(Reason::StateUnwritable, detail)
         })?;
-        self.table.lock().insert(line.address, &line.name, now);
-        Ok(line.address)
+        let mut table = self.table.lock();
+        table.insert(address, &line.name, now);
+        table.count_for(import);
+        Ok(address)
     }
 
     /// The first write, and the first after a failure, drops replaced and torn lines.
-    fn append(&self, kept: &mut Option<File>, line: &Line) -> io::Result<()> {
-        let mut file = match kept.take().filter(|_| self.path.exists()) {
+    fn append(&self, path: &Path, kept: &mut Option<File>, line: &Line) -> io::Result<()> {
+        let mut file = match kept.take().filter(|_| path.exists()) {
             Some(file) => file,
             None => {
                 let entry = |(address, name): (_, &str)| Line { address, name: name.to_owned() };
                 let lines: Vec<Line> = self.table.lock().entries().map(entry).collect();
                 let mut text = json_line(&Header { version: VERSION })?;
                 lines.iter().try_for_each(|line| json_line(line).map(|line| text.extend(line)))?;
-                fs::create_dir_all(files::folder_of(&self.path))?;
-                files::replace(&self.path, &text, files::PUBLIC)?;
-                File::options().append(true).open(&self.path)?
+                fs::create_dir_all(files::folder_of(path))?;
+                files::replace(path, &text, files::PUBLIC)?;
+                File::options().append(true).open(path)?
             }
         };
         file.write_all(&json_line(line)?)?;
@@ -121,11 +159,15 @@ impl Names {
     }
 
     pub async fn load(self: &Arc<Self>) {
-        let this = self.clone();
-        self.loaded.get_or_init(async || drop(spawn_blocking(move || this.load_blocking()).await)).await;
+        let load = async || {
+            let this = self.clone();
+            drop(spawn_blocking(move || this.load_blocking()).await);
+            tokio::spawn(sweep(Arc::downgrade(self)));
+        };
+        self.loaded.get_or_init(load).await;
     }
 
-    /// Older first, this pool's among them. Those of other pools keep a changed pool's addresses with their names.
+    /// Older tables first. Those of other pools keep a changed pool's addresses with their names.
     fn load_blocking(&self) {
         let entries = fs::read_dir(files::folder_of(&self.path)).into_iter().flatten().flatten();
         let is_table = |name: &str| name.starts_with("importer-") && name.ends_with(".jsonl");
@@ -134,26 +176,32 @@ impl Names {
             tables.map(|entry| (entry.metadata().and_then(|file| file.modified()).ok(), entry.path())),
         );
         tables.sort();
-        for (_, path) in tables {
-            self.load_file(&path);
+        let outcomes: HashMap<_, _> = tables.iter().map(|(_, path)| (path, self.load_file(path))).collect();
+        let (mut path, mut damage) = (self.path.clone(), None);
+        for number in 2.. {
+            // A folder that cannot be listed may still hold the file.
+            let Err(error) = outcomes.get(&path).cloned().unwrap_or_else(|| self.load_file(&path)) else {
+                break;
+            };
+            damage.get_or_insert_with(|| format!("{} cannot be read whole: {error}", path.display()));
+            path = self.path.with_extension(format!("{number}.jsonl"));
         }
+        *self.damage.lock() = damage.map(|damage| {
+            let warning = format!(
+                "{damage}; it is left as it is, and names are kept in {}; mend or remove it, and restart",
+                path.display()
+            );
+            tracing::warn!("{warning}");
+            warning
+        });
+        self.written.get_or_init(|| path);
     }
 
-    fn load_file(&self, path: &Path) {
-        let read = match fs::read(path) {
-            Ok(bytes) => read_into(&mut self.table.lock(), &bytes, Instant::now()).map_err(io::Error::other),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error),
-        };
-        if let Err(error) = read
-            && path.file_name() == self.path.file_name()
-        {
-            let damage = format!(
-                "{} cannot be read whole: {error}; a name that it lost gets an address again when it is asked for",
-                self.path.display()
-            );
-            tracing::warn!("{damage}");
-            *self.damage.lock() = Some(damage);
+    fn load_file(&self, path: &Path) -> Result<(), String> {
+        match fs::read(path) {
+            Ok(bytes) => read_into(&mut self.table.lock(), &bytes, Instant::now()),
+            Err(_) if path.symlink_metadata().is_err() => Ok(()),
+            Err(error) => Err(error.to_string()),
         }
     }
 
@@ -173,6 +221,12 @@ impl Names {
 
     pub fn error(&self) -> Option<String> {
         self.error.lock().clone()
+    }
+}
+
+async fn sweep(names: Weak<Names>) {
+    while names.upgrade().map(|names| names.table.lock().touch_open(Instant::now())).is_some() {
+        tokio::time::sleep(SWEEP).await;
     }
 }
 
@@ -208,15 +262,50 @@ mod tests {
         Names::new(folder, "198.18.0.0/24".parse().unwrap())
     }
 
+    async fn assign(names: &Arc<Names>, name: &str) -> Result<Ipv4Addr, Refusal> {
+        names.assign(name, &Queue::default(), |_| Some("db".into())).await
+    }
+
+    #[tokio::test]
+    async fn a_table_that_cannot_be_read_is_never_overwritten_and_new_names_are_still_kept() {
+        for text in ["{\"version\":2}\n", "", "{\"version\":1}\nnonsense\n"] {
+            let folder = tempfile::tempdir().unwrap();
+            let names = open(folder.path());
+            fs::write(&names.path, text).unwrap();
+            let first = assign(&names, "a.db").await.unwrap();
+            let second = assign(&open(folder.path()), "b.db").await.unwrap();
+            assert_eq!(fs::read_to_string(&names.path).unwrap(), text);
+            assert!(names.damage().unwrap().contains("importer-198.18.0.0-24.2.jsonl"));
+
+            fs::remove_file(&names.path).unwrap();
+            let names = open(folder.path());
+            let found = (names.address_of("a.db").await, names.address_of("b.db").await, names.damage());
+            assert_eq!(found, (Some(first), Some(second), None));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_address_of_a_long_connection_is_not_given_away_when_it_drops() {
+        let (folder, day) = (tempfile::tempdir().unwrap(), 24 * 60 * SWEEP);
+        let names = Names::new(folder.path(), "198.18.0.0/30".parse().unwrap());
+        let (connected, idle) =
+            (assign(&names, "a.db").await.unwrap(), assign(&names, "b.db").await.unwrap());
+        let connection = names.name_at(connected).await;
+        tokio::time::sleep(2 * day).await;
+        drop(connection);
+        assert_eq!(assign(&names, "c.db").await.unwrap(), idle);
+        assert_eq!(assign(&names, "d.db").await.unwrap_err().reason, Reason::PoolFull);
+    }
+
     #[tokio::test]
     async fn addresses_survive_a_kill_in_the_middle_of_a_write() {
         let folder = tempfile::tempdir().unwrap();
         let names = open(folder.path());
-        let first = names.assign("a.db").await.unwrap();
+        let first = assign(&names, "a.db").await.unwrap();
         File::options().append(true).open(&names.path).unwrap().write_all(br#"{"address":"198.1"#).unwrap();
 
         let names = open(folder.path());
-        let second = names.assign("b.db").await.unwrap();
+        let second = assign(&names, "b.db").await.unwrap();
         let names = open(folder.path());
         assert_eq!(names.name_at(first).await.as_deref(), Some("a.db"));
         assert_eq!((names.address_of("b.db").await, names.damage()), (Some(second), None));
@@ -225,7 +314,7 @@ mod tests {
     #[tokio::test]
     async fn a_wider_pool_keeps_every_address_and_another_replicas_takes_none() {
         let folder = tempfile::tempdir().unwrap();
-        let address = open(folder.path()).assign("a.db").await.unwrap();
+        let address = assign(&open(folder.path()), "a.db").await.unwrap();
         let with_pool = |pool: &str| Names::new(folder.path(), pool.parse().unwrap());
         assert_eq!(with_pool("198.18.0.0/16").address_of("a.db").await, Some(address));
         assert_eq!(with_pool("198.19.0.0/16").address_of("a.db").await, None);
@@ -249,10 +338,10 @@ mod tests {
         let state = folder.path().join("state");
         fs::write(&state, "").unwrap();
         let names = open(&state);
-        assert_eq!(names.assign("a.db").await.unwrap_err().reason, Reason::StateUnwritable);
+        assert_eq!(assign(&names, "a.db").await.unwrap_err().reason, Reason::StateUnwritable);
         assert!(names.address_of("a.db").await.is_none() && names.error().is_some());
 
         fs::remove_file(&state).unwrap();
-        assert!(names.assign("a.db").await.is_ok() && names.error().is_none());
+        assert!(assign(&names, "a.db").await.is_ok() && names.error().is_none());
     }
 }
