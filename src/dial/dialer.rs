@@ -173,7 +173,6 @@ async fn tcp_with_keepalive(address: SocketAddr) -> io::Result<Stream> {
     stream.set_nodelay(true)?;
     let (socket, pace) = (SockRef::from(&stream), Duration::from_secs(15));
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pace).with_interval(pace).with_retries(3))?;
-    #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(Some(4 * pace))?;
     Ok(Stream::Tcp(stream))
 }

@@ -1,6 +1,7 @@
 //! One lookup of a name, in glibc's order: the hosts file, then each search candidate at each name server.
 //!
-//! The order is kept here because hickory races its servers, and reports only the last candidate's error.
+//! hickory's own order cannot do this. Its servers share one deadline, which a silent first server uses up, it does not
+//! go on after REFUSED, and it reports only the last candidate's error.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
