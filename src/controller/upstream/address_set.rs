@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::context::Context;
-use super::dial::Destination;
+use super::context::{Context, Destination};
 use super::endpoint::{Endpoint, Liveness};
 use super::health::{self, HealthSummary};
 use super::learned::Learned;
@@ -70,7 +69,7 @@ impl AddressSet {
     }
 
     /// The addresses to try, best first.
-    pub fn plan(&self) -> Vec<Arc<Endpoint>> {
+    pub fn dial_order(&self) -> Vec<Arc<Endpoint>> {
         let summaries: Vec<HealthSummary> =
             self.eligible.iter().map(|(endpoint, rank)| endpoint.health.lock().summary(*rank)).collect();
         health::order(&summaries).into_iter().map(|index| self.eligible[index].0.clone()).collect()
@@ -78,9 +77,9 @@ impl AddressSet {
 
     /// With no healthy address, one that works but has yet to earn back its place.
     pub fn best(&self) -> Option<Arc<Endpoint>> {
-        let plan = self.plan();
-        let healthy = plan.iter().find(|endpoint| endpoint.health.lock().state() == HealthState::Healthy);
-        healthy.or_else(|| plan.iter().find(|endpoint| endpoint.health.lock().is_working())).cloned()
+        let order = self.dial_order();
+        let healthy = order.iter().find(|endpoint| endpoint.health.lock().state() == HealthState::Healthy);
+        healthy.or_else(|| order.iter().find(|endpoint| endpoint.health.lock().is_working())).cloned()
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = &Arc<Endpoint>> {

@@ -12,7 +12,7 @@ use http_body_util::Full;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::dial::{Destination, PACE, TlsDialer};
+use super::context::{Destination, PACE, TlsDialer};
 use super::discharge::{MAX_RESPONSE_BODY, Reply};
 use super::health::AddressHealth;
 use super::learned::{Cache, Learned};

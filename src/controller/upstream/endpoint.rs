@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::dial::TlsDialer;
+use super::context::TlsDialer;
 use super::health::AddressHealth;
-use super::idle::Idle;
 use super::warm::Warm;
 use crate::dial::{Cause, Failure, LifoSemaphore, QueueTime, Route, Stage};
 use crate::net::Tls;
+use crate::net::http::Client;
 
 /// Callers set the real deadline. This one only keeps a dial from lasting for ever.
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
@@ -24,6 +24,9 @@ const HANDSHAKES_NEAR: usize = 8;
 const ROUND_TRIP_PER_HANDSHAKE: Duration = Duration::from_millis(5);
 /// A handshake that takes this much longer than its round trips is taken to hang, and gives up its permit.
 const LONGEST_PERMIT: Duration = Duration::from_secs(1);
+/// With `IDLE_SWEEP`, below the 30 s after which a controller closes an idle connection.
+const IDLE_LIFETIME: Duration = Duration::from_secs(20);
+const IDLE_SWEEP: Duration = Duration::from_secs(5);
 
 pub struct Endpoint {
     pub route: Route,
@@ -179,5 +182,37 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.endpoint.leases.fetch_sub(1, Relaxed);
+    }
+}
+
+/// HTTP connections that are kept alive between requests.
+/// Bounded by the requests that may be in flight, since a request dials only when this is empty.
+#[derive(Default)]
+pub struct Idle(Mutex<Vec<(Client, Instant)>>);
+
+impl Idle {
+    /// The one used last, so that those which a burst left behind expire.
+    pub fn take(&self) -> Option<Client> {
+        self.expire(Instant::now());
+        self.0.lock().pop().map(|(connection, _)| connection)
+    }
+
+    pub fn put(&self, connection: Client) {
+        self.0.lock().push((connection, Instant::now()));
+    }
+
+    pub fn flush(&self) {
+        self.0.lock().clear();
+    }
+
+    fn expire(&self, now: Instant) {
+        self.0.lock().retain(|(connection, since)| now < *since + IDLE_LIFETIME && !connection.is_closed());
+    }
+
+    pub async fn keep_expiring(&self) {
+        loop {
+            tokio::time::sleep(IDLE_SWEEP).await;
+            self.expire(Instant::now());
+        }
     }
 }

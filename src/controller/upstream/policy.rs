@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::dial::Destination;
+use super::context::Destination;
 use crate::config::{CaCert, Name, Space, SpaceUse};
 use crate::dial::{Resolution, Route};
 use crate::juju::DEFAULT_PORT;

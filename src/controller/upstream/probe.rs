@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::dial::TlsDialer;
+use super::context::TlsDialer;
 use crate::dial::{Cause, Failure, Route, Stage, within};
 use crate::juju::ControllerUuid;
 use crate::juju::client::{Client, ClientError, Credentials, Facade, Login, PINGER, Reply};
