@@ -27,28 +27,9 @@ pub fn name(text: &str) -> Result<Name, ValueError> {
     })
 }
 
-/// Refuses contents pasted in place of a file's name, which an error about that file would print.
 pub fn path(text: &str) -> Result<&str, ValueError> {
-    if text.is_empty() {
-        Err(ValueError::new("the path is empty", "name a file or directory"))
-    } else if text.contains(['\n', '{']) || text.contains("-----") || is_jwt(text) || is_base64_key(text) {
-        Err(ValueError::new(
-            "expected a path, found what looks like a file's contents",
-            "save them to a file and name it here",
-        ))
-    } else {
-        Ok(text)
-    }
-}
-
-fn is_jwt(text: &str) -> bool {
-    text.starts_with("eyJ")
-}
-
-fn is_base64_key(text: &str) -> bool {
-    text.len() >= 64
-        && text.starts_with(['M', 'L'])
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "+/= ".contains(c))
+    let empty = || ValueError::new("the path is empty", "name a file or directory");
+    Some(text).filter(|text| !text.is_empty()).ok_or_else(empty)
 }
 
 pub fn uuid<T: FromStr>(text: &str) -> Result<T, ValueError> {
@@ -60,7 +41,8 @@ pub fn uuid<T: FromStr>(text: &str) -> Result<T, ValueError> {
 /// The id of a grant or token, or the fingerprint of an admitted macaroon.
 pub fn token_id(text: &str) -> Result<String, ValueError> {
     let remedy = "use the id that `grant`, `invite`, `token` or `status` printed";
-    if is_jwt(text) {
+    // A token is a JWT, whose header always begins so.
+    if text.starts_with("eyJ") {
         return Err(ValueError::new("this is a whole token, not its id", remedy));
     }
     if !(1..=128).contains(&text.len())
