@@ -135,6 +135,21 @@ async fn a_name_is_judged_anew_when_its_ttl_ends_and_not_before() {
 }
 
 #[tokio::test]
+async fn status_and_doctor_warn_of_a_node_that_is_not_dialled() {
+    let offerer = offerer(2);
+    let (first, second) = (offerer.address(0).to_string(), offerer.address(1).to_string());
+    let Scene { gateway, offerer: _running, .. } = scene(offerer, &[first], QUICK).await;
+    upstream(&gateway, "the nodes", |upstream| candidates(upstream).any(|found| found["address"] == second))
+        .await;
+    for command in ["status", "doctor"] {
+        let said = gateway.folder.run(&[command]).await.stdout;
+        let said = Vec::from_iter(said.split_whitespace()).join(" ");
+        assert_eq!(said.matches("is not dialled").count(), 1, "{said}");
+        assert!(said.contains(&format!("its node at 10.10.0.2:17070, {second} is")), "{said}");
+    }
+}
+
+#[tokio::test]
 async fn a_proxy_resolves_what_the_gateway_cannot_and_its_refusals_are_its_own() {
     let (dns, proxy, offerer) = (Dns::start().await, ConnectProxy::start(Some("gw:p@ss")).await, offerer(1));
     dns.set("proxy.test", &["127.0.0.1"]);
