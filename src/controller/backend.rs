@@ -18,7 +18,7 @@ use crate::inspect::{Credential, RenewalCache, Rules};
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
-/// One controller as the proxy serves it. It outlives reloads, which reach its connections through it.
+/// One controller as the proxy serves it. A backend outlives reloads, and carries them to its connections.
 pub struct Backend {
     pub(super) name: Name,
     pub upstream: Arc<Upstream>,

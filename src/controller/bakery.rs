@@ -16,9 +16,9 @@ use crate::controller::upstream::{Node, Reply, Upstream};
 use crate::telemetry::{Reason, Refusal};
 
 const MAX_REQUEST_BODY: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Outlasts a controller's restart. A challenge lives three minutes, so a much later answer is of no use.
-const DISCHARGE_PATIENCE: Duration = Duration::from_secs(150);
+const DISCHARGE_TIMEOUT: Duration = Duration::from_secs(150);
 
 const REQUEST_HEADERS: &[&str] =
     &["content-type", "accept", "cookie", "user-agent", "bakery-protocol-version"];
@@ -44,8 +44,8 @@ pub async fn forward(
     *outgoing.headers_mut() = only(REQUEST_HEADERS, &head.headers);
     outgoing.headers_mut().insert(header::HOST, host.clone());
 
-    let patience = if is_discharge { DISCHARGE_PATIENCE } else { PATIENCE };
-    let answer = timeout(patience, ask(&backend.upstream, None, &outgoing)).await;
+    let limit = if is_discharge { DISCHARGE_TIMEOUT } else { TIMEOUT };
+    let answer = timeout(limit, ask(&backend.upstream, None, &outgoing)).await;
     if is_discharge {
         backend.traffic.discharges_total.fetch_add(1, Relaxed);
         let has_failed = !answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());

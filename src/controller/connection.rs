@@ -32,7 +32,7 @@ impl ControllerPort {
         let source = caller.peer.ip();
         let mut throttle = Throttle::new(source.into());
         let evicted = caller.slot.evicted();
-        let conversation = std::pin::pin!(self.converse(stream, caller));
+        let conversation = std::pin::pin!(self.handshake_and_serve(stream, caller));
         let outcome = tokio::select! {
             limit = evicted => Err(Refusal::limit(limit)),
             outcome = throttle.pace(&self.proxy.strangers_time, conversation) => outcome,
@@ -45,7 +45,7 @@ impl ControllerPort {
         }
     }
 
-    async fn converse(
+    async fn handshake_and_serve(
         self: &Arc<Self>,
         stream: Stream,
         caller: Caller,

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 
 use super::recorder::ConnectionRecorder;
-use crate::inspect::{Session, SideRequest, SideResponse, Verdict};
+use crate::inspect::{Session, Subrequest, Subresponse, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 use crate::telemetry::{Reason, Refusal};
 
@@ -18,7 +18,7 @@ pub enum CloseCause {
     ConsumerLeft,
     ControllerLost,
     Refused(Refusal),
-    /// Its slot went to another connection, so the close frame gets one attempt.
+    /// The relay's slot went to another connection, so the close frame gets one attempt.
     Evicted(Reason),
     Stopping,
 }
@@ -27,7 +27,7 @@ pub enum CloseCause {
 enum Input {
     Request(Vec<u8>),
     Reply(Vec<u8>),
-    Side(u64, SideResponse),
+    Subresponse(u64, Subresponse),
 }
 
 /// An input that is too large to inspect on a runtime thread.
@@ -48,7 +48,7 @@ pub struct Exchange {
     /// The gateway's own replies since `to_consumer` was last empty. The controller puts no back-pressure on these.
     pub own_answers: usize,
     /// The requests to make beside the relay, each with its call's id.
-    pub side_requests: Vec<(u64, SideRequest)>,
+    pub subrequests: Vec<(u64, Subrequest)>,
     deferred: Option<Box<Deferred>>,
 }
 
@@ -62,7 +62,7 @@ impl Exchange {
             to_consumer: Outbox::new(Role::Server),
             to_controller: Outbox::new(Role::Client),
             own_answers: 0,
-            side_requests: Vec::new(),
+            subrequests: Vec::new(),
             deferred: None,
         }
     }
@@ -71,7 +71,7 @@ impl Exchange {
     pub fn held(&self) -> usize {
         let deferred = self.deferred.as_deref().map_or(0, |deferred| match &deferred.input {
             Input::Request(message) | Input::Reply(message) => message.len() + deferred.rest.len(),
-            Input::Side(_, response) => response.size(),
+            Input::Subresponse(_, response) => response.size(),
         });
         self.from_consumer.held() + self.from_controller.held() + deferred
     }
@@ -85,7 +85,7 @@ impl Exchange {
         self.deferred.as_ref().map(|deferred| deferred.size)
     }
 
-    /// This can take a second.
+    /// Blocks for up to a second.
     pub fn inspect_deferred(&mut self, now: SystemTime) -> Result<(), CloseCause> {
         let Some(deferred) = self.deferred.take() else { return Ok(()) };
         let Deferred { input, rest, .. } = *deferred;
@@ -139,9 +139,9 @@ impl Exchange {
         Ok(())
     }
 
-    pub fn resume(&mut self, id: u64, response: SideResponse, now: SystemTime) -> Result<(), CloseCause> {
+    pub fn resume(&mut self, id: u64, response: Subresponse, now: SystemTime) -> Result<(), CloseCause> {
         // What was held is written again, with the new macaroons or the secret's value.
-        self.take(self.session.held() + response.size(), Input::Side(id, response), now)
+        self.take(self.session.held() + response.size(), Input::Subresponse(id, response), now)
     }
 
     /// Keeps `bytes` for later if they must wait behind a deferred message.
@@ -169,7 +169,7 @@ impl Exchange {
                 let verdict = self.session.reply(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
             }
-            Input::Side(id, response) => {
+            Input::Subresponse(id, response) => {
                 let verdict = self.session.resume(id, response, now, &mut self.recorder);
                 self.apply(verdict, &[], |exchange| &mut exchange.to_controller)
             }
@@ -191,7 +191,7 @@ impl Exchange {
                 self.to_consumer.message(text.as_bytes());
             }
             Verdict::Hold { id, requests } => {
-                self.side_requests.extend(requests.into_iter().map(|request| (id, request)))
+                self.subrequests.extend(requests.into_iter().map(|request| (id, request)))
             }
             Verdict::Discard => {}
             Verdict::Close(refusal) => return Err(CloseCause::Refused(refusal)),

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 
 use super::budget::{Held, MemoryShare};
 use super::exchange::{CloseCause, Exchange};
-use super::side::SideRequests;
+use super::subrequests::Subrequests;
 use super::throttle::Throttle;
 use super::{BackendState, Caller, Phase, ProxyShared};
 use crate::inspect::Path;
@@ -30,7 +30,7 @@ pub struct Forwarder {
     consumer: Tls,
     controller: Tls,
     pub exchange: Exchange,
-    side: SideRequests,
+    subrequests: Subrequests,
     pub caller: Caller,
     share: MemoryShare,
     throttle: Throttle,
@@ -51,7 +51,7 @@ impl Forwarder {
         consumer: Tls,
         controller: Tls,
         exchange: Exchange,
-        side: SideRequests,
+        subrequests: Subrequests,
         caller: Caller,
     ) -> Self {
         let source = caller.peer.ip().into();
@@ -60,7 +60,7 @@ impl Forwarder {
             consumer,
             controller,
             exchange,
-            side,
+            subrequests,
             caller,
             share,
             throttle,
@@ -73,7 +73,7 @@ impl Forwarder {
         &self.exchange.recorder.backend.proxy
     }
 
-    /// Takes one turn. It is ready when there is more to do, or it must be woken before `alarm`.
+    /// Takes one turn. Ready means that there is more to do, or that the relay must be woken before `alarm`.
     pub fn poll(&mut self, cx: &mut Context<'_>, alarm: Option<Instant>) -> Poll<Result<(), CloseCause>> {
         let started = Instant::now();
         let turn = self.take_turn(cx, started)?;
@@ -141,11 +141,11 @@ impl Forwarder {
                     exchange.controller_sent(bytes, now)
                 })?;
             }
-            for (id, request) in std::mem::take(&mut exchange.side_requests) {
-                self.side.start(id, request);
+            for (id, request) in std::mem::take(&mut exchange.subrequests) {
+                self.subrequests.start(id, request);
             }
             if exchange.deferred_size().is_none()
-                && let Some((id, response)) = self.side.poll_next(cx)
+                && let Some((id, response)) = self.subrequests.poll_next(cx)
             {
                 exchange.resume(id, response, now)?;
                 has_moved = true;
@@ -174,7 +174,7 @@ impl Forwarder {
             self.caller.slot.trust();
         }
         let (kept, unsent) = (session.held(), to_controller.held().max(self.controller.backlog()));
-        // A call that is kept for a renewal is there twice until it has been sent. That alone must not close it.
+        // A request is counted both as kept for renewal and as unsent. Cap the double count at half the budget.
         let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
         let bytes = self.exchange.held() + calls + to_consumer.held().max(self.consumer.backlog());
         if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
@@ -229,8 +229,10 @@ impl Forwarder {
     }
 
     pub async fn close(self, end: CloseCause) {
-        let Self { mut consumer, mut controller, mut exchange, side, caller, share, mut throttle, .. } = self;
-        drop(side);
+        let Self {
+            mut consumer, mut controller, mut exchange, subrequests, caller, share, mut throttle, ..
+        } = self;
+        drop(subrequests);
         let refusal = match &end {
             CloseCause::Refused(refusal) => Some(refusal.clone()),
             CloseCause::Evicted(reason) => Some(Refusal::limit(*reason)),
@@ -268,7 +270,7 @@ impl Forwarder {
         drop(exchange);
         let closing = pin!(consumer.finish(&unsent));
         let _ = if is_stranger {
-            // It may go on sending, and all of that is read.
+            // A stranger may go on sending, and all of that is read.
             timeout(CLOSE_TIMEOUT, throttle.pace(&proxy.strangers_time, closing)).await
         } else {
             timeout(CLOSE_TIMEOUT, closing).await

@@ -19,7 +19,7 @@ const MAX_CALLERS: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LockoutStatus {
     pub source: IpAddr,
-    /// Of its latest refusal.
+    /// The reason of its latest refusal.
     pub reason: String,
     pub failures: u64,
     pub since: u64,
@@ -35,7 +35,7 @@ pub struct Lockouts {
 }
 
 impl Lockouts {
-    /// Whether a refusal is one that the gateway's keys or mode can cause. A revocation is meant.
+    /// Whether the gateway's keys or mode can cause this refusal. Revocations are deliberate, so they do not count.
     pub fn counts(reason: Reason) -> bool {
         matches!(reason, Reason::NoGrant | Reason::InvalidGrant | Reason::GrantMismatch)
     }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use super::exchange::{CloseCause, Exchange};
 use super::forwarder::Forwarder;
 use super::recorder::ConnectionRecorder;
-use super::side::SideRequests;
+use super::subrequests::Subrequests;
 use super::{Backend, BackendState, Caller};
 use crate::controller::upstream::Lease;
 use crate::inspect::{Path, Session};
@@ -43,9 +43,9 @@ impl Relay {
         // A reload may have come since the upgrade was allowed.
         state.mark_changed();
         let session = Session::new(backend.rules(), path, caller.peer.ip());
-        let side = SideRequests::new(backend.clone(), lease.node(), host);
+        let subrequests = Subrequests::new(backend.clone(), lease.node(), host);
         let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
-        let forwarder = Forwarder::new(consumer, controller, exchange, side, caller);
+        let forwarder = Forwarder::new(consumer, controller, exchange, subrequests, caller);
         Box::new(Self { forwarder, state, lease })
     }
 

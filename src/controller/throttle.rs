@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::net::{RateLimiter, Source};
 
-/// A source gets one part in this many. The promise is a quarter, and not all that it causes can be timed.
+/// One eighth of a core for each source. The documented quarter allows for kernel time that we cannot measure.
 const PARTS: u32 = 8;
 /// Waking a task, which happens before its turn is timed.
 const COST_OF_A_TURN: Duration = Duration::from_micros(20);

@@ -35,7 +35,7 @@ pub struct TrafficStatus {
     pub grants_issued_total: u64,
     pub consumers: Vec<ConsumerStatus>,
     pub unadmitted: Vec<UnadmittedStatus>,
-    /// Those that cannot be admitted, because the grant in them is revoked.
+    /// The macaroons that cannot be admitted, because the grant in them is revoked.
     pub revoked_macaroons: Vec<UnadmittedStatus>,
     pub renewals_total: u64,
     pub renewals_refused_total: u64,

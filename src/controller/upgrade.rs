@@ -17,11 +17,11 @@ use crate::net::http::{parse_response, read_head, write_head};
 use crate::telemetry::{Reason, Refusal};
 
 /// How long one address may take before the next is raced against it.
-const HEDGE: Duration = Duration::from_millis(250);
+const HEDGE_DELAY: Duration = Duration::from_millis(250);
 /// A consumer gives up after two seconds, and should hear why before then.
-const PATIENCE_WHILE_DOWN: Duration = Duration::from_millis(1800);
+const TIMEOUT_WHILE_DOWN: Duration = Duration::from_millis(1800);
 /// The Juju command line waits much longer than a consumer.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_RESPONSE_HEAD: usize = 4096;
 
 pub fn acceptance<B>(request: &Request<B>) -> Result<Response<Full<Bytes>>, Refusal> {
@@ -36,8 +36,8 @@ pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result
         Path::Model(model) => format!("/model/{model}/api"),
     };
     let host = host.to_str().unwrap_or_default();
-    let patience = if upstream.is_healthy() { PATIENCE } else { PATIENCE_WHILE_DOWN };
-    match tokio::time::timeout(patience, upstream.open(HEDGE, |tls| request(tls, host, &path))).await {
+    let limit = if upstream.is_healthy() { TIMEOUT } else { TIMEOUT_WHILE_DOWN };
+    match tokio::time::timeout(limit, upstream.open(HEDGE_DELAY, |tls| request(tls, host, &path))).await {
         Ok(Ok(opened)) => Ok(opened),
         Ok(Err(why)) => Err(unreachable(why)),
         Err(_) => Err(unreachable(NO_ANSWER)),

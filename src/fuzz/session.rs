@@ -18,7 +18,7 @@ use crate::config;
 use crate::controller::findings;
 use crate::inspect::workload::FindingObserver;
 use crate::inspect::{
-    Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, SideResponse, Verdict,
+    Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Subresponse, Verdict,
 };
 use crate::juju::envelope::reply_id;
 use crate::keys::{Grant, Keys};
@@ -110,7 +110,7 @@ pub fn envelope(input: &[u8]) {
             let discharge =
                 if answer.is_empty() { Discharge::Refused } else { Discharge::Issued(answer.to_vec()) };
             match session
-                .resume(id, SideResponse::Discharge(discharge), SystemTime::UNIX_EPOCH, &mut log)
+                .resume(id, Subresponse::Discharge(discharge), SystemTime::UNIX_EPOCH, &mut log)
                 .joined()
             {
                 Verdict::Rewrite(repeated) => assert!(repeated.contains(OFFER) || !enforces),

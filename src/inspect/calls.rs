@@ -36,7 +36,7 @@ impl Call {
         }
     }
 
-    /// The controller has replied, and a side request is under way.
+    /// The controller has replied, and a subrequest is under way.
     pub fn is_held(&self) -> bool {
         self.fetching.is_some() || self.repeatable.as_ref().is_some_and(|kept| kept.is_renewing())
     }

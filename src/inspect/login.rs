@@ -19,7 +19,7 @@ pub(super) enum Login {
     Sent {
         as_user: bool,
     },
-    /// It failed, or needs a discharge first. The client may try again.
+    /// The login failed, or needs a discharge first. The client may try again.
     Unfinished,
     Anonymous,
     User(String),

@@ -2,14 +2,14 @@
 
 use Args::*;
 use Audience::*;
-use Reply::*;
+use ReplyKind::*;
 
 pub struct Method {
     pub facade: &'static str,
     pub name: &'static str,
     pub audience: Audience,
     pub args: Args,
-    pub reply: Reply,
+    pub reply: ReplyKind,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +60,7 @@ pub enum Item {
 
 /// What a reply holds. One to a [`Args::Granted`] call may hold challenges too.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reply {
+pub enum ReplyKind {
     Unread,
     /// Unread too, but the one reply in which a refusal reaches `juju status`.
     OfferStatus,
@@ -81,7 +81,7 @@ pub enum Reply {
     NextUnread,
 }
 
-impl Reply {
+impl ReplyKind {
     pub fn waits(self) -> bool {
         matches!(self, NextEvent | NextAddressChange | NextUnread)
     }
@@ -92,7 +92,7 @@ const fn row(
     name: &'static str,
     audience: Audience,
     args: Args,
-    reply: Reply,
+    reply: ReplyKind,
 ) -> Method {
     Method { facade, name, audience, args, reply }
 }

@@ -1,7 +1,6 @@
 //! No I/O: a message goes in and a verdict comes out.
 
 mod addresses;
-mod answers;
 mod calls;
 mod credential;
 mod grants;
@@ -15,17 +14,15 @@ mod requests;
 mod rules;
 mod secrets;
 mod session;
-mod side;
 pub mod workload;
 
 pub use credential::{Credential, StoredMacaroon};
 pub use login::Path;
-pub use observer::{Event, Observer};
+pub use observer::{Discharge, Event, Observer, Subrequest, Subresponse};
 pub use renewal::{RenewalCache, RenewalOutcome};
 pub use rules::{Advertised, Rules, SharedRules};
 pub use secrets::FetchOutcome;
 pub use session::{Session, Verdict};
-pub use side::{Discharge, SideRequest, SideResponse};
 
 #[cfg(test)]
 mod tests;

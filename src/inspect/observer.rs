@@ -1,7 +1,10 @@
-//! What a session needs from the connection that owns it.
+//! What a session needs from the connection that owns it: records, the shared cache and subrequests.
+
+use http::StatusCode;
 
 use super::workload::FindingObserver;
 use super::{Credential, FetchOutcome, RenewalCache, RenewalOutcome, StoredMacaroon};
+use crate::juju::secret_backend::SecretRequest;
 use crate::juju::{ControllerUuid, ModelUuid};
 use crate::telemetry::Refusal;
 
@@ -38,4 +41,36 @@ pub trait Observer {
 
     /// Lends the cache that this controller's connections share.
     fn with_renewals(&mut self, work: &mut dyn FnMut(&mut RenewalCache));
+}
+
+/// A request that the gateway makes beside the relay, while it holds a call's reply back.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Subrequest {
+    /// A POST to this path and query on the controller.
+    Discharge(String),
+    /// For the result at this index.
+    Secret(usize, Box<SecretRequest>),
+}
+
+pub enum Subresponse {
+    Discharge(Discharge),
+    /// The backend's status and body, or why there are none, for the operator.
+    Secret(usize, Result<(StatusCode, Vec<u8>), String>),
+}
+
+/// How a discharge request ended.
+pub enum Discharge {
+    /// With the body of the answer.
+    Issued(Vec<u8>),
+    Refused,
+    Unanswered,
+}
+
+impl Subresponse {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Discharge(Discharge::Issued(body)) | Self::Secret(_, Ok((_, body))) => body.len(),
+            _ => 0,
+        }
+    }
 }

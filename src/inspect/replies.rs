@@ -5,9 +5,9 @@ use std::time::SystemTime;
 
 use super::calls::Call;
 use super::login::Login;
-use super::methods::Reply;
+use super::methods::ReplyKind;
 use super::offers::{self, Terms};
-use super::{Credential, Event, Observer, Session, SideResponse, Verdict, addresses, workload};
+use super::{Credential, Event, Observer, Session, Subresponse, Verdict, addresses, workload};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
@@ -48,13 +48,13 @@ impl Session {
     pub fn resume(
         &mut self,
         id: u64,
-        response: SideResponse,
+        response: Subresponse,
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Verdict {
         match response {
-            SideResponse::Discharge(discharge) => self.discharged(id, discharge, now, observer),
-            SideResponse::Secret(index, answer) => self.fetched(id, index, answer, now, observer),
+            Subresponse::Discharge(discharge) => self.discharged(id, discharge, now, observer),
+            Subresponse::Secret(index, answer) => self.fetched(id, index, answer, now, observer),
         }
     }
 
@@ -91,8 +91,11 @@ impl Session {
         }
         let may_hold_challenge = !call.credentials.is_empty() && text.contains("macaroon");
         let is_unread = match call.method.reply {
-            Reply::Unread | Reply::OfferStatus | Reply::NextUnread | Reply::NextAddressChange => true,
-            Reply::NextEvent => call.watched_offer.is_none(),
+            ReplyKind::Unread
+            | ReplyKind::OfferStatus
+            | ReplyKind::NextUnread
+            | ReplyKind::NextAddressChange => true,
+            ReplyKind::NextEvent => call.watched_offer.is_none(),
             _ => false,
         };
         if is_unread && !may_hold_challenge {
@@ -127,7 +130,9 @@ impl Session {
         let reply = json.fields()?;
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {
-            Reply::Login => self.login.answered(reply, self.path, &self.rules, observer).map(|()| true)?,
+            ReplyKind::Login => {
+                self.login.answered(reply, self.path, &self.rules, observer).map(|()| true)?
+            }
             // Clients ignore a failed call's response, but an address in it would still have reached them.
             _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
             _ => {
@@ -146,19 +151,19 @@ impl Session {
         observer: &mut dyn Observer,
     ) -> Result<bool, Refusal> {
         match (call.method.reply, call.watched_offer) {
-            (Reply::NextEvent, Some(offer)) => match response.field("changes")? {
+            (ReplyKind::NextEvent, Some(offer)) => match response.field("changes")? {
                 Some(event) => {
                     Ok(workload::towards_consumer(event, &self.workload(offer, now), observer.findings())?)
                 }
                 None => Ok(false),
             },
-            (Reply::ControllerInfo, _) => {
+            (ReplyKind::ControllerInfo, _) => {
                 for result in results(response)? {
                     addresses::rewrite_controller_info(result.fields()?, &self.rules.advertised)?;
                 }
                 Ok(true)
             }
-            (Reply::OfferList, _) => {
+            (ReplyKind::OfferList, _) => {
                 if let Some(results) = response.field("results")? {
                     let is_shown =
                         |offer: &mut Json| offer.fields().is_ok_and(|o| offers::show(o, &self.rules).is_ok());
@@ -166,7 +171,7 @@ impl Session {
                 }
                 Ok(true)
             }
-            (Reply::ConsumeDetails | Reply::OfferResults, _) => {
+            (ReplyKind::ConsumeDetails | ReplyKind::OfferResults, _) => {
                 for result in results(response)? {
                     if let Err(refusal) =
                         self.edit_offer_result(result.fields()?, call.method.reply, observer)
@@ -192,14 +197,14 @@ impl Session {
     fn edit_offer_result(
         &self,
         result: &mut Object<'_>,
-        kind: Reply,
+        kind: ReplyKind,
         observer: &mut dyn Observer,
     ) -> Result<(), Refusal> {
         if result.field("error")?.is_some() {
             for name in ["result", "offer", "macaroon", "external-controller"] {
                 result.remove_field(name);
             }
-        } else if kind == Reply::OfferResults {
+        } else if kind == ReplyKind::OfferResults {
             offers::show(result.fields("result")?.ok_or(JsonError::Expected("an offer"))?, &self.rules)?;
         } else if let Some(credential) = offers::grant_consume_details(
             result,
@@ -217,7 +222,7 @@ impl Session {
     fn edit_granted_result(
         &mut self,
         json: &mut Json<'_>,
-        kind: Reply,
+        kind: ReplyKind,
         credential: &Arc<Credential>,
         now: SystemTime,
         observer: &mut dyn Observer,
@@ -231,15 +236,15 @@ impl Session {
             return self.carry_grant(error.fields("info")?, &["macaroon", "bakery-macaroon"], credential);
         }
         match (kind, credential.offer()) {
-            (Reply::RelationMacaroon, _) => {
+            (ReplyKind::RelationMacaroon, _) => {
                 self.carry_grant(result.fields("result")?, &["macaroon"], credential)
             }
-            (Reply::FirstEvent, Some(offer)) => {
+            (ReplyKind::FirstEvent, Some(offer)) => {
                 self.watched_offers.insert(result.text("watcher-id")?.into_owned(), offer);
                 let Some(event) = result.field("changes")? else { return Ok(false) };
                 workload::towards_consumer(event, &self.workload(offer, now), observer.findings())
             }
-            (Reply::SecretContent, Some(offer)) => {
+            (ReplyKind::SecretContent, Some(offer)) => {
                 workload::secret(json, &self.workload(offer, now), observer.findings())
             }
             _ => Ok(false),

@@ -7,14 +7,15 @@ use bytes::Bytes;
 
 use super::calls::Call;
 use super::login::Login;
-use super::methods::{self, Args, Item, Method, Reply};
+use super::methods::{self, Args, Item, Method, ReplyKind};
 use super::renewal::Repeatable;
 use super::{Credential, Event, Observer, Path, Session, Verdict, grants, workload};
 use crate::juju::ModelUuid;
-use crate::juju::envelope::{self, Header};
+use crate::juju::envelope::{self, DISCHARGE_REQUIRED, Header};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::telemetry::{Reason, Refusal};
+use crate::text::excerpt;
 
 const STRANGER_CALLS_IN_FLIGHT: usize = 16;
 /// Juju's own workers send one.
@@ -56,7 +57,7 @@ impl Session {
             .filter(|method| self.login.belongs_to(method.audience, self.path))
             .ok_or_else(|| Refusal::forbidden_method(&header.facade, &header.method))?;
         self.check_room(id, method)?;
-        if method.reply == Reply::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
+        if method.reply == ReplyKind::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
             return Ok(Verdict::Answer(envelope::success(id, "{}")));
         }
 
@@ -65,7 +66,7 @@ impl Session {
         let mut call = Call::new(method);
         let mut verdict = Verdict::Forward;
         match (method.args, self.path) {
-            (Args::Plain, _) if method.reply == Reply::NextEvent => {
+            (Args::Plain, _) if method.reply == ReplyKind::NextEvent => {
                 call.watched_offer = self.watched_offers.get(&*header.watcher).copied();
             }
             (Args::Stop, _) if self.watched_offers.contains_key(&*header.watcher) => {
@@ -132,7 +133,7 @@ impl Session {
         }
         let limit = self.rules.shared.limits.max_calls_in_flight;
         if self.in_flight.len() >= limit
-            || method.reply == Reply::FirstEvent && self.watched_offers.len() >= limit
+            || method.reply == ReplyKind::FirstEvent && self.watched_offers.len() >= limit
         {
             return Err(Refusal::limit(Reason::MaxCallsInFlight));
         }
@@ -271,4 +272,48 @@ fn check_item(
 fn model_of_secret(uri: &str) -> Option<ModelUuid> {
     let (model, id) = uri.strip_prefix("secret://")?.split_once('/')?;
     model.parse().ok().filter(|_| id.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+}
+
+/// A refusal in the forms that Juju's RPC has for errors.
+impl Refusal {
+    pub(super) fn forbidden_method(facade: &str, method: &str) -> Self {
+        let reason = match method {
+            "WatchConsumedSecretsChanges" => Reason::ForbiddenSecretsWatch,
+            _ => Reason::ForbiddenMethod,
+        };
+        let name = excerpt(&format!("{facade}.{method}"), 80);
+        Self::new(reason, format!("{name} is not allowed on this connection"))
+    }
+
+    pub(super) fn reply_to(&self, id: u64) -> String {
+        envelope::failure(id, self.reason.rpc_code(), &self.message())
+    }
+
+    /// For a call that was read whole. A refused SAAS stays `active` in `juju status`, unless its
+    /// `WatchOfferStatus` fails with a challenge that holds no macaroon. On any other call that would suspend.
+    pub(super) fn reply_to_call(&self, id: u64, method: &Method, items: usize) -> String {
+        if method.reply != ReplyKind::OfferStatus
+            || self.reason.is_temporary()
+            || self.reason == Reason::Malformed
+        {
+            return self.reply_to(id);
+        }
+        let results = Json::Array(vec![self.as_result_with(DISCHARGE_REQUIRED); items]);
+        envelope::success(id, format_args!(r#"{{"results":{results}}}"#))
+    }
+
+    /// In place of one result of a bulk call.
+    pub(super) fn as_result(&self) -> Json<'static> {
+        self.as_result_with(self.reason.rpc_code())
+    }
+
+    fn as_result_with(&self, code: &str) -> Json<'static> {
+        Json::of(&serde_json::json!({"error": {"message": self.message(), "code": code}}))
+    }
+}
+
+impl From<JsonError> for Refusal {
+    fn from(malformed: JsonError) -> Self {
+        Self::new(Reason::Malformed, format!("unreadable message: {malformed}"))
+    }
 }

@@ -7,9 +7,9 @@ use std::time::SystemTime;
 
 use super::calls::Calls;
 use super::login::{Login, Path};
-use super::methods::Reply;
+use super::methods::ReplyKind;
 use super::renewal::{CacheKeys, Spliced};
-use super::{Credential, Rules, SideRequest, grants, workload};
+use super::{Credential, Rules, Subrequest, grants, workload};
 use crate::config::Auth;
 use crate::juju::{OfferUuid, envelope};
 use crate::keys::Grant;
@@ -19,16 +19,16 @@ use crate::telemetry::{Reason, Refusal};
 pub enum Verdict {
     /// Pass the original bytes on.
     Forward,
-    /// Pass this on instead.
+    /// Pass this text on instead.
     Rewrite(String),
-    /// The same for a request.
+    /// Forward the request with renewed macaroons spliced in.
     Splice(Spliced),
     /// Pass nothing on, and send this to the consumer.
     Answer(String),
     /// Pass nothing on. Make these requests, and call [`Session::resume`] as each ends.
     Hold {
         id: u64,
-        requests: Vec<SideRequest>,
+        requests: Vec<Subrequest>,
     },
     Discard,
     /// There is no call to answer, so the connection must end.
@@ -53,7 +53,7 @@ pub struct Session {
     pub(super) cache_keys: CacheKeys,
     pub(super) login: Login,
     pub(super) in_flight: Calls,
-    /// Each is valid under `rules`: [`Session::adopt`] ends the session otherwise.
+    /// Every credential here is valid under `rules`: [`Session::adopt`] ends the session otherwise.
     pub(super) credentials: Vec<Arc<Credential>>,
     pub(super) latest: Option<grants::LastVerified>,
     /// A relation watcher's events do not name their offer.
@@ -94,7 +94,7 @@ impl Session {
         matches!(self.login, Login::Sent { .. })
     }
 
-    /// It has shown no credential and no user's login, so the `stranger_` limits apply.
+    /// Whether the caller has shown no credential and no user's login, so that the `stranger_` limits apply.
     pub fn is_stranger(&self) -> bool {
         self.credentials.is_empty() && !matches!(self.login, Login::User(_))
     }
@@ -147,7 +147,7 @@ impl Session {
 
     /// Wakes the consumer's address updater, which then asks for the addresses again.
     fn announce_addresses(&mut self) -> Vec<String> {
-        let waiting = self.in_flight.answer(|call| call.method.reply == Reply::NextAddressChange);
+        let waiting = self.in_flight.answer(|call| call.method.reply == ReplyKind::NextAddressChange);
         self.owes_address_change = waiting.is_empty();
         waiting.into_iter().map(|id| envelope::success(id, "{}")).collect()
     }

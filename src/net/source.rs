@@ -24,7 +24,7 @@ impl From<IpAddr> for Source {
 
 /// An allowance per minute for each source, all of which may be spent at once.
 ///
-/// Unlike the usual rate-limiting crates it can refund, which counting only failures needs.
+/// Unlike the usual rate-limiting crates, this limiter can refund, which counting only failures needs.
 #[derive(Default)]
 pub struct RateLimiter {
     /// When each source's allowance is whole again.

@@ -16,7 +16,7 @@ use super::*;
 use crate::access::Access;
 use crate::config;
 use crate::controller::upstream::Upstream;
-use crate::controller::{Phase, side};
+use crate::controller::{Phase, subrequests};
 use crate::dial::Resolver;
 use crate::inspect::{Discharge, Rules, SharedRules};
 use crate::juju::SERVER_NAME;
@@ -189,7 +189,8 @@ async fn the_end_of_a_drain_answers_the_call_in_flight() {
 async fn a_renewal_gives_a_silent_controller_ten_seconds() {
     let fixture = Fixture::start(model()).await;
     let host = HeaderValue::from_static("gw.test:443");
-    let outcome = side::discharge(&fixture.backend.upstream, None, host, "/offeraccess/discharge").await;
+    let outcome =
+        subrequests::discharge(&fixture.backend.upstream, None, host, "/offeraccess/discharge").await;
     assert!(matches!(outcome, Discharge::Unanswered));
     assert_eq!(fixture.accepted.elapsed().as_secs(), 10);
 }

@@ -19,7 +19,7 @@ use crate::net::http::{Client, Error};
 /// For each address. It bounds the connections too.
 const MAX_IN_FLIGHT: usize = 64;
 /// How long one node may take before the next is asked as well.
-const HEDGE: Duration = Duration::from_secs(1);
+const HEDGE_DELAY: Duration = Duration::from_secs(1);
 /// After this a connection is taken to be lost, and a new one stands a better chance.
 const LONGEST_ROUND: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -42,7 +42,7 @@ impl Upstream {
             let refusal = SetOnce::new();
             let held = async {
                 refusal.wait().await;
-                sleep_until(held_until.max(Instant::now() + HEDGE)).await;
+                sleep_until(held_until.max(Instant::now() + HEDGE_DELAY)).await;
             };
             let answer = tokio::select! {
                 answer = timeout(LONGEST_ROUND, self.round(first, request, &judge, &refusal)) => answer.ok().flatten(),
@@ -90,7 +90,7 @@ impl Upstream {
                 }
                 Err(())
             };
-            let head_start = HEDGE + endpoint.round_trip() * settings.fresh_trips();
+            let head_start = HEDGE_DELAY + endpoint.round_trip() * settings.fresh_trips();
             Some(Attempt::new(number, head_start, work).excusing(queue_time))
         };
         let overdue = |number: usize| {
@@ -123,7 +123,7 @@ async fn ask(
         None => send(None).await.ok()?,
         // If it is silent, a middlebox may have dropped it, so a new one is raced against it.
         mut kept => {
-            let head_start = 2 * (HEDGE + endpoint.round_trip());
+            let head_start = 2 * (HEDGE_DELAY + endpoint.round_trip());
             let attempt = |number| (number < 2).then(|| Attempt::new((), head_start, send(kept.take())));
             race(Pace::Steady, attempt, drop).await.ok()?.1
         }

@@ -27,7 +27,7 @@ pub struct Key([u8; 32]);
 pub struct Renewed {
     /// The JSON array.
     pub macaroons: Bytes,
-    /// What they were let through on.
+    /// The credential on which the macaroons were let through.
     pub credential: Arc<Credential>,
 }
 

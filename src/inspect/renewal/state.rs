@@ -32,7 +32,7 @@ pub struct Repeatable {
     pub(super) offer_argument: String,
     /// Identifies the credential with its offer or relation.
     pub(super) relation_key: Key,
-    /// Under which its renewed macaroons are cached.
+    /// The key under which the call's renewed macaroons are cached.
     pub(super) key: Key,
     pub(super) state: RenewalState,
 }
@@ -59,7 +59,7 @@ impl From<Bytes> for Spliced {
 
 /// Makes one connection's cache keys.
 pub struct CacheKeys {
-    /// Random. It keeps this connection's cached renewals from other connections.
+    /// A random number, which keeps this connection's cached renewals from other connections.
     connection: u64,
     /// Most calls are about the same relation as the one before, which saves a digest.
     latest: Option<Box<LatestKey>>,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::cache::{self, Renewed};
 use super::state::{RenewalOutcome, RenewalState, Spliced};
 use crate::inspect::calls::Call;
-use crate::inspect::{Discharge, Event, Observer, Path, Session, SideRequest, Verdict, grants};
+use crate::inspect::{Discharge, Event, Observer, Path, Session, Subrequest, Verdict, grants};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED};
 use crate::juju::json::{Json, JsonError};
@@ -79,7 +79,7 @@ impl Session {
         }
         let target = challenge.caveat.discharge_target();
         repeatable.state = RenewalState::Renewing(challenge, reply.to_owned());
-        Some(Verdict::Hold { id, requests: vec![SideRequest::Discharge(target)] })
+        Some(Verdict::Hold { id, requests: vec![Subrequest::Discharge(target)] })
     }
 
     /// Repeats the call with the discharge, or answers it.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::inspect::{Discharge, SideRequest};
+use crate::inspect::{Discharge, Subrequest};
 use crate::juju::macaroon::ThirdPartyCaveat;
 
 const TRY_AGAIN: &str = "try again";
@@ -55,7 +55,7 @@ impl Conversation {
         assert!(!matches!(self.request(&recorded.request), Verdict::Answer(_)));
         match self.reply(&recorded.challenge) {
             Verdict::Hold { id, requests } => match &requests[..] {
-                [SideRequest::Discharge(target)] => (id, target.clone()),
+                [Subrequest::Discharge(target)] => (id, target.clone()),
                 other => panic!("not a discharge: {other:?}"),
             },
             other => panic!("not renewed: {other:?}"),

@@ -3,7 +3,7 @@
 use http::StatusCode;
 
 use super::*;
-use crate::inspect::{SideRequest, SideResponse};
+use crate::inspect::{Subrequest, Subresponse};
 
 const LISTED: &str = "secret_backends = ['vault.test.:8200']";
 
@@ -40,8 +40,8 @@ impl Conversation {
     #[track_caller]
     fn fetches(&mut self, results: &[Value]) -> Vec<usize> {
         let Verdict::Hold { id: 9, requests } = self.reply(&reply_with(results)) else { panic!("not held") };
-        let index = |request: &SideRequest| match request {
-            SideRequest::Secret(index, _) => *index,
+        let index = |request: &Subrequest| match request {
+            Subrequest::Secret(index, _) => *index,
             other => panic!("not a fetch: {other:?}"),
         };
         requests.iter().map(index).collect()
@@ -49,7 +49,7 @@ impl Conversation {
 
     fn backend_says(&mut self, index: usize, status: u16, body: &str) -> Verdict {
         let answer = Ok((StatusCode::from_u16(status).unwrap(), body.into()));
-        self.session.resume(9, SideResponse::Secret(index, answer), self.now, &mut self.seen)
+        self.session.resume(9, Subresponse::Secret(index, answer), self.now, &mut self.seen)
     }
 }
 

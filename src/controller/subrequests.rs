@@ -14,14 +14,14 @@ use tokio::time::timeout;
 
 use super::{Backend, bakery};
 use crate::controller::upstream::{Node, Upstream, discharge_request};
-use crate::inspect::{Discharge, SideRequest, SideResponse};
+use crate::inspect::{Discharge, Subrequest, Subresponse};
 use crate::juju::secret_backend::SecretRequest;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// So that one connection cannot take all of a secret backend's permits.
 const MAX_FETCHES: usize = 8;
 
-pub struct SideRequests {
+pub struct Subrequests {
     backend: Arc<Backend>,
     /// The one that makes this relay's challenges.
     node: Node,
@@ -31,7 +31,7 @@ pub struct SideRequests {
 }
 
 struct Running {
-    requests: FuturesUnordered<BoxFuture<'static, (u64, SideResponse)>>,
+    requests: FuturesUnordered<BoxFuture<'static, (u64, Subresponse)>>,
     fetches: Arc<Semaphore>,
 }
 
@@ -41,36 +41,36 @@ impl Default for Running {
     }
 }
 
-impl SideRequests {
+impl Subrequests {
     pub fn new(backend: Arc<Backend>, node: Node, host: HeaderValue) -> Self {
         Self { backend, node, host, running: None }
     }
 
-    pub fn start(&mut self, id: u64, request: SideRequest) {
+    pub fn start(&mut self, id: u64, request: Subrequest) {
         let (backend, running) = (self.backend.clone(), self.running.get_or_insert_default());
         running.requests.push(match request {
-            SideRequest::Discharge(target) => {
+            Subrequest::Discharge(target) => {
                 let (node, host) = (self.node.clone(), self.host.clone());
                 Box::pin(async move {
                     (
                         id,
-                        SideResponse::Discharge(
+                        Subresponse::Discharge(
                             discharge(&backend.upstream, Some(&node), host, &target).await,
                         ),
                     )
                 })
             }
-            SideRequest::Secret(index, request) => {
+            Subrequest::Secret(index, request) => {
                 let permits = running.fetches.clone();
                 Box::pin(async move {
-                    (id, SideResponse::Secret(index, fetch(&backend, &permits, &request).await))
+                    (id, Subresponse::Secret(index, fetch(&backend, &permits, &request).await))
                 })
             }
         });
     }
 
     /// One that has ended, with the id of its call.
-    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Option<(u64, SideResponse)> {
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Option<(u64, Subresponse)> {
         let Poll::Ready(ended) = self.running.as_mut()?.requests.poll_next_unpin(cx) else { return None };
         self.running.take_if(|running| running.requests.is_empty());
         ended

@@ -1,13 +1,14 @@
-//! The steps of a fetch, as a session takes them.
+//! Reading a secret for the consumer: a reference into a listed backend is replaced by the value, so that
+//! the backend's address and token stay in their cloud.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use http::StatusCode;
 
-use super::state::{FetchOutcome, Fetching, results};
-use crate::inspect::calls::Call;
-use crate::inspect::methods::Reply;
-use crate::inspect::{Event, Observer, Session, SideRequest, Verdict};
+use super::calls::Call;
+use super::methods::ReplyKind;
+use super::{Event, Observer, Session, Subrequest, Verdict};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::secret_backend::{self, Origin, SecretRequest};
 use crate::telemetry::{Reason, Refusal};
@@ -16,7 +17,7 @@ type Failure = (FetchOutcome, String);
 
 impl Session {
     /// Takes the reply to a call. Returns `None` if it names no listed backend.
-    pub(in crate::inspect) fn intercept_secrets(
+    pub(super) fn intercept_secrets(
         &mut self,
         id: u64,
         call: &mut Call,
@@ -24,7 +25,7 @@ impl Session {
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Option<Verdict> {
-        if call.method.reply != Reply::SecretContent || self.rules.controller.secret_backends.is_empty() {
+        if call.method.reply != ReplyKind::SecretContent || self.rules.controller.secret_backends.is_empty() {
             return None;
         }
         let (stripped, requests) = match self.strip_backends(reply, call.credentials.len(), observer) {
@@ -47,7 +48,7 @@ impl Session {
         reply: &str,
         items: usize,
         observer: &mut dyn Observer,
-    ) -> Result<Option<(String, Vec<SideRequest>)>, JsonError> {
+    ) -> Result<Option<(String, Vec<Subrequest>)>, JsonError> {
         let mut json = Json::parse(reply)?;
         let results = results(&mut json)?;
         if results.len() > items {
@@ -62,7 +63,7 @@ impl Session {
             }
             is_changed = true;
             match take_reference(result.fields()?) {
-                Ok(request) => requests.extend(request.map(|it| SideRequest::Secret(index, Box::new(it)))),
+                Ok(request) => requests.extend(request.map(|it| Subrequest::Secret(index, Box::new(it)))),
                 Err(malformed) => {
                     let detail =
                         format!("the controller's reference into {address} is unusable: {malformed}");
@@ -74,7 +75,7 @@ impl Session {
     }
 
     /// Takes a backend's answer. The last one for a call releases its reply.
-    pub(in crate::inspect) fn fetched(
+    pub(super) fn fetched(
         &mut self,
         id: u64,
         index: usize,
@@ -150,4 +151,62 @@ fn unreadable(id: u64, malformed: JsonError, observer: &mut dyn Observer) -> Ver
     let refusal = Refusal::new(Reason::UnreadableReply, detail);
     observer.observe(Event::Refused(&refusal));
     Verdict::Answer(refusal.reply_to(id))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FetchOutcome {
+    Fetched,
+    /// The backend denied the token, or has no such secret.
+    Refused,
+    Failed,
+}
+
+/// A reply that waits for its secrets' values.
+pub struct Fetching {
+    /// The controller's reply, without the references into listed backends.
+    reply: String,
+    /// How many values are still being fetched.
+    awaited: usize,
+    /// By the result's index: its `content.data`, or else what takes the result's place.
+    ended: BTreeMap<usize, Result<String, String>>,
+    /// Of `ended`, and of the requests that are under way.
+    bytes: usize,
+}
+
+impl Fetching {
+    fn new(reply: String, awaited: usize, request_bytes: usize) -> Self {
+        Self { reply, awaited, ended: BTreeMap::new(), bytes: request_bytes }
+    }
+
+    pub fn size(&self) -> usize {
+        self.reply.len() + self.bytes
+    }
+
+    fn end(&mut self, index: usize, json: Result<String, String>) {
+        let (Ok(text) | Err(text)) = &json;
+        self.bytes += text.len();
+        self.awaited = self.awaited.saturating_sub(1);
+        self.ended.insert(index, json);
+    }
+
+    /// The reply as the controller would have written it if it held the values itself.
+    fn finish(&self) -> Result<String, JsonError> {
+        let mut reply = Json::parse(&self.reply)?;
+        for (index, result) in results(&mut reply)?.iter_mut().enumerate() {
+            match self.ended.get(&index) {
+                Some(Ok(data)) => content(result.fields()?)?.set_field("data", Json::Unopened(data))?,
+                Some(Err(error)) => *result = Json::Unopened(error),
+                None => {}
+            }
+        }
+        Ok(format!("{reply}\n"))
+    }
+}
+
+fn results<'j, 'a>(reply: &'j mut Json<'a>) -> Result<&'j mut [Json<'a>], JsonError> {
+    reply.fields()?.fields("response")?.map_or(Ok(&mut []), |response| response.list("results"))
+}
+
+fn content<'j, 'a>(result: &'j mut Object<'a>) -> Result<&'j mut Object<'a>, JsonError> {
+    result.fields("content")?.ok_or(JsonError::Expected("content"))
 }
