@@ -20,7 +20,7 @@ use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
 use crate::dial::Cause;
 use crate::inspect::Path;
 use crate::juju::macaroon::ThirdPartyCaveat;
-use crate::net::{Stream, Tls};
+use crate::net::{HostPort, Stream, Tls};
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
 
@@ -111,16 +111,16 @@ struct HttpConnection<'p> {
 
 impl HttpConnection<'_> {
     async fn answer(&self, request: Request<Incoming>) -> HttpResponse {
-        let host = host_of(&request);
-        let Some((host, backend)) =
-            host.and_then(|host| Some((host.clone(), self.port.backend_for(host.to_str().ok()?)?)))
-        else {
-            let refusal =
-                Refusal::new(Reason::UnknownHost, "the Host is in no controller's advertise or aliases");
+        let host = host_of(&request).map(|(header, address)| (header.clone(), address));
+        let backend = host.as_ref().and_then(|(_, address)| self.port.backend_for(address));
+        let (Some((host, address)), Some(backend)) = (&host, backend) else {
+            let host = host.map_or("the Host".to_owned(), |(_, address)| address.to_string());
+            let detail = format!("{host} is in no controller's advertise or aliases");
+            let refusal = Refusal::new(Reason::UnknownHost, detail);
             self.port.refuse(&refusal, self.source);
             return refused(&refusal);
         };
-        self.serve(request, &host, backend).await.unwrap_or_else(|refusal| {
+        self.serve(request, host, address, backend).await.unwrap_or_else(|refusal| {
             backend.refuse(&refusal, self.source);
             refused(&refusal)
         })
@@ -130,6 +130,7 @@ impl HttpConnection<'_> {
         &self,
         request: Request<Incoming>,
         host: &HeaderValue,
+        address: &HostPort,
         backend: &Arc<Backend>,
     ) -> Result<HttpResponse, Refusal> {
         let controller = backend.rules().controller.clone();
@@ -140,7 +141,7 @@ impl HttpConnection<'_> {
                 Refusal::new(Reason::ForbiddenPath, format!("{asked} is not served by this gateway"))
             })?;
         match route {
-            Route::Rpc(path) => return self.upgrade(&request, host, path, backend).await,
+            Route::Rpc(path) => return self.upgrade(&request, host, address, path, backend).await,
             Route::LoginForm => backend.spend(Rate::FailedLogins, self.source)?,
             Route::Discharge | Route::Lookup => backend.spend(Rate::Discharges, self.source)?,
         }
@@ -163,6 +164,7 @@ impl HttpConnection<'_> {
         &self,
         request: &Request<Incoming>,
         host: &HeaderValue,
+        address: &HostPort,
         path: Path,
         backend: &Arc<Backend>,
     ) -> Result<HttpResponse, Refusal> {
@@ -176,7 +178,8 @@ impl HttpConnection<'_> {
         let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
         // A copy, because the original would keep the request's whole buffer for as long as the relay lasts.
         let host = HeaderValue::from_bytes(host.as_bytes()).unwrap_or_else(|_| host.clone());
-        *self.prepared.lock() = Some(Prepared { backend: backend.clone(), path, host, controller, lease });
+        let (backend, address) = (backend.clone(), address.clone());
+        *self.prepared.lock() = Some(Prepared { backend, path, host, address, controller, lease });
         Ok(answer)
     }
 }

@@ -51,10 +51,10 @@ impl ControllerPort {
     }
 
     /// Juju sends the same SNI to every controller, so only `Host` can tell them apart.
-    pub(super) fn backend_for(&self, host: &str) -> Option<&Arc<Backend>> {
+    pub(super) fn backend_for(&self, host: &HostPort) -> Option<&Arc<Backend>> {
         match &self.backends[..] {
             [only] => Some(only),
-            _ => self.by_host.get(&HostPort::parse(host, Some(443)).ok()?),
+            _ => self.by_host.get(host),
         }
     }
 

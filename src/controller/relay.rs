@@ -16,13 +16,15 @@ use super::subrequests::Subrequests;
 use super::{Backend, BackendState, Caller};
 use crate::controller::upstream::Lease;
 use crate::inspect::{Path, Session};
-use crate::net::Tls;
+use crate::net::{HostPort, Tls};
 
 /// The controller's side of a relay that is about to begin.
 pub struct Prepared {
     pub backend: Arc<Backend>,
     pub path: Path,
+    /// The `Host` as it was sent, and parsed.
     pub host: HeaderValue,
+    pub address: HostPort,
     pub controller: Tls,
     pub lease: Lease,
 }
@@ -35,14 +37,14 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
-        let Prepared { backend, path, host, controller, lease } = prepared;
+        let Prepared { backend, path, host, address, controller, lease } = prepared;
         // Juju takes a FIN with no close frame for a normal close, so a killed process must send RST.
         consumer.reset_on_close(true);
         consumer.limit_kernel_backlog();
         let mut state = backend.state.subscribe();
         // A reload may have come since the upgrade was allowed.
         state.mark_changed();
-        let session = Session::new(backend.rules(), path, caller.peer.ip());
+        let session = Session::new(backend.rules(), path, caller.peer.ip(), address);
         let subrequests = Subrequests::new(backend.clone(), lease.node(), host);
         let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
         let forwarder = Forwarder::new(consumer, controller, exchange, subrequests, caller);

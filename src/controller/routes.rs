@@ -5,6 +5,7 @@ use http::{HeaderValue, Method, Request, Response, header};
 use http_body_util::Full;
 
 use crate::inspect::Path;
+use crate::net::HostPort;
 use crate::telemetry::Refusal;
 
 pub type HttpResponse = Response<Full<Bytes>>;
@@ -34,11 +35,11 @@ pub fn route(method: &Method, path: &str, user_logins: bool) -> Option<Route> {
     }
 }
 
-/// The controller builds discharge URLs from it, so it must be one host and port and nothing more.
-pub fn host_of<B>(request: &Request<B>) -> Option<&HeaderValue> {
+/// The controller builds discharge URLs from it, so the `Host` must be one host and port and nothing more.
+pub fn host_of<B>(request: &Request<B>) -> Option<(&HeaderValue, HostPort)> {
     let mut hosts = request.headers().get_all(header::HOST).iter();
     let host = hosts.next().filter(|_| hosts.next().is_none())?;
-    crate::net::HostPort::parse(host.to_str().ok()?, Some(443)).is_ok().then_some(host)
+    Some((host, HostPort::parse(host.to_str().ok()?, Some(443)).ok()?))
 }
 
 /// The body reaches `juju status`.

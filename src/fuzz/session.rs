@@ -101,7 +101,8 @@ pub fn envelope(input: &[u8]) {
     let enforces = !mode.contains("observe");
     let rules = if enforces { &WORLD.enforcing } else { &WORLD.observing };
     let path = if mode.contains("model") { Path::Model(MODEL.parse().unwrap()) } else { Path::Controller };
-    let mut session = Session::new(rules.clone(), path, [127, 0, 0, 1].into());
+    let mut session =
+        Session::new(rules.clone(), path, [127, 0, 0, 1].into(), rules.advertised.addresses[0].clone());
     let (mut in_flight, mut renewing, mut log) = (BTreeMap::new(), Vec::new(), Log::default());
 
     for line in lines {

@@ -4,15 +4,26 @@ use super::{Advertised, Rules};
 use crate::juju::address::Server;
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::{ControllerUuid, envelope};
-use crate::net::Host;
+use crate::net::{Host, HostPort};
 use crate::telemetry::{Reason, Refusal};
 
-pub(super) fn rewrite_login(result: &mut Object<'_>, advertised: &Advertised) -> Result<(), JsonError> {
+/// Whoever dials another `Host` may mean another controller, and would store this one's addresses for it.
+pub(super) fn check_host(host: &HostPort, rules: &Rules) -> Result<(), Refusal> {
+    if rules.controller.public_addresses().any(|address| address == host) {
+        return Ok(());
+    }
+    let detail = format!(
+        "{host} is not in this controller's advertise or aliases, so no addresses are given out under it"
+    );
+    Err(Refusal::new(Reason::UnadvertisedHost, detail))
+}
+
+pub(super) fn rewrite_login(result: &mut Object<'_>, addresses: &[HostPort]) -> Result<(), JsonError> {
     if result.field("servers")?.is_some() || !result.text("controller-tag")?.is_empty() {
-        result.set_field("servers", servers(advertised))?;
+        result.set_field("servers", servers(addresses))?;
     }
     if result.field("public-dns-name")?.is_some() {
-        match advertised.addresses.iter().find(|address| matches!(address.host, Host::Name(_))) {
+        match addresses.iter().find(|address| matches!(address.host, Host::Name(_))) {
             Some(named) => result.set_field("public-dns-name", Json::of(&named.host.to_string()))?,
             None => result.remove_field("public-dns-name"),
         }
@@ -49,12 +60,12 @@ pub(super) fn rewrite_redirect(
         return Err(Refusal::new(Reason::UnknownRedirect, detail));
     };
     let advertised = Advertised::of(controller, &rules.shared.keys);
-    info.set_field("servers", servers(&advertised))?;
+    info.set_field("servers", servers(&advertised.addresses))?;
     info.set_field("ca-cert", Json::of(&advertised.ca_pem))?;
     Ok(target)
 }
 
 /// One node for each address.
-fn servers(advertised: &Advertised) -> Json<'static> {
-    Json::of(&advertised.addresses.iter().map(|address| [Server::from(address)]).collect::<Vec<_>>())
+fn servers(addresses: &[HostPort]) -> Json<'static> {
+    Json::of(&addresses.iter().map(|address| [Server::from(address)]).collect::<Vec<_>>())
 }

@@ -4,6 +4,7 @@ use super::methods::Audience;
 use super::{Event, Observer, Rules, addresses};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::{ANONYMOUS_TAG, ControllerUuid, ModelUuid, envelope};
+use crate::net::HostPort;
 use crate::telemetry::{Reason, Refusal};
 
 /// The path that the connection was upgraded on.
@@ -85,6 +86,7 @@ impl Login {
         &mut self,
         reply: &mut Object<'_>,
         path: Path,
+        host: &HostPort,
         rules: &Rules,
         observer: &mut dyn Observer,
     ) -> Result<(), Refusal> {
@@ -99,7 +101,9 @@ impl Login {
             observer.observe(Event::LoginAccepted);
         }
         let result = reply.fields("response")?.ok_or(JsonError::Expected("a login result"))?;
-        addresses::rewrite_login(result, &rules.advertised)?;
+        // The `juju` command stores these beside the address that it dialled. A consumer's workers ignore them.
+        let is_withheld = as_user && addresses::check_host(host, rules).is_err();
+        addresses::rewrite_login(result, if is_withheld { &[] } else { &rules.advertised.addresses })?;
         if result.field("discharge-required")?.is_some()
             || result.field("bakery-discharge-required")?.is_some()
         {

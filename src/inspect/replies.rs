@@ -131,7 +131,7 @@ impl Session {
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {
             ReplyKind::Login => {
-                self.login.answered(reply, self.path, &self.rules, observer).map(|()| true)?
+                self.login.answered(reply, self.path, &self.host, &self.rules, observer).map(|()| true)?
             }
             // Clients ignore a failed call's response, but an address in it would still have reached them.
             _ if is_failure => reply.set_field("response", Json::Object(Object::default())).map(|()| true)?,
@@ -158,6 +158,8 @@ impl Session {
                 None => Ok(false),
             },
             (ReplyKind::ControllerInfo, _) => {
+                // A reload may have come since the request.
+                addresses::check_host(&self.host, &self.rules)?;
                 for result in results(response)? {
                     addresses::rewrite_controller_info(result.fields()?, &self.rules.advertised)?;
                 }

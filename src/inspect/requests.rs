@@ -9,7 +9,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, ReplyKind};
 use super::renewal::Repeatable;
-use super::{Credential, Event, Observer, Path, Session, Verdict, grants, workload};
+use super::{Credential, Event, Observer, Path, Session, Verdict, addresses, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED, Header};
 use crate::juju::json::ParsePlan::{self, Each, Members};
@@ -57,6 +57,9 @@ impl Session {
             .filter(|method| self.login.belongs_to(method.audience, self.path))
             .ok_or_else(|| Refusal::forbidden_method(&header.facade, &header.method))?;
         self.check_room(id, method)?;
+        if method.reply == ReplyKind::ControllerInfo {
+            addresses::check_host(&self.host, &self.rules)?;
+        }
         if method.reply == ReplyKind::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
             return Ok(Verdict::Answer(envelope::success(id, "{}")));
         }

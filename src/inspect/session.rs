@@ -13,6 +13,7 @@ use super::{Credential, Rules, Subrequest, grants, workload};
 use crate::config::Auth;
 use crate::juju::{OfferUuid, envelope};
 use crate::keys::Grant;
+use crate::net::HostPort;
 use crate::telemetry::{Reason, Refusal};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -50,6 +51,8 @@ pub struct Session {
     pub(super) rules: Arc<Rules>,
     pub(super) path: Path,
     pub(super) source: IpAddr,
+    /// The `Host` that the caller dialled.
+    pub(super) host: HostPort,
     pub(super) cache_keys: CacheKeys,
     pub(super) login: Login,
     pub(super) in_flight: Calls,
@@ -63,11 +66,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr) -> Self {
+    pub fn new(rules: Arc<Rules>, path: Path, source: IpAddr, host: HostPort) -> Self {
         Self {
             rules,
             path,
             source,
+            host,
             cache_keys: CacheKeys::new(),
             login: Login::NotTried,
             in_flight: Calls::default(),

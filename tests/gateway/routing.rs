@@ -27,9 +27,15 @@ async fn controllers_share_a_port_or_have_their_own() {
 
     let ca = gateway.folder.read("keys/ca.pem");
     let by_ip = |listen| Remote::at(gateway.bound(listen).unwrap(), &ca).unwrap();
-    assert!(by_ip("127.0.0.2:0").anonymous(None).await.is_ok(), "a lone controller takes any Host");
+    let updater = by_ip("127.0.0.2:0").anonymous(None).await.expect("a lone controller takes any Host");
+    let refused = updater.call_one("CrossController", "ControllerInfo", json!({})).await.unwrap_err();
+    assert_eq!(refused.code, "try again");
     assert!(by_ip("127.0.0.1:0").open("/api").await.is_err());
-    gateway.refusal("unknown_host").await;
+    assert_eq!(gateway.refusal_counts().await["unknown_host"], 2);
+    let status = gateway.folder.run(&["status"]).await.stdout;
+    for listen in ["127.0.0.1:0", "127.0.0.2:0"] {
+        assert!(status.contains(&format!("{} is", gateway.bound(listen).unwrap())), "{status}");
+    }
 }
 
 #[tokio::test]

@@ -79,7 +79,9 @@ impl Fixture {
         let trace = ConnectionSpan::open(("controller", "prod"), peer, None);
         let (accepted, caller) = (trace.accepted, Caller { peer, link: None, trace, slot: slot.unwrap() });
         let host = HeaderValue::from_static("gw.test:443");
-        let prepared = Prepared { backend: backend.clone(), path, host, controller: to_controller, lease };
+        let address = settings.advertise[0].clone();
+        let prepared =
+            Prepared { backend: backend.clone(), path, host, address, controller: to_controller, lease };
         tokio::spawn(Relay::new(from_consumer, caller, prepared).run());
         Self {
             backend,

@@ -18,6 +18,7 @@ use crate::controller::findings;
 use crate::juju::json::Json;
 use crate::juju::macaroon;
 use crate::keys::{Grant, Keys};
+use crate::net::HostPort;
 
 // As in tests/wire/.
 const CONTROLLER: &str = "c0c0c0c0-0000-4000-8000-000000000001";
@@ -132,7 +133,12 @@ struct Conversation {
 impl Conversation {
     fn new(rules: Arc<Rules>, path: Path) -> Self {
         Self {
-            session: Session::new(rules, path, [127, 0, 0, 1].into()),
+            session: Session::new(
+                rules,
+                path,
+                [127, 0, 0, 1].into(),
+                HostPort::parse(ADVERTISED, None).unwrap(),
+            ),
             seen: Seen::default(),
             now: SystemTime::UNIX_EPOCH,
         }

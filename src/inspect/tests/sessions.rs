@@ -213,3 +213,38 @@ fn a_watcher_is_forgotten_only_when_the_controller_has_stopped_it() {
         assert_eq!(conversation.session.watched_offers.len(), still_watched);
     }
 }
+
+/// The session's `Host` is no longer the controller's, unless `extra` makes it an alias.
+fn renamed(extra: &str) -> Arc<Rules> {
+    rules(
+        &configuration("")
+            .replace(ADVERTISED, "new.example.com:443")
+            .replace("listen", &format!("{extra}\nlisten")),
+    )
+}
+
+#[test]
+fn addresses_are_given_only_under_a_host_that_the_rules_now_in_force_list() {
+    let (ask, answer) = (line(CONTROLLER_INFO, 5), line(CONTROLLER_INFO, 6));
+    let mut updater = Conversation::logged_in(renamed(""), Path::Controller);
+    assert_eq!(updater.refused(&ask), ("unknown_host", "try again".into()));
+
+    updater.session.adopt(renamed("aliases = ['Gateway.Example.com:443']")).unwrap();
+    assert_eq!(updater.request(&ask), Verdict::Forward);
+    let addresses = updater.rewritten(&answer)["response"]["results"][0]["addresses"].take();
+    assert_eq!(addresses, json!(["new.example.com:443"]));
+
+    assert_eq!(updater.request(&ask), Verdict::Forward);
+    updater.session.adopt(renamed("")).unwrap();
+    assert_eq!(updater.rewritten(&answer)["error-code"], "try again");
+
+    let mut on_a_model = Conversation::logged_in(renamed(""), model_path());
+    assert_eq!(on_a_model.request(&registration(&grant())), Verdict::Forward);
+}
+
+#[test]
+fn a_users_login_under_another_host_gets_no_address_to_store() {
+    let mut user = Conversation::new(renamed("user_logins = true"), Path::Controller);
+    user.request(&line(CONSUME_DETAILS, 0));
+    assert_eq!(user.rewritten(&line(CONSUME_DETAILS, 1))["response"]["servers"], json!([]));
+}
