@@ -13,10 +13,10 @@ pub(super) struct Call {
     pub method: &'static Method,
     /// One for each item.
     pub credentials: Vec<Arc<Credential>>,
-    /// Of the relation watcher whose next event it waits for.
+    /// The offer of the relation watcher whose next event the call waits for.
     pub watched_offer: Option<OfferUuid>,
-    /// The relation watcher that it stops.
-    pub stopped_watcher: Option<String>,
+    /// The relation watcher that the call stops, or that it waits for before the watch has been answered.
+    pub watcher: Option<String>,
     pub repeatable: Option<Box<Repeatable>>,
     pub fetching: Option<Box<Fetching>>,
     /// The consumer already has our answer.
@@ -29,7 +29,7 @@ impl Call {
             method,
             credentials: Vec::new(),
             watched_offer: None,
-            stopped_watcher: None,
+            watcher: None,
             repeatable: None,
             fetching: None,
             is_answered: false,
@@ -76,8 +76,8 @@ impl Calls {
         self.held
     }
 
-    pub fn any(&self, test: impl Fn(&Call) -> bool) -> bool {
-        self.by_id.values().any(test)
+    pub fn iter(&self) -> impl Iterator<Item = &Call> {
+        self.by_id.values()
     }
 
     /// Marks the chosen calls that still await an answer as answered, and returns their ids.

@@ -5,13 +5,13 @@ use std::time::SystemTime;
 
 use super::calls::Call;
 use super::login::Login;
-use super::methods::ReplyKind;
+use super::methods::{Args, ReplyKind};
 use super::offers::{self, Terms};
 use super::{Credential, Event, Observer, Session, Subresponse, Verdict, addresses, workload};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
-use crate::juju::{envelope, macaroon};
+use crate::juju::{OfferUuid, envelope, macaroon};
 use crate::telemetry::{Reason, Refusal};
 
 /// Relation events are the only replies that are both frequent and large.
@@ -32,6 +32,18 @@ impl Session {
         let Some(mut call) = self.in_flight.remove(id).filter(|call| !call.is_answered) else {
             return Verdict::Discard;
         };
+        if call.method.reply == ReplyKind::NextEvent
+            && call.watched_offer.is_none()
+            && text.contains("changes")
+        {
+            match self.offer_of_early_event(call.watcher.as_deref()) {
+                Ok(offer) => call.watched_offer = offer,
+                Err(refusal) => {
+                    observer.observe(Event::Refused(&refusal));
+                    return Verdict::Rewrite(refusal.reply_to(id));
+                }
+            }
+        }
         let intercepted = self.intercept_challenge(id, &mut call, text, now, observer);
         let Some(verdict) =
             intercepted.or_else(|| self.intercept_secrets(id, &mut call, text, now, observer))
@@ -42,6 +54,24 @@ impl Session {
             self.in_flight.insert(id, call);
         }
         verdict
+    }
+
+    /// The offer of an event whose `Next` was sent before its watch had been answered. If even the event is
+    /// ahead of that answer, the watches in flight must agree, or else no offer may need a rewrite.
+    fn offer_of_early_event(&self, watcher: Option<&str>) -> Result<Option<OfferUuid>, Refusal> {
+        if let Some(&offer) = watcher.and_then(|watcher| self.watched_offers.get(watcher)) {
+            return Ok(Some(offer));
+        }
+        let mut offers = self.credentials.iter().filter_map(|credential| credential.offer());
+        if offers.all(|offer| self.rules.shared.rewrites_of(offer).is_empty()) {
+            return Ok(None);
+        }
+        let watches = self.in_flight.iter().filter(|call| call.method.reply == ReplyKind::FirstEvent);
+        let mut offers = watches.flat_map(|call| &call.credentials).map(|credential| credential.offer());
+        let offer = offers.next().filter(|first| offers.all(|other| other == *first));
+        offer.ok_or_else(|| {
+            Refusal::new(Reason::UnreadableReply, "an event came for a watcher whose offer is not known")
+        })
     }
 
     /// Goes on with what [`Verdict::Hold`] began. The verdict is as on a request.
@@ -84,7 +114,7 @@ impl Session {
         observer: &mut dyn Observer,
     ) -> Verdict {
         // A watcher that the controller refuses to stop lives on, and its events still need rewriting.
-        if let Some(watcher) = &call.stopped_watcher
+        if let (Args::Stop, Some(watcher)) = (call.method.args, &call.watcher)
             && Json::parse(text).and_then(|mut reply| envelope::is_failure(reply.fields()?)) == Ok(false)
         {
             self.watched_offers.remove(watcher);

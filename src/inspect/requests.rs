@@ -22,6 +22,8 @@ const STRANGER_CALLS_IN_FLIGHT: usize = 16;
 const MAX_ITEMS: usize = 256;
 /// Juju 4 shares one connection among all the consumers of a model.
 const MAX_CREDENTIALS: usize = 4096;
+/// Juju's are short numbers.
+const LONGEST_WATCHER_ID: usize = 64;
 
 /// What the checks below always read. Macaroons stay text, to be compared with those that last passed.
 const PARSE_PLAN: ParsePlan =
@@ -71,9 +73,12 @@ impl Session {
         match (method.args, self.path) {
             (Args::Plain, _) if method.reply == ReplyKind::NextEvent => {
                 call.watched_offer = self.watched_offers.get(&*header.watcher).copied();
+                if call.watched_offer.is_none() && header.watcher.len() <= LONGEST_WATCHER_ID {
+                    call.watcher = Some(header.watcher.into_owned());
+                }
             }
             (Args::Stop, _) if self.watched_offers.contains_key(&*header.watcher) => {
-                call.stopped_watcher = Some(header.watcher.into_owned());
+                call.watcher = Some(header.watcher.into_owned());
             }
             (Args::Plain | Args::Stop, _) => {}
             (Args::Local(response), _) => return Ok(Verdict::Answer(envelope::success(id, response))),

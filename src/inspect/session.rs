@@ -115,7 +115,7 @@ impl Session {
 
     /// Whether some call will finish by itself, unlike a watcher's.
     pub fn is_busy(&self) -> bool {
-        self.in_flight.any(|call| !call.method.reply.waits())
+        self.in_flight.iter().any(|call| !call.method.reply.waits())
     }
 
     /// The bytes of the requests that may have to be repeated, and of the replies that wait for secrets.

@@ -248,3 +248,33 @@ fn a_users_login_under_another_host_gets_no_address_to_store() {
     user.request(&line(CONSUME_DETAILS, 0));
     assert_eq!(user.rewritten(&line(CONSUME_DETAILS, 1))["response"]["servers"], json!([]));
 }
+
+#[test]
+fn an_event_is_rewritten_even_if_its_next_was_sent_before_the_watch_was_answered() {
+    let rule = format!(
+        "[services.pg]\ntargets = ['127.0.0.1:5']\nlisten = '127.0.0.1:6'\nadvertise = 'pg.test:6432'\n\
+         allow_from = ['127.0.0.1']\n[[rewrites]]\noffer = '{OFFER}'\nservice = 'pg'\nkeys = ['host']\n\
+         from = ['10.0.0.0/24']"
+    );
+    let watcher = parsed(&line(RELATION, 5))["response"]["results"][0]["watcher-id"].take();
+    let next = json!({"request-id": 9, "type": "RemoteRelationWatcher", "request": "Next", "id": watcher});
+    let changes = json!({"application-settings": {"host": "10.0.0.20"}});
+    let event = json!({"request-id": 9, "response": {"changes": changes}}).to_string();
+    let waiting = || {
+        let mut conversation = Conversation::logged_in(rules(&configuration(&rule)), model_path());
+        conversation.request(&stamped(&line(RELATION, 4), &TOKEN));
+        assert_eq!(conversation.request(&next.to_string()), Verdict::Forward);
+        conversation
+    };
+    for is_watch_answered in [true, false] {
+        let mut conversation = waiting();
+        if is_watch_answered {
+            conversation.reply(&line(RELATION, 5));
+        }
+        let settings = conversation.rewritten(&event)["response"]["changes"]["application-settings"].take();
+        assert_eq!(settings, json!({"host": "pg.test"}));
+    }
+    let mut conversation = waiting();
+    conversation.reply(r#"{"request-id":3,"error":"no","response":{}}"#);
+    assert_eq!(conversation.rewritten(&event)["error-code"], "try again");
+}
