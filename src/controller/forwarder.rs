@@ -245,11 +245,12 @@ impl Forwarder {
             && refusal.as_ref().is_some_and(|refusal| refusal.reason == Reason::MaxBuffered);
         refusal.iter().for_each(|refusal| exchange.recorder.refuse(refusal));
         if matches!(end, CloseCause::ConsumerLeft) {
+            exchange.session.abandon("", &mut exchange.recorder);
             exchange.to_consumer.close(CLOSE_NORMALLY, "");
         } else {
             let Refusal { reason, detail: why } = &refusal
                 .unwrap_or_else(|| Refusal::new(Reason::Draining, "no longer served here; reconnect"));
-            for answer in exchange.session.abandon(why) {
+            for answer in exchange.session.abandon(why, &mut exchange.recorder) {
                 exchange.to_consumer.message(answer.as_bytes());
             }
             exchange.to_consumer.close(reason.close_code(), why);

@@ -5,16 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use tokio::time::Instant;
+
 use super::findings;
 use super::traffic::ConsumerActivity;
 use super::{Backend, Rate};
 use crate::clock::unix_seconds;
 use crate::credentials::Record;
 use crate::inspect::workload::FindingObserver;
-use crate::inspect::{Credential, Event, Observer, RenewalCache, RenewalOutcome};
+use crate::inspect::{
+    Credential, Event, Observer, ReadResult, RenewalCache, RenewalOutcome, SecretRead, SecretReader,
+};
 use crate::keys::Grant;
 use crate::telemetry::Refusal;
 use crate::text::excerpt;
+
+/// How many failed reads with no grant are logged for one source.
+const STRANGERS_READS_PER_MINUTE: u32 = 120;
 
 pub struct ConnectionRecorder {
     pub backend: Arc<Backend>,
@@ -69,6 +76,36 @@ impl ConnectionRecorder {
             label = grant.label.as_deref().map(|label| excerpt(label, 200)),
             source = %self.source,
             "{what}"
+        );
+    }
+
+    fn audit_read(&self, read: &SecretRead, reader: SecretReader<'_>, result: ReadResult) {
+        let SecretReader { grant, offer, user } = reader;
+        let backend = &self.backend;
+        // A stranger must not push the other audit lines out of the log. Its refusals are still counted.
+        if grant.is_none()
+            && matches!(result, ReadResult::Refused | ReadResult::Failed)
+            && !backend.proxy.strangers_reads.lock().spend(
+                self.source.into(),
+                STRANGERS_READS_PER_MINUTE,
+                Instant::now(),
+            )
+        {
+            return;
+        }
+        let offer_url = offer.and_then(|offer| backend.proxy.credentials.offer_url(offer));
+        tracing::info!(
+            target: "audit",
+            controller = &*backend.name,
+            uri = read.uri,
+            revision = read.revision,
+            grant = grant.map(|grant| &grant.id),
+            offer = offer.map(tracing::field::display),
+            offer_url = offer_url.or_else(|| grant?.offer_url.clone()),
+            user = user.map(|user| excerpt(user, 200)),
+            source = %self.source,
+            result = result.label(),
+            "secret read"
         );
     }
 
@@ -131,6 +168,7 @@ impl Observer for ConnectionRecorder {
             Event::Fetch(outcome) => {
                 self.backend.traffic.secret_fetches_total[outcome as usize].fetch_add(1, Relaxed);
             }
+            Event::SecretRead(read, reader, result) => self.audit_read(read, reader, result),
             Event::Redirected(model, target) => {
                 let rules = self.backend.rules();
                 rules.shared.access.note_move(model, rules.controller.uuid);

@@ -27,6 +27,7 @@ pub struct ProxyShared {
     pub(super) budget: budget::MemoryBudget,
     pub(super) rate_limiters: [Mutex<RateLimiter>; 3],
     pub(super) strangers_time: Mutex<RateLimiter>,
+    pub(super) strangers_reads: Mutex<RateLimiter>,
     pub(super) large: LargeMessages,
     pub(super) lockouts: Mutex<Lockouts>,
 }

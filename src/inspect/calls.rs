@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Credential;
 use super::methods::Method;
 use super::renewal::Repeatable;
 use super::secrets::Fetching;
+use super::{Credential, SecretRead};
 use crate::juju::OfferUuid;
 
 pub(super) struct Call {
@@ -19,6 +19,8 @@ pub(super) struct Call {
     pub watcher: Option<String>,
     pub repeatable: Option<Box<Repeatable>>,
     pub fetching: Option<Box<Fetching>>,
+    /// The secrets that the call asks for, one for each item, until they are recorded.
+    pub reads: Vec<SecretRead>,
     /// The consumer already has our answer.
     pub is_answered: bool,
 }
@@ -32,6 +34,7 @@ impl Call {
             watcher: None,
             repeatable: None,
             fetching: None,
+            reads: Vec::new(),
             is_answered: false,
         }
     }
@@ -44,6 +47,7 @@ impl Call {
     fn size(&self) -> usize {
         self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
             + self.fetching.as_ref().map_or(0, |fetching| fetching.size())
+            + self.reads.iter().map(SecretRead::size).sum::<usize>()
     }
 }
 
@@ -78,6 +82,11 @@ impl Calls {
 
     pub fn iter(&self) -> impl Iterator<Item = &Call> {
         self.by_id.values()
+    }
+
+    /// The calls that still await an answer.
+    pub fn into_unanswered(self) -> impl Iterator<Item = (u64, Call)> {
+        self.by_id.into_iter().filter(|(_, call)| !call.is_answered)
     }
 
     /// Marks the chosen calls that still await an answer as answered, and returns their ids.

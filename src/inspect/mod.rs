@@ -12,6 +12,7 @@ mod renewal;
 mod replies;
 mod requests;
 mod rules;
+mod secret_reads;
 mod secrets;
 mod session;
 pub mod workload;
@@ -21,6 +22,7 @@ pub use login::Path;
 pub use observer::{Discharge, Event, Observer, Subrequest, Subresponse};
 pub use renewal::{RenewalCache, RenewalOutcome};
 pub use rules::{Advertised, Rules, SharedRules};
+pub use secret_reads::{ReadResult, SecretRead, SecretReader};
 pub use secrets::FetchOutcome;
 pub use session::{Session, Verdict};
 

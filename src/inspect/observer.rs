@@ -3,7 +3,10 @@
 use http::StatusCode;
 
 use super::workload::FindingObserver;
-use super::{Credential, FetchOutcome, RenewalCache, RenewalOutcome, StoredMacaroon};
+use super::{
+    Credential, FetchOutcome, ReadResult, RenewalCache, RenewalOutcome, SecretRead, SecretReader,
+    StoredMacaroon,
+};
 use crate::juju::secret_backend::SecretRequest;
 use crate::juju::{ControllerUuid, ModelUuid};
 use crate::telemetry::Refusal;
@@ -27,6 +30,7 @@ pub enum Event<'a> {
     Renewal(RenewalOutcome, &'a Credential),
     /// A secret's value was asked of its backend.
     Fetch(FetchOutcome),
+    SecretRead(&'a SecretRead, SecretReader<'a>, ReadResult),
     /// The consumer was sent on to another controller of this gateway.
     Redirected(ModelUuid, ControllerUuid),
 }

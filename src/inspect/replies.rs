@@ -7,7 +7,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{Args, ReplyKind};
 use super::offers::{self, Terms};
-use super::{Credential, Event, Observer, Session, Subresponse, Verdict, addresses, workload};
+use super::{Credential, Discharge, Event, Observer, Session, Subresponse, Verdict, addresses, workload};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
@@ -45,13 +45,13 @@ impl Session {
             }
         }
         let intercepted = self.intercept_challenge(id, &mut call, text, now, observer);
-        let Some(verdict) =
-            intercepted.or_else(|| self.intercept_secrets(id, &mut call, text, now, observer))
-        else {
-            return self.pass_on(id, text, &call, now, observer);
-        };
+        let verdict = intercepted
+            .or_else(|| self.intercept_secrets(id, &mut call, text, now, observer))
+            .unwrap_or_else(|| self.pass_on(id, text, &call, now, observer));
         if call.is_held() {
             self.in_flight.insert(id, call);
+        } else {
+            call.record_reads(&verdict, text, false, observer);
         }
         verdict
     }
@@ -82,10 +82,17 @@ impl Session {
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Verdict {
-        match response {
-            Subresponse::Discharge(discharge) => self.discharged(id, discharge, now, observer),
-            Subresponse::Secret(index, answer) => self.fetched(id, index, answer, now, observer),
+        let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
+        let is_refused = matches!(response, Subresponse::Discharge(Discharge::Refused));
+        let verdict = match response {
+            Subresponse::Discharge(discharge) => self.discharged(id, &mut call, discharge, now, observer),
+            Subresponse::Secret(index, answer) => self.fetched(id, &mut call, index, answer, now, observer),
+        };
+        match verdict {
+            Verdict::Splice(_) | Verdict::Discard => self.in_flight.insert(id, call),
+            _ => call.record_reads(&verdict, "", is_refused, observer),
         }
+        verdict
     }
 
     /// [`Self::pass_on`] for a reply that was held back.

@@ -9,7 +9,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, ReplyKind};
 use super::renewal::Repeatable;
-use super::{Credential, Event, Observer, Path, Session, Verdict, addresses, grants, workload};
+use super::{Credential, Event, Observer, Path, SecretRead, Session, Verdict, addresses, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED, Header};
 use crate::juju::json::ParsePlan::{self, Each, Members};
@@ -42,6 +42,7 @@ impl Session {
         };
         self.check_request(id, message, &mut json, now, observer).unwrap_or_else(|refusal| {
             observer.observe(Event::Refused(&refusal));
+            self.record_refused_reads(&mut json, refusal.reason.rpc_code(), observer);
             Verdict::Answer(refusal.reply_to(id))
         })
     }
@@ -97,11 +98,15 @@ impl Session {
                 let items = items(params, key)?;
                 call.credentials = match self.authorise(items, kind, model, observer) {
                     Ok(credentials) => credentials,
-                    Err(refusal) => {
+                    Err(refusal) if method.reply == ReplyKind::OfferStatus => {
                         observer.observe(Event::Refused(&refusal));
                         return Ok(Verdict::Answer(refusal.reply_to_call(id, method, items.len())));
                     }
+                    Err(refusal) => return Err(refusal),
                 };
+                if method.reply == ReplyKind::SecretContent {
+                    call.reads = items.iter_mut().map(SecretRead::asked).collect::<Result<_, _>>()?;
+                }
                 let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
                 let rewritten =
@@ -226,7 +231,10 @@ fn parse(message: &[u8]) -> Result<(u64, Json<'_>), JsonError> {
     Ok((envelope::request_id(&mut json)?, json))
 }
 
-fn items<'j, 'a>(params: &'j mut Object<'a>, key: &'static str) -> Result<&'j mut [Json<'a>], JsonError> {
+pub(super) fn items<'j, 'a>(
+    params: &'j mut Object<'a>,
+    key: &'static str,
+) -> Result<&'j mut [Json<'a>], JsonError> {
     let items = params.list(key)?;
     if (1..=MAX_ITEMS).contains(&items.len()) {
         Ok(items)

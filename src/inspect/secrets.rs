@@ -8,7 +8,7 @@ use http::StatusCode;
 
 use super::calls::Call;
 use super::methods::ReplyKind;
-use super::{Event, Observer, Session, Subrequest, Verdict};
+use super::{Event, Observer, SecretRead, Session, Subrequest, Verdict};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::secret_backend::{self, Origin, SecretRequest};
 use crate::telemetry::{Reason, Refusal};
@@ -28,7 +28,7 @@ impl Session {
         if call.method.reply != ReplyKind::SecretContent || self.rules.controller.secret_backends.is_empty() {
             return None;
         }
-        let (stripped, requests) = match self.strip_backends(reply, call.credentials.len(), observer) {
+        let (stripped, requests) = match self.strip_backends(reply, &mut call.reads, observer) {
             Ok(stripped) => stripped?,
             // It may hold a listed backend's token.
             Err(malformed) => return Some(unreadable(id, malformed, observer)),
@@ -46,12 +46,12 @@ impl Session {
     fn strip_backends(
         &self,
         reply: &str,
-        items: usize,
+        reads: &mut [SecretRead],
         observer: &mut dyn Observer,
     ) -> Result<Option<(String, Vec<Subrequest>)>, JsonError> {
         let mut json = Json::parse(reply)?;
         let results = results(&mut json)?;
-        if results.len() > items {
+        if results.len() > reads.len() {
             return Err(JsonError::Expected("one result for each item"));
         }
         let (mut requests, mut is_changed) = (Vec::new(), false);
@@ -62,6 +62,7 @@ impl Session {
                 continue;
             }
             is_changed = true;
+            reads[index].answered(result.fields()?);
             match take_reference(result.fields()?) {
                 Ok(request) => requests.extend(request.map(|it| Subrequest::Secret(index, Box::new(it)))),
                 Err(malformed) => {
@@ -78,26 +79,23 @@ impl Session {
     pub(super) fn fetched(
         &mut self,
         id: u64,
+        call: &mut Call,
         index: usize,
         answer: Result<(StatusCode, Vec<u8>), String>,
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Verdict {
-        let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
-        if let Some(fetching) = &mut call.fetching {
-            let room = self.rules.shared.limits.max_message.saturating_sub(fetching.size());
-            let data =
-                data_of(answer, room).inspect(|_| observer.observe(Event::Fetch(FetchOutcome::Fetched)));
-            fetching.end(index, data.map_err(|failure| failed(failure, observer).to_string()));
-            if fetching.awaited == 0 {
-                return match fetching.finish() {
-                    Ok(reply) => self.answer_with(id, reply, &call, now, observer),
-                    Err(malformed) => unreadable(id, malformed, observer),
-                };
-            }
+        let Some(fetching) = &mut call.fetching else { return Verdict::Discard };
+        let room = self.rules.shared.limits.max_message.saturating_sub(fetching.size());
+        let data = data_of(answer, room).inspect(|_| observer.observe(Event::Fetch(FetchOutcome::Fetched)));
+        fetching.end(index, data.map_err(|failure| failed(failure, observer).to_string()));
+        if fetching.awaited > 0 {
+            return Verdict::Discard;
         }
-        self.in_flight.insert(id, call);
-        Verdict::Discard
+        match fetching.finish() {
+            Ok(reply) => self.answer_with(id, reply, call, now, observer),
+            Err(malformed) => unreadable(id, malformed, observer),
+        }
     }
 }
 
@@ -203,7 +201,7 @@ impl Fetching {
     }
 }
 
-fn results<'j, 'a>(reply: &'j mut Json<'a>) -> Result<&'j mut [Json<'a>], JsonError> {
+pub(super) fn results<'j, 'a>(reply: &'j mut Json<'a>) -> Result<&'j mut [Json<'a>], JsonError> {
     reply.fields()?.fields("response")?.map_or(Ok(&mut []), |response| response.list("results"))
 }
 

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::calls::Calls;
+use super::calls::{Call, Calls};
 use super::login::{Login, Path};
 use super::methods::ReplyKind;
 use super::renewal::{CacheKeys, Spliced};
-use super::{Credential, Rules, Subrequest, grants, workload};
+use super::{Credential, Observer, Rules, Subrequest, grants, workload};
 use crate::config::Auth;
 use crate::juju::{OfferUuid, envelope};
 use crate::keys::Grant;
@@ -124,9 +124,14 @@ impl Session {
     }
 
     /// Answers for every call in flight, for a connection that is about to close.
-    pub fn abandon(&mut self, why: &str) -> impl Iterator<Item = String> + use<> {
+    pub fn abandon(&mut self, why: &str, observer: &mut dyn Observer) -> Vec<String> {
         let refusal = Refusal::new(Reason::Draining, why);
-        std::mem::take(&mut self.in_flight).answer(|_| true).into_iter().map(move |id| refusal.reply_to(id))
+        let answer = |(id, mut call): (u64, Call)| {
+            let answer = refusal.reply_to(id);
+            call.record_reads(&Verdict::Forward, &answer, false, observer);
+            answer
+        };
+        std::mem::take(&mut self.in_flight).into_unanswered().map(answer).collect()
     }
 
     /// Moves to reloaded rules. Returns what to tell the consumer, or why the connection must close.

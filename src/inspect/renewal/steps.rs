@@ -86,24 +86,20 @@ impl Session {
     pub(in crate::inspect) fn discharged(
         &mut self,
         id: u64,
+        call: &mut Call,
         discharge: Discharge,
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Verdict {
-        let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
         let state =
             call.repeatable.as_mut().map(|it| std::mem::replace(&mut it.state, RenewalState::Repeated));
         let (Some(RenewalState::Renewing(challenge, reply)), Path::Model(model)) = (state, self.path) else {
-            self.in_flight.insert(id, call);
             return Verdict::Discard;
         };
         let verdict = match discharge {
             Discharge::Issued(answer) => match challenge.complete(&answer) {
-                Ok(macaroons) => match self.repeat(&mut call, macaroons, model, now, observer) {
-                    Ok(request) => {
-                        self.in_flight.insert(id, call);
-                        return Verdict::Splice(request);
-                    }
+                Ok(macaroons) => match self.repeat(call, macaroons, model, now, observer) {
+                    Ok(request) => Some(Verdict::Splice(request)),
                     Err(refusal) => {
                         observer.observe(Event::Refused(&refusal));
                         Some(Verdict::Answer(refusal.reply_to_call(id, call.method, 1)))
@@ -111,7 +107,7 @@ impl Session {
                 },
                 Err(malformed) => {
                     let detail = format!("the controller's discharge is unreadable: {malformed}");
-                    self.fail_renewal(id, &call, &detail, now, observer)
+                    self.fail_renewal(id, call, &detail, now, observer)
                 }
             },
             Discharge::Refused => {
@@ -130,7 +126,7 @@ impl Session {
                 Some(Verdict::Answer(refusal.reply_to(id)))
             }
         };
-        verdict.unwrap_or_else(|| self.answer_with(id, reply, &call, now, observer))
+        verdict.unwrap_or_else(|| self.answer_with(id, reply, call, now, observer))
     }
 
     /// Returns the request to send again.

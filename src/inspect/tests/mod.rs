@@ -98,15 +98,19 @@ fn stamped(request: &str, token: &str) -> String {
     format!("{json}\n")
 }
 
-/// The reasons of the refusals, how renewals ended, the cache and the findings.
+/// The reasons of the refusals, how renewals ended, the cache, the findings and the secrets read.
 #[derive(Default)]
-struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache, findings::Writer);
+struct Seen(Vec<&'static str>, Vec<RenewalOutcome>, RenewalCache, findings::Writer, Vec<String>);
 
 impl Observer for Seen {
     fn observe(&mut self, event: Event<'_>) {
         match event {
             Event::Refused(refusal) => self.0.push(refusal.reason.label()),
             Event::Renewal(outcome, _) => self.1.push(outcome),
+            Event::SecretRead(read, reader, result) => {
+                let grant = reader.grant.map_or("-", |grant| &grant.id);
+                self.4.push(format!("{} {grant} {}", result.label(), read.revision.unwrap_or(0)));
+            }
             _ => {}
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::inspect::{Discharge, Subrequest};
+use crate::inspect::{Discharge, Subrequest, Subresponse};
 use crate::juju::macaroon::ThirdPartyCaveat;
 
 const TRY_AGAIN: &str = "try again";
@@ -65,7 +65,7 @@ impl Conversation {
     #[track_caller]
     fn renew(&mut self, recorded: &Recorded, discharge: Discharge) -> Verdict {
         let (id, _) = self.challenged(recorded);
-        self.session.discharged(id, discharge, self.now, &mut self.seen).joined()
+        self.session.resume(id, Subresponse::Discharge(discharge), self.now, &mut self.seen).joined()
     }
 
     /// Renews, and has the repeated call succeed.
@@ -122,7 +122,7 @@ fn the_gateway_asks_for_the_discharge_and_repeats_the_call_as_jujus_client_did()
 
         let Conversation { session, seen, now } = &mut conversation;
         let Verdict::Rewrite(repeated) =
-            session.discharged(id, issued(&recorded.discharge), *now, seen).joined()
+            session.resume(id, Subresponse::Discharge(issued(&recorded.discharge)), *now, seen).joined()
         else {
             panic!("not repeated")
         };

@@ -3,7 +3,7 @@
 use http::StatusCode;
 
 use super::*;
-use crate::inspect::{Subrequest, Subresponse};
+use crate::inspect::{Discharge, Subrequest, Subresponse};
 
 const LISTED: &str = "secret_backends = ['vault.test.:8200']";
 
@@ -24,14 +24,19 @@ fn reply_with(results: &[Value]) -> String {
     json!({"request-id": 9, "response": {"results": results}}).to_string()
 }
 
-/// A connection on which call 9 asks for so many secrets.
-fn asking(extra: &str, items: usize) -> Conversation {
-    let mut conversation = Conversation::logged_in(rules(&configuration(extra)), model_path());
+/// Call 9, for the latest revision of so many secrets.
+fn read_of(items: usize) -> String {
     let is_read = |(_, text): &(bool, String)| text.contains("GetSecretContentInfo");
     let mut call = parsed(&transcript(OTHER_CALLS).into_iter().find(is_read).unwrap().1);
     call["request-id"] = 9.into();
+    call["params"]["relations"][0]["refresh"] = true.into();
     call["params"]["relations"] = vec![call["params"]["relations"][0].take(); items].into();
-    assert_eq!(conversation.request(&stamped(&call.to_string(), &TOKEN)), Verdict::Forward);
+    call.to_string()
+}
+
+fn asking(extra: &str, items: usize) -> Conversation {
+    let mut conversation = Conversation::logged_in(rules(&configuration(extra)), model_path());
+    assert_eq!(conversation.request(&stamped(&read_of(items), &TOKEN)), Verdict::Forward);
     conversation
 }
 
@@ -80,6 +85,8 @@ fn each_result_of_a_call_has_its_own_outcome() {
         assert!(!failed.to_string().contains("vault.test") && !failed.to_string().contains("t0ken"));
     }
     assert_eq!(conversation.seen.0, ["secret_fetch_failed"; 2]);
+    let reads = ["read first 7", "read first 0", "failed first 7", "referred first 7", "failed first 7"];
+    assert_eq!(conversation.seen.4, reads);
     assert_eq!((conversation.session.is_busy(), conversation.session.held()), (false, 0));
 }
 
@@ -116,4 +123,43 @@ fn the_values_of_one_call_fit_in_one_message() {
     let results = answered(conversation.backend_says(1, 200, &body))["response"]["results"].take();
     assert!(results[0]["content"]["data"]["a"].is_string());
     assert_eq!(results[1]["error"]["code"], "try again");
+}
+
+#[test]
+fn a_read_that_gets_no_value_is_recorded_once_with_whoever_asked() {
+    let error = |code| reply_with(&[json!({"error": {"message": "no", "code": code}})]);
+    for (reply, expected) in [
+        (error("unauthorized access"), "refused first 0"),
+        (error("not found"), "failed first 0"),
+        (r#"{"request-id":9,"error":"no","response":{}}"#.to_owned(), "failed first 0"),
+    ] {
+        let mut conversation = asking("", 1);
+        conversation.reply(&reply);
+        conversation.session.abandon("", &mut conversation.seen);
+        assert_eq!(conversation.seen.4, [expected]);
+    }
+    let mut cut = asking("", 1);
+    cut.session.abandon("", &mut cut.seen);
+    assert_eq!(cut.seen.4, ["failed first 0"]);
+
+    let mut revoked =
+        Conversation::logged_in(rules(&configuration("revoked_users = ['alice']")), model_path());
+    let forged = Keys::generate().unwrap().sign(&grant()).unwrap();
+    for request in [stamped(&read_of(1), &TOKEN), read_of(1), stamped(&read_of(1), &forged)] {
+        revoked.refused(&request);
+    }
+    assert_eq!(revoked.seen.4, ["refused first 0", "refused - 0", "refused - 0"]);
+}
+
+#[test]
+fn a_challenge_is_recorded_only_if_the_controller_will_not_discharge_it() {
+    let is_challenge = |(_, text): &(bool, String)| text.contains("discharge required");
+    let mut challenge = parsed(&transcript(DISCHARGE_V2).into_iter().find(is_challenge).unwrap().1);
+    challenge["request-id"] = 9.into();
+    let (mut passed_on, mut refused) = (asking("renew = false", 1), asking("", 1));
+    passed_on.reply(&challenge.to_string());
+    refused.reply(&challenge.to_string());
+    assert!(passed_on.seen.4.is_empty() && refused.seen.4.is_empty());
+    refused.session.resume(9, Subresponse::Discharge(Discharge::Refused), refused.now, &mut refused.seen);
+    assert_eq!(refused.seen.4, ["refused first 0"]);
 }

@@ -81,6 +81,14 @@ async fn each_read_is_fetched_with_the_replys_credentials_even_after_a_renewal()
         reader.scene.offerer.expire_macaroons();
     }
     assert_eq!(reader.counts().await, [2, 0, 0]);
+    let reads = || reader.scene.gateway.logged("secret read");
+    until("two audit lines", || reads().len() == 2).await;
+    for line in reads() {
+        let fields = ["target", "controller", "uri", "revision", "offer_url", "user", "source", "result"];
+        let expected = json!(["audit", "prod", reader.uri, 1, OFFER_URL, "alice", "127.0.0.1", "read"]);
+        assert_eq!(json!(fields.map(|field| &line[field])), expected);
+        assert_eq!(line["grant"], reader.scene.gateway.logged("grant used")[0]["grant"]);
+    }
 }
 
 #[tokio::test]
