@@ -4,68 +4,106 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{HOST, LOCATION};
+use http::header::{HOST, LOCATION, RETRY_AFTER};
 use http::{HeaderValue, Request, Response, StatusCode};
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout_at};
 
+use super::Backend;
 use super::upstream::Upstream;
-use crate::config::{CaCert, Controller, SpaceUse};
-use crate::dial::{self, Attempt, LifoSemaphore, Pace, QueueTime, Route, race};
-use crate::juju::secret_backend::{BackendTls, Origin, SecretRequest};
+use crate::config::{Controller, SpaceUse};
+use crate::dial::{self, Attempt, Backoff, Failure, LifoSemaphore, Pace, QueueTime, Route, race};
+use crate::juju::secret_backend::{BackendTls, SecretRequest, Url};
 use crate::keys::tls;
 use crate::net::http::{Client, Error};
 use crate::net::{Host, HostPort, Stream};
+use crate::telemetry::{Reason, Refusal};
 
 /// Kubernetes holds at most 1 MiB in a Secret, which base64 makes a third longer.
 const MAX_BODY: usize = 2 << 20;
-/// For each backend, so that a silent one holds up no other.
+/// For each backend, so that a silent backend holds up no other.
 const MAX_IN_FLIGHT: usize = 32;
-/// For DNS, TCP and TLS each, so that the operator is told which one was silent.
+/// For DNS, TCP and TLS each, so that the operator is told which stage was silent.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(8);
 /// Between attempts on the IPs of one name.
 const STAGGER: Duration = Duration::from_millis(150);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How often a refused or broken connection is tried, as by Vault's client.
+const CONNECTION_TRIES: u32 = 3;
 
-/// The fetches in flight, by listed backend.
+/// The fetches in flight, by the address that is dialled.
 #[derive(Default)]
 pub struct SecretFetcher(Mutex<HashMap<HostPort, LifoSemaphore>>);
 
-impl SecretFetcher {
-    /// The caller sets the deadline. An error is for the operator, and holds no credential or value.
-    pub async fn fetch(
-        &self,
-        controller: &Controller,
-        upstream: &Upstream,
-        request: &SecretRequest,
-    ) -> Result<(StatusCode, Vec<u8>), String> {
-        let ask = async |origin: &Origin| {
-            let address = &origin.address;
-            let listed = controller.secret_backend(address);
-            let listed =
-                listed.ok_or_else(|| format!("led to {address}, which is not in secret_backends"))?;
-            let semaphore = self.0.lock().entry(listed.clone()).or_default().clone();
-            let _permit = semaphore.take(MAX_IN_FLIGHT, &QueueTime::default()).await;
-            let answer = async { get(connect(controller, upstream, listed).await?, origin, request).await };
-            Box::pin(answer).await.map_err(|error| format!("{address}: {error}"))
+/// Asks until the answer is final or `deadline` is near. A refusal is for the operator, and holds no
+/// credential or value.
+pub async fn fetch(
+    backend: &Backend,
+    request: &SecretRequest,
+    deadline: Instant,
+) -> Result<(StatusCode, Vec<u8>), Refusal> {
+    let failed = |detail: String| Refusal::new(Reason::SecretFetchFailed, detail);
+    let (mut url, mut redirects, mut broken) = (request.url.clone(), 0, 0);
+    let (mut backoff, mut latest) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), None);
+    loop {
+        let (controller, address) = (backend.rules().controller.clone(), &url.address);
+        let listed = controller.secret_backend(address);
+        let listed =
+            listed.ok_or_else(|| failed(format!("led to {address}, which is not in secret_backends")))?;
+        let queue = backend.secrets.0.lock().entry(listed.dial.clone()).or_default().clone();
+        let ask = async {
+            let _permit = queue.take(MAX_IN_FLIGHT, &QueueTime::default()).await;
+            // Boxed, so that a fetch that waits takes little memory.
+            let stream = Box::pin(connect(&controller, &backend.upstream, &listed.dial)).await?;
+            Box::pin(get(stream, &url, request)).await
         };
-        let mut response = ask(&request.origin).await?;
-        if let Some(next) = redirect(&response, &request.origin)? {
-            drop(response);
-            response = ask(&next).await?;
+        let Ok(answer) = timeout_at(deadline, ask).await else {
+            return latest.unwrap_or_else(|| Err(failed(format!("{address}: no answer within 10s"))));
+        };
+        let (outcome, least_pause) = match answer {
+            Ok(response) if response.status().is_redirection() && redirects < request.max_redirects => {
+                (url, redirects) = (redirect(&response, &url).map_err(failed)?, redirects + 1);
+                continue;
+            }
+            Ok(response) => {
+                let pause = retry_after(&response);
+                let body = if response.status().is_success() { response.body().to_vec() } else { Vec::new() };
+                (Ok((response.status(), body)), pause)
+            }
+            Err(error) => {
+                broken += 1;
+                let may_pass = error.is::<hyper::Error>()
+                    || error.downcast_ref().is_some_and(|failure: &Failure| !failure.cause.is_tls());
+                let pause = (may_pass && broken < CONNECTION_TRIES).then_some(Duration::from_secs(1));
+                (Err(failed(format!("{address}: {error}"))), pause)
+            }
+        };
+        match least_pause.map(|least| least.max(backoff.next_pause())) {
+            Some(pause) if pause < deadline.saturating_duration_since(Instant::now()) => {
+                latest = Some(outcome);
+                sleep(pause).await;
+            }
+            _ => return outcome,
         }
-        Ok((response.status(), response.into_body().into()))
+        (url, redirects) = (request.url.clone(), 0);
     }
 }
 
-/// Only the origin is taken from `Location`: a Vault standby names the active node, and the same path.
-fn redirect(response: &Response<Bytes>, from: &Origin) -> Result<Option<Origin>, String> {
-    if !response.status().is_redirection() {
-        return Ok(None);
-    }
+/// The least pause before a response is asked for again, or `None` if it is final. Juju makes the token and its
+/// Role in the very call that hands them out, so a denial can be early. Vault's 412 is a standby that lags.
+fn retry_after(response: &Response<Bytes>) -> Option<Duration> {
+    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    matches!(response.status().as_u16(), 401 | 403 | 412 | 429 | 500 | 502..)
+        .then(|| Duration::from_secs(seconds.unwrap_or(0)))
+}
+
+fn redirect(response: &Response<Bytes>, from: &Url) -> Result<Url, String> {
     let location = response.headers().get(LOCATION).and_then(|location| location.to_str().ok());
-    match location.filter(|url| url.contains("://")).and_then(Origin::split) {
-        Some((next, _)) if next.has_tls || !from.has_tls => Ok(Some(next)),
+    match location.and_then(|location| from.join(location)) {
+        Some(next) if next.has_tls || !from.has_tls => Ok(next),
         Some(_) => Err(format!("{} redirected from TLS to plain HTTP", from.address)),
-        None => Err(format!("{} redirected to no other server", from.address)),
+        None => Err(format!("{} redirected to neither a URL nor a path from its root", from.address)),
     }
 }
 
@@ -90,27 +128,21 @@ async fn connect(controller: &Controller, upstream: &Upstream, address: &HostPor
     }
 }
 
-async fn get(stream: Stream, origin: &Origin, secret: &SecretRequest) -> Result<Response<Bytes>, Error> {
-    let mut client = if origin.has_tls {
-        let host = secret.tls.server_name.as_ref().unwrap_or(&origin.address.host);
-        let settings = secret.tls.clone();
-        // It may read the system's roots from disk.
-        let config = tokio::task::spawn_blocking(move || tls_config(&settings)).await??;
-        Client::over(dial::tls(stream, config, tls::name_of(host), STAGE_TIMEOUT).await?).await?
+async fn get(stream: Stream, url: &Url, secret: &SecretRequest) -> Result<Response<Bytes>, Error> {
+    let mut client = if url.has_tls {
+        let BackendTls { ca, server_name, client } = secret.tls.clone();
+        let name = tls::name_of(server_name.as_ref().unwrap_or(&url.address.host));
+        // The system's roots may have to be read from disk.
+        let config = tokio::task::spawn_blocking(move || {
+            tls::backend_config(&ca, client.as_ref().map(|(certificate, key)| (&**certificate, key.expose())))
+        });
+        Client::over(dial::tls(stream, config.await??, name, STAGE_TIMEOUT).await?).await?
     } else {
         Client::over(stream).await?
     };
     let mut request = Request::default();
-    *request.uri_mut() = secret.path.clone();
+    *request.uri_mut() = url.path.clone().into();
     *request.headers_mut() = secret.headers.clone();
-    request.headers_mut().insert(HOST, HeaderValue::try_from(origin.address.to_string())?);
+    request.headers_mut().insert(HOST, HeaderValue::try_from(&url.host)?);
     client.send(request, MAX_BODY).await
-}
-
-fn tls_config(settings: &BackendTls) -> Result<std::sync::Arc<rustls::ClientConfig>, Error> {
-    let ca = if settings.ca.trim().is_empty() { CaCert::System } else { tls::pinned(&settings.ca)? };
-    Ok(match &settings.client {
-        Some((certificate, key)) => tls::client_config_as(&ca, certificate, key.expose())?,
-        None => tls::client_config(&ca)?,
-    })
 }

@@ -7,15 +7,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use http::{HeaderValue, StatusCode};
+use http::HeaderValue;
 use http_body_util::BodyExt;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::{Backend, bakery};
+use super::{Backend, bakery, secrets};
 use crate::controller::upstream::{Node, Upstream, discharge_request};
 use crate::inspect::{Discharge, Subrequest, Subresponse};
-use crate::juju::secret_backend::SecretRequest;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// So that one connection cannot take all of a secret backend's permits.
@@ -63,7 +62,9 @@ impl Subrequests {
             Subrequest::Secret(index, request) => {
                 let permits = running.fetches.clone();
                 Box::pin(async move {
-                    (id, Subresponse::Secret(index, fetch(&backend, &permits, &request).await))
+                    let deadline = Instant::now() + TIMEOUT;
+                    let _permit = permits.acquire().await;
+                    (id, Subresponse::Secret(index, secrets::fetch(&backend, &request, deadline).await))
                 })
             }
         });
@@ -75,22 +76,6 @@ impl Subrequests {
         self.running.take_if(|running| running.requests.is_empty());
         ended
     }
-}
-
-/// The time spent waiting for a permit counts.
-async fn fetch(
-    backend: &Backend,
-    permits: &Semaphore,
-    request: &SecretRequest,
-) -> Result<(StatusCode, Vec<u8>), String> {
-    let answer = async {
-        let _permit = permits.acquire().await;
-        let controller = backend.rules().controller.clone();
-        // Boxed, so that a fetch that waits takes little memory.
-        Box::pin(backend.secrets.fetch(&controller, &backend.upstream, request)).await
-    };
-    let silence = |_| Err(format!("{}: no answer within {}s", request.origin.address, TIMEOUT.as_secs()));
-    timeout(TIMEOUT, answer).await.unwrap_or_else(silence)
 }
 
 /// Posts to `target` on the controller itself, wherever the caveat's location points.

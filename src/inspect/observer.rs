@@ -59,7 +59,7 @@ pub enum Subrequest {
 pub enum Subresponse {
     Discharge(Discharge),
     /// The backend's status and body, or why there are none, for the operator.
-    Secret(usize, Result<(StatusCode, Vec<u8>), String>),
+    Secret(usize, Result<(StatusCode, Vec<u8>), Refusal>),
 }
 
 /// How a discharge request ended.

@@ -10,10 +10,10 @@ use super::calls::Call;
 use super::methods::ReplyKind;
 use super::{Event, Observer, SecretRead, Session, Subrequest, Verdict};
 use crate::juju::json::{Json, JsonError, Object};
-use crate::juju::secret_backend::{self, Origin, SecretRequest};
+use crate::juju::secret_backend::{self, SecretRequest, Url};
 use crate::telemetry::{Reason, Refusal};
 
-type Failure = (FetchOutcome, String);
+type Failure = (FetchOutcome, Refusal);
 
 impl Session {
     /// Takes the reply to a call. Returns `None` if it names no listed backend.
@@ -57,7 +57,7 @@ impl Session {
         let (mut requests, mut is_changed) = (Vec::new(), false);
         for (index, result) in results.iter_mut().enumerate() {
             let endpoint = secret_backend::endpoint(result.fields()?)?;
-            let Some((Origin { address, .. }, _)) = Origin::split(&endpoint) else { continue };
+            let Some(Url { address, .. }) = Url::parse(&endpoint) else { continue };
             if self.rules.controller.secret_backend(&address).is_none() {
                 continue;
             }
@@ -68,7 +68,7 @@ impl Session {
                 Err(malformed) => {
                     let detail =
                         format!("the controller's reference into {address} is unusable: {malformed}");
-                    *result = failed((FetchOutcome::Failed, detail), observer);
+                    *result = failed(failure(detail), observer);
                 }
             }
         }
@@ -81,7 +81,7 @@ impl Session {
         id: u64,
         call: &mut Call,
         index: usize,
-        answer: Result<(StatusCode, Vec<u8>), String>,
+        answer: Result<(StatusCode, Vec<u8>), Refusal>,
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Verdict {
@@ -116,18 +116,17 @@ fn take_reference(result: &mut Object<'_>) -> Result<Option<SecretRequest>, Json
 }
 
 /// `content.data`, in at most `room` bytes. A body is never quoted, since it may hold the value.
-fn data_of(answer: Result<(StatusCode, Vec<u8>), String>, room: usize) -> Result<String, Failure> {
-    let failure = |detail: &str| (FetchOutcome::Failed, detail.to_owned());
-    let (status, body) = answer.map_err(|detail| failure(&detail))?;
-    if status != StatusCode::OK {
+fn data_of(answer: Result<(StatusCode, Vec<u8>), Refusal>, room: usize) -> Result<String, Failure> {
+    let (status, body) = answer.map_err(|refusal| (FetchOutcome::Failed, refusal))?;
+    if !status.is_success() {
         let outcome = match status.as_u16() {
             401 | 403 | 404 => FetchOutcome::Refused,
             _ => FetchOutcome::Failed,
         };
-        return Err((outcome, format!("the backend answered HTTP {status}")));
+        return Err((outcome, failure(format!("the backend answered HTTP {status}")).1));
     }
-    let data =
-        secret_backend::data(&body).ok_or_else(|| failure("the backend's answer is not a Juju secret"))?;
+    let data = secret_backend::data(&body)
+        .ok_or_else(|| failure("the backend's answer is not a Juju secret, whose values are base64"))?;
     let data = Json::of(&data).to_string();
     if data.len() > room {
         Err(failure("the values of one call are over limits.max_message"))
@@ -136,10 +135,14 @@ fn data_of(answer: Result<(StatusCode, Vec<u8>), String>, room: usize) -> Result
     }
 }
 
+fn failure(detail: impl Into<String>) -> Failure {
+    (FetchOutcome::Failed, Refusal::new(Reason::SecretFetchFailed, detail))
+}
+
 /// The operator learns the cause, which may name the backend. The consumer does not.
-fn failed((outcome, detail): Failure, observer: &mut dyn Observer) -> Json<'static> {
+fn failed((outcome, refusal): Failure, observer: &mut dyn Observer) -> Json<'static> {
     observer.observe(Event::Fetch(outcome));
-    observer.observe(Event::Refused(&Refusal::new(Reason::SecretFetchFailed, detail)));
+    observer.observe(Event::Refused(&refusal));
     let detail = "cannot read the secret from its backend; the gateway's status says why";
     Refusal::new(Reason::SecretFetchFailed, detail).as_result()
 }

@@ -96,13 +96,14 @@ pub fn client_config(ca: &CaCert) -> Result<Arc<ClientConfig>, TlsError> {
     client_config_for(ca, None).map(Arc::new)
 }
 
-/// As [`client_config`]. With a `name`, it verifies that and not the one that it sends.
+/// As [`client_config`]. A `name` is verified in place of the name that is sent.
 pub fn client_config_for(ca: &CaCert, name: Option<ServerName<'static>>) -> Result<ClientConfig, TlsError> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(ExplainingVerifier {
             verifier: verifier(roots(ca)?)?,
+            pinned: if let CaCert::Pinned { roots, .. } = ca { roots.clone() } else { Vec::new() },
             name,
         }))
         .with_no_client_auth();
@@ -110,13 +111,23 @@ pub fn client_config_for(ca: &CaCert, name: Option<ServerName<'static>>) -> Resu
     Ok(config)
 }
 
-/// As [`client_config`], and shows a certificate. Both it and its key are PEM.
-pub fn client_config_as(ca: &CaCert, certificate: &str, key: &str) -> Result<Arc<ClientConfig>, TlsError> {
-    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| TlsError::NoClientKey)?;
-    let config = ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots(ca)?)
-        .with_client_auth_cert(certificates(certificate, "client-cert")?, key)?;
+/// For a secret backend, whose settings are PEM. As in Go, no `ca` means the system's roots, a damaged
+/// certificate beside a good one is skipped, and the client's certificate may be of X.509 version 1.
+pub fn backend_config(ca: &str, client: Option<(&str, &str)>) -> Result<Arc<ClientConfig>, TlsError> {
+    let mut roots: Vec<_> = CertificateDer::pem_slice_iter(ca.as_bytes()).flatten().collect();
+    roots.retain(|root| RootCertStore::empty().add(root.clone()).is_ok());
+    let ca = match (ca.trim(), roots.is_empty()) {
+        ("", _) => CaCert::System,
+        (_, true) => return Err(TlsError::NoCertificate("the CA")),
+        (pem, false) => CaCert::Pinned { pem: pem.to_owned(), roots },
+    };
+    let mut config = client_config_for(&ca, None)?;
+    if let Some((certificate, key)) = client {
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| TlsError::NoClientKey)?;
+        let key = provider().key_provider.load_private_key(key)?;
+        let identity = CertifiedKey::new(certificates(certificate, "client-cert")?, key);
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+    }
     Ok(Arc::new(config))
 }
 
@@ -209,6 +220,7 @@ fn check_as_juju_would(chain: &[CertificateDer<'_>], ca: &CertificateDer<'_>) ->
             Err(TlsError::WrongName)
         }
         // Go accepts some forms that this verifier does not, and one expiry must not stop every controller.
+        CertificateError::Other(_) => Ok(()),
         _ => BrokenChain::of(&problem, leaf, intermediates).map(TlsError::WrongIssuer).map_or(Ok(()), Err),
     }
 }
@@ -258,7 +270,7 @@ impl ResolvesServerCert for Leaves {
     }
 }
 
-/// Issued when it is first asked for. Every one names `juju-apiserver`, which sites verify too.
+/// Issued when it is first asked for. Every leaf names `juju-apiserver`, which sites verify too.
 #[derive(Debug)]
 struct Leaf {
     names: Vec<String>,

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, OtherError, SignatureScheme};
 
 use crate::text::excerpt;
@@ -21,10 +22,14 @@ pub enum BrokenChain {
         "the certificate of its issuer \"{0}\" is missing: an intermediate was left out, or that is another CA"
     )]
     MissingIssuer(String),
+    #[error(
+        "the server's own certificate is marked as a CA's; trust that very certificate, or issue it without the mark"
+    )]
+    MarkedAsCa,
 }
 
 impl BrokenChain {
-    /// The one that failed a client's handshake, if any did.
+    /// The flaw that failed a client's handshake, if any did.
     pub fn behind(error: &std::io::Error) -> Option<&Self> {
         match error.get_ref()?.downcast_ref()? {
             Error::InvalidCertificate(CertificateError::Other(OtherError(why))) => why.downcast_ref(),
@@ -41,6 +46,9 @@ impl BrokenChain {
         match problem {
             CertificateError::UnknownIssuer => Self::at_end(leaf, others),
             CertificateError::BadSignature => Some(Self::OtherKey),
+            CertificateError::Other(_) => {
+                x509_parser::parse_x509_certificate(leaf).ok()?.1.is_ca().then_some(Self::MarkedAsCa)
+            }
             _ => None,
         }
     }
@@ -62,11 +70,12 @@ impl BrokenChain {
     }
 }
 
-/// Accepts exactly what its verifier does. It puts a [`BrokenChain`] into the error, which has no chain.
+/// Accepts what its verifier does and, as Go does, a leaf that is itself pinned. Errors gain a [`BrokenChain`].
 #[derive(Debug)]
 pub(super) struct ExplainingVerifier {
     pub verifier: Arc<WebPkiServerVerifier>,
-    /// To verify in place of the one that was dialled.
+    pub pinned: Vec<CertificateDer<'static>>,
+    /// To verify in place of the name that was dialled.
     pub name: Option<ServerName<'static>>,
 }
 
@@ -79,13 +88,15 @@ impl ServerCertVerifier for ExplainingVerifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verifier.verify_server_cert(leaf, others, self.name.as_ref().unwrap_or(name), ocsp, now).map_err(
-            |error| {
-                let Error::InvalidCertificate(problem) = &error else { return error };
-                let Some(why) = BrokenChain::of(problem, leaf, others) else { return error };
-                CertificateError::Other(OtherError(Arc::new(why))).into()
-            },
-        )
+        let name = self.name.as_ref().unwrap_or(name);
+        if self.pinned.iter().any(|pinned| pinned == leaf) {
+            return verify_pinned(leaf, name, now);
+        }
+        self.verifier.verify_server_cert(leaf, others, name, ocsp, now).map_err(|error| {
+            let Error::InvalidCertificate(problem) = &error else { return error };
+            let Some(why) = BrokenChain::of(problem, leaf, others) else { return error };
+            CertificateError::Other(OtherError(Arc::new(why))).into()
+        })
     }
 
     fn verify_tls12_signature(
@@ -109,4 +120,22 @@ impl ServerCertVerifier for ExplainingVerifier {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.verifier.supported_verify_schemes()
     }
+}
+
+fn verify_pinned(
+    leaf: &CertificateDer<'_>,
+    name: &ServerName<'_>,
+    now: UnixTime,
+) -> Result<ServerCertVerified, Error> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(leaf).map_err(|_| CertificateError::BadEncoding)?;
+    let usage = parsed.extended_key_usage().map_err(|_| CertificateError::BadEncoding)?;
+    let now = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
+    if now < parsed.validity().not_before.timestamp() {
+        return Err(CertificateError::NotValidYet.into());
+    } else if now > parsed.validity().not_after.timestamp() {
+        return Err(CertificateError::Expired.into());
+    } else if usage.is_some_and(|usage| !usage.value.server_auth && !usage.value.any) {
+        return Err(CertificateError::InvalidPurpose.into());
+    }
+    verify_server_name(&ParsedCertificate::try_from(leaf)?, name).map(|()| ServerCertVerified::assertion())
 }

@@ -176,3 +176,59 @@ async fn a_missing_intermediate_is_told_from_a_wrong_certificate() {
         assert_eq!(BrokenChain::behind(&error), Some(&expected));
     }
 }
+
+#[tokio::test]
+async fn a_leaf_that_is_itself_pinned_passes_with_its_name_and_dates_checked() {
+    let (root, signer) = authority("root", None);
+    // `openssl req -x509` marks what it makes as a CA.
+    let serve = |years: std::ops::Range<i32>, issuer: Option<&Signer>| {
+        let mut params = rcgen::CertificateParams::new(["10.0.0.5".to_owned()]).unwrap();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        [params.not_before, params.not_after] =
+            [years.start, years.end].map(|year| rcgen::date_time_ymd(year, 1, 1));
+        let key = KeyPair::generate().unwrap();
+        let leaf =
+            issuer.map_or_else(|| params.self_signed(&key), |issuer| params.signed_by(&key, issuer)).unwrap();
+        let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
+        let served = CertifiedKey::from_der(vec![leaf.der().clone()], key, &provider()).unwrap();
+        (serving(Arc::new(SingleCertAndKey::from(served))).unwrap(), leaf.pem())
+    };
+    for (years, issuer, name, flaw) in [
+        (2000..3000, None, "10.0.0.5", None),
+        (2000..3000, Some(&signer), "10.0.0.5", None),
+        (2000..3000, None, "10.0.0.6", Some("not valid for name")),
+        (2000..2001, None, "10.0.0.5", Some("Expired")),
+        (2999..3000, None, "10.0.0.5", Some("NotValidYet")),
+    ] {
+        let (server, pem) = serve(years, issuer);
+        match (handshake(server, &format!("{JUJU_CA}{pem}"), name).await, flaw) {
+            (Err(error), Some(flaw)) => assert!(error.to_string().contains(flaw), "{error}"),
+            (outcome, _) => assert!(outcome.is_ok() && flaw.is_none(), "{outcome:?}"),
+        }
+    }
+    let error = handshake(serve(2000..3000, Some(&signer)).0, &root, "10.0.0.5").await.unwrap_err();
+    assert_eq!(BrokenChain::behind(&error), Some(&BrokenChain::MarkedAsCa));
+}
+
+const VERSION_1: &str = "\
+-----BEGIN CERTIFICATE-----
+MIIBHDCBwwIUOQub+tBvCgj0/xbtEDMZwVSh19gwCgYIKoZIzj0EAwIwEDEOMAwG
+A1UEAwwFYWRtaW4wIBcNMjYxMjMwMDA0NzAwWhgPMjEyNjEyMDYwMDQ3MDBaMBAx
+DjAMBgNVBAMMBWFkbWluMFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAE5GaDfalA
+0PhZN8kzUfrDso10a017gITMAMjKJ5NopSbtpdqAO/h75BodGgcMuEqxENA/sNhV
+q895XjWkSN+IgjAKBggqhkjOPQQDAgNIADBFAiEArNb+O3JfKHCcU8Gdl3l7d6jw
+t2sP/Xm01bdJqF0olxACIFv0ajpzwFYJmGZf9M6Wc3z6ILF4/KUuiAoihTqVg6QN
+-----END CERTIFICATE-----
+";
+
+#[test]
+fn a_backends_settings_are_read_as_go_reads_them() {
+    let damaged = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    assert!(matches!(backend_config(damaged, None), Err(TlsError::NoCertificate(_))));
+    let version =
+        x509_parser::parse_x509_certificate(&certificates(VERSION_1, "").unwrap()[0]).unwrap().1.version();
+    assert_eq!(version, x509_parser::x509::X509Version::V1);
+    let key = KeyPair::generate().unwrap().serialize_pem();
+    let config = backend_config(&format!("{damaged}{JUJU_CA}"), Some((VERSION_1, &key))).unwrap();
+    assert!(config.client_auth_cert_resolver.has_certs());
+}

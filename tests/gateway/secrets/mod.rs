@@ -22,7 +22,11 @@ struct Reader {
 impl Reader {
     async fn start(listed: &[&Backend]) -> Self {
         let listed: Vec<_> = listed.iter().map(|backend| backend.address.to_string()).collect();
-        let scene = Scene::start(&format!("secret_backends = {listed:?}")).await;
+        Self::listing(&format!("{listed:?}")).await
+    }
+
+    async fn listing(listed: &str) -> Self {
+        let scene = Scene::start(&format!("secret_backends = {listed}")).await;
         let (_, relation) = scene.relate().await;
         Self { uri: format!("secret://{}/9m4e2mr0ui3e8a215n4g", scene.offer().model_uuid), scene, relation }
     }
@@ -66,12 +70,13 @@ fn vault(backend: &Backend, ca: &Identity) -> Value {
 
 #[tokio::test]
 async fn each_read_is_fetched_with_the_replys_credentials_even_after_a_renewal() {
-    let (own, client) = (identity("127.0.0.1"), identity("unit"));
-    let backend = Backend::start(&own, Some(&client)).await;
+    let own = identity("127.0.0.1");
+    let backend = Backend::start(&own, None).await;
     let reader = Reader::start(&[&backend]).await;
+    // With a token, the administrator's certificate is not even read.
     let params = json!({
         "endpoint": backend.url(), "token": TOKEN, "namespace": "models", "ca-certs": [own.cert.pem()],
-        "client-cert": client.cert.pem(), "client-key": client.signing_key.serialize_pem(),
+        "client-cert": "unreadable", "client-key": "unreadable",
     });
     reader.refer("kubernetes", params);
     for _ in 0..2 {
@@ -111,9 +116,13 @@ async fn the_token_goes_only_to_a_verified_server_and_every_failure_is_try_again
 
     reader.refer("vault", named(&own));
     let too_long = format!("{BODY}{}", " ".repeat(2 << 20));
-    for (status, body) in
-        [("404 No", "{}"), ("403 No", TOKEN), ("503 Sealed", BODY), ("200 OK", VALUE), ("200 OK", &too_long)]
-    {
+    for (status, body) in [
+        ("404 No", "{}"),
+        ("403 No\r\nRetry-After: 60", TOKEN),
+        ("503 Sealed\r\nRetry-After: 60", BODY),
+        ("200 OK", VALUE),
+        ("200 OK", &too_long),
+    ] {
         join!(reader.expect_try_again(), backend.answer(status, body));
     }
     join!(reader.expect_value(), backend.answer("200 OK", BODY));
@@ -134,7 +143,7 @@ async fn one_redirect_is_followed_and_only_to_a_listed_backend() {
 
     let ((), (), head) =
         join!(reader.expect_value(), standby.redirect(&to_active), active.answer("200 OK", BODY));
-    assert!(head.starts_with("GET /v1/db-") && head.contains(TOKEN), "{head}");
+    assert!(head.starts_with("GET /elsewhere ") && head.contains(TOKEN), "{head}");
     join!(reader.expect_try_again(), standby.redirect(&to_active), active.redirect(&to_standby));
     for url in [unlisted.url(), format!("http://{}", active.address)] {
         join!(reader.expect_try_again(), standby.redirect(&url));
@@ -179,4 +188,37 @@ async fn a_drain_waits_for_a_fetch() {
         until("the idle connection to be closed", || reader.scene.consumer.counts().restarts > 0).await;
         asked.answer("200 OK", BODY).await;
     });
+}
+
+#[tokio::test]
+async fn what_jujus_clients_would_try_again_is_one_read() {
+    let own = identity("127.0.0.1");
+    let backend = Backend::start(&own, None).await;
+    let reader = Reader::start(&[&backend]).await;
+    reader.refer("vault", vault(&backend, &own));
+    for statuses in [["401 No", "403 No", "412 Behind"], ["429 Slow\r\nRetry-After: 1", "500 No", "503 No"]] {
+        join!(reader.expect_value(), async {
+            drop(backend.accept().await);
+            for status in statuses {
+                backend.answer(status, "{}").await;
+            }
+            backend.answer("200 OK", BODY).await;
+        });
+    }
+    assert_eq!(reader.counts().await, [2, 0, 0]);
+}
+
+#[tokio::test]
+async fn an_endpoint_is_dialled_where_its_entry_says_and_keeps_its_name() {
+    let (own, client) = (identity("vault.test"), identity("unit"));
+    let backend = Backend::start(&own, Some(&client)).await;
+    let reader =
+        Reader::listing(&format!("[{{ endpoint = 'vault.test:443', dial = '{}' }}]", backend.address)).await;
+    let params = json!({
+        "endpoint": "https://vault.test", "token": TOKEN, "ca-cert": own.cert.pem(),
+        "client-cert": client.cert.pem(), "client-key": client.signing_key.serialize_pem(),
+    });
+    reader.refer("vault", params);
+    let ((), head) = join!(reader.expect_value(), backend.answer("200 OK", BODY));
+    assert!(head.contains("host: vault.test\r\n"), "{head}");
 }
