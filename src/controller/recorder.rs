@@ -165,6 +165,7 @@ impl Observer for ConnectionRecorder {
                     RenewalOutcome::Failed => {}
                 }
             }
+            Event::ClockSkew(seconds) => *self.backend.traffic.clock_skew.lock() = seconds,
             Event::Fetch(outcome) => {
                 self.backend.traffic.secret_fetches_total[outcome as usize].fetch_add(1, Relaxed);
             }

@@ -47,15 +47,22 @@ pub struct TrafficStatus {
     pub migrations: Vec<MigrationStatus>,
     /// Present while a caller keeps failing and no consumer gets in.
     pub locked_out: Option<LockoutStatus>,
+    /// How far the controller's clock is ahead, if its latest discharge was three minutes or more off.
+    pub clock_skew_seconds: Option<i64>,
 }
 
 impl TrafficStatus {
     /// Each follows "controller NAME ".
     pub fn warnings(&self) -> Vec<String> {
         let unadmitted = self.unadmitted.len() as u64;
-        Vec::from_iter(
-            (unadmitted > 0).then(|| format!("has {} still to be admitted", counted(unadmitted, "macaroon"))),
-        )
+        let unadmitted =
+            (unadmitted > 0).then(|| format!("has {} still to be admitted", counted(unadmitted, "macaroon")));
+        let skew = self.clock_skew_seconds.map(|seconds| {
+            let way = if seconds < 0 { "behind" } else { "ahead of" };
+            let minutes = counted((seconds.unsigned_abs() + 30) / 60, "minute");
+            format!("has a clock about {minutes} {way} this machine's; check time synchronisation on both")
+        });
+        unadmitted.into_iter().chain(skew).collect()
     }
 }
 
@@ -112,6 +119,7 @@ pub struct Traffic {
     pub discharges_total: AtomicU64,
     pub discharge_failures_total: AtomicU64,
     pub grants_issued_total: AtomicU64,
+    pub clock_skew: Mutex<Option<i64>>,
     /// With the number of connections.
     consumers: Mutex<BTreeMap<Consumer, (Arc<ConsumerActivity>, usize)>>,
     /// By `RenewalOutcome`.
@@ -280,6 +288,7 @@ impl Traffic {
             lost_access,
             migrations: migrations.collect(),
             locked_out: None,
+            clock_skew_seconds: *self.clock_skew.lock(),
         }
     }
 }

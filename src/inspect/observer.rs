@@ -28,6 +28,8 @@ pub enum Event<'a> {
     /// The address answered as another controller.
     WrongController,
     Renewal(RenewalOutcome, &'a Credential),
+    /// How many seconds the controller's clock is ahead by the latest renewal, if it is far off.
+    ClockSkew(Option<i64>),
     /// A secret's value was asked of its backend.
     Fetch(FetchOutcome),
     SecretRead(&'a SecretRead, SecretReader<'a>, ReadResult),

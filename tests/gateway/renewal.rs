@@ -50,3 +50,17 @@ async fn a_user_who_has_lost_access_is_named_until_it_is_back_and_is_no_outage()
         assert_eq!(status["controllers"][0]["traffic"]["lost_access"], serde_json::json!([]));
     }
 }
+
+#[tokio::test]
+async fn status_warns_of_a_controllers_clock_for_as_long_as_it_is_off() {
+    let scene = Scene::start("").await;
+    for (skew, warning) in [(600, Some("10 minutes ahead of")), (0, None)] {
+        let mut macaroon = scene.grant().await["macaroon"].take();
+        // A wrong signature earns a challenge, whatever the time.
+        macaroon["s64"] = "A".repeat(43).into();
+        scene.offerer.edit(|world| world.clock_ahead = std::time::Duration::from_secs(skew));
+        scene.watch_offer(&macaroon).await.unwrap();
+        let warnings = scene.gateway.status().await["warnings"].to_string();
+        assert!(warning.map_or(!warnings.contains("clock"), |text| warnings.contains(text)), "{warnings}");
+    }
+}

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::cache::{self, Renewed};
 use super::state::{RenewalOutcome, RenewalState, Spliced};
+use crate::clock::unix_seconds;
 use crate::inspect::calls::Call;
 use crate::inspect::{Discharge, Event, Observer, Path, Session, Subrequest, Verdict, grants};
 use crate::juju::ModelUuid;
@@ -146,6 +147,8 @@ impl Session {
         let credential =
             grants::check_renewed(&pair, &repeatable.offer_argument, model, credential, &self.rules)?;
         let until = keep_until(pair.iter().filter_map(Macaroon::expiry).min(), now);
+        let expiry = pair.last().and_then(Macaroon::expiry);
+        observer.observe(Event::ClockSkew(expiry.and_then(|expiry| clock_skew(expiry, now))));
 
         call.credentials = vec![credential.clone()];
         self.remember(&call.credentials, observer)?;
@@ -199,9 +202,17 @@ fn challenge_in(reply: &str) -> Result<Option<Challenge>, JsonError> {
     error.fields("info")?.map(Challenge::read).transpose()
 }
 
-/// Never longer than Juju's own lifetime, even if the controller's clock is ahead of ours.
+/// How many seconds the controller's clock is ahead, if a discharge that it has just made shows a skew of more
+/// than a macaroon's whole life. A smaller skew looks like another lifetime.
+fn clock_skew(expiry: SystemTime, now: SystemTime) -> Option<i64> {
+    let skew = unix_seconds(expiry).cast_signed() - unix_seconds(now + cache::LIFETIME).cast_signed();
+    (skew.unsigned_abs() >= cache::LIFETIME.as_secs()).then_some(skew)
+}
+
+/// A new discharge that has expired by our clock is good for Juju's whole lifetime by the controller's. None is
+/// kept for longer.
 fn keep_until(expiry: Option<SystemTime>, now: SystemTime) -> SystemTime {
-    let life = expiry.map_or(cache::LIFETIME, |expiry| expiry.duration_since(now).unwrap_or_default());
+    let life = expiry.and_then(|expiry| expiry.duration_since(now).ok()).unwrap_or(cache::LIFETIME);
     let life = life.min(cache::LIFETIME);
     now + life - EXPIRY_MARGIN.min(life / 4)
 }

@@ -236,3 +236,15 @@ fn a_challenge_is_passed_on_if_it_is_for_jaas_or_one_of_several_or_renewal_is_of
         assert_eq!(credential.unwrap().user(), Some("alice"));
     }
 }
+
+#[test]
+fn renewed_macaroons_serve_for_three_minutes_whatever_the_controllers_clock_says() {
+    let (now, skew) = (connected("").now, Duration::from_secs(300));
+    for now in [now + skew, now - skew] {
+        let mut conversation = Conversation { now, ..connected("") }.renewed(&v2());
+        conversation.now += Duration::from_secs(170);
+        assert!(conversation.uses_cache(&v2().request));
+        conversation.now += Duration::from_secs(10);
+        assert!(!conversation.uses_cache(&v2().request));
+    }
+}
