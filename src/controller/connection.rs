@@ -19,7 +19,6 @@ use super::throttle::Throttle;
 use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
 use crate::dial::Cause;
 use crate::inspect::Path;
-use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::net::{HostPort, Stream, Tls};
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
@@ -143,17 +142,13 @@ impl HttpConnection<'_> {
         match route {
             Route::Rpc(path) => return self.upgrade(&request, host, address, path, backend).await,
             Route::LoginForm => backend.spend(Rate::FailedLogins, self.source)?,
-            Route::Discharge | Route::Lookup => backend.spend(Rate::Discharges, self.source)?,
+            Route::Discharge | Route::Bakery => backend.spend(Rate::Discharges, self.source)?,
         }
-        let caveat = request.uri().query().and_then(|query| ThirdPartyCaveat::from_query(query).ok());
-        let answer =
-            bakery::forward(request, host, backend, self.deadline, route == Route::Discharge).await?;
-        let challenged = caveat.and_then(|caveat| backend.renewals.lock().take_passed_on(&caveat));
-        match challenged.filter(|_| route == Route::Discharge) {
-            Some(credential) if answer.status().is_success() => backend.traffic.note_access(&credential),
-            Some(credential) => backend.note_refused_discharge(&credential, self.source),
-            None => {}
-        }
+        let request = bakery::outgoing(request, host, self.deadline).await?;
+        let answer = match route {
+            Route::Discharge => bakery::forward_discharge(backend, &request, self.source).await?,
+            _ => bakery::forward(backend, &request).await?,
+        };
         if route == Route::LoginForm && answer.status().is_success() {
             backend.refund(Rate::FailedLogins, self.source);
         }

@@ -13,21 +13,22 @@ pub type HttpResponse = Response<Full<Bytes>>;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
     Rpc(Path),
+    /// Of an offer's challenge.
     Discharge,
     /// Takes a password.
     LoginForm,
-    /// The bakery's other routes, which change nothing.
-    Lookup,
+    /// The bakery's other routes, the discharge of a user's login among them.
+    Bakery,
 }
 
 pub fn route(method: &Method, path: &str, user_logins: bool) -> Option<Route> {
     match (method.as_str(), path) {
         ("GET", "/api") => Some(Route::Rpc(Path::Controller)),
         ("POST", "/offeraccess/discharge") => Some(Route::Discharge),
-        ("GET", "/offeraccess/publickey") => Some(Route::Lookup),
-        ("POST", "/auth/discharge") if user_logins => Some(Route::Discharge),
+        ("GET", "/offeraccess/publickey") => Some(Route::Bakery),
+        ("POST", "/auth/discharge") if user_logins => Some(Route::Bakery),
         ("POST", "/auth/form") if user_logins => Some(Route::LoginForm),
-        ("GET", "/auth/form" | "/auth/publickey") if user_logins => Some(Route::Lookup),
+        ("GET", "/auth/form" | "/auth/publickey") if user_logins => Some(Route::Bakery),
         ("GET", _) => {
             Some(Route::Rpc(Path::Model(path.strip_prefix("/model/")?.strip_suffix("/api")?.parse().ok()?)))
         }

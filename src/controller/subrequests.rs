@@ -8,13 +8,15 @@ use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use http::HeaderValue;
-use http_body_util::BodyExt;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
-use super::{Backend, bakery, secrets};
-use crate::controller::upstream::{Node, Upstream, discharge_request};
+use super::bakery::{self, Outcome};
+use super::{Backend, secrets};
+use crate::controller::upstream::{Node, discharge_request};
 use crate::inspect::{Discharge, Subrequest, Subresponse};
+use crate::telemetry::{Reason, Refusal};
+use crate::text::excerpt;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// So that one connection cannot take all of a secret backend's permits.
@@ -51,12 +53,7 @@ impl Subrequests {
             Subrequest::Discharge(target) => {
                 let (node, host) = (self.node.clone(), self.host.clone());
                 Box::pin(async move {
-                    (
-                        id,
-                        Subresponse::Discharge(
-                            discharge(&backend.upstream, Some(&node), host, &target).await,
-                        ),
-                    )
+                    (id, Subresponse::Discharge(discharge(&backend, Some(&node), host, &target).await))
                 })
             }
             Subrequest::Secret(index, request) => {
@@ -80,18 +77,22 @@ impl Subrequests {
 
 /// Posts to `target` on the controller itself, wherever the caveat's location points.
 pub async fn discharge(
-    upstream: &Upstream,
+    backend: &Backend,
     first: Option<&Node>,
     host: HeaderValue,
     target: &str,
 ) -> Discharge {
-    let Ok(request) = discharge_request(host, target) else { return Discharge::Unanswered };
-    match timeout(TIMEOUT, bakery::ask(upstream, first, &request)).await {
-        Ok(answer) if answer.status().is_success() => {
-            let Ok(body) = answer.into_body().collect().await;
-            Discharge::Issued(body.to_bytes().into())
+    let failed = |detail: &str| Discharge::Failed(Refusal::new(Reason::RenewalFailed, detail));
+    let Ok(request) = discharge_request(host, target) else {
+        return failed("the challenge's caveat is too long");
+    };
+    match timeout(TIMEOUT, bakery::discharge(backend, first, &request, Instant::now())).await {
+        Ok((Outcome::Issued, answer)) => Discharge::Issued(answer.into_body().into()),
+        Ok((Outcome::Denied, _)) => Discharge::Refused,
+        Ok((_, answer)) => {
+            let (status, body) = (answer.status(), String::from_utf8_lossy(answer.body()));
+            failed(&format!("the controller's discharger answered HTTP {status}: {}", excerpt(&body, 200)))
         }
-        Ok(_) => Discharge::Refused,
-        Err(_) => Discharge::Unanswered,
+        Err(_) => failed("no node of the controller answered the request to renew a macaroon"),
     }
 }

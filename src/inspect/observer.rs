@@ -68,8 +68,10 @@ pub enum Subresponse {
 pub enum Discharge {
     /// With the body of the answer.
     Issued(Vec<u8>),
+    /// The user may not consume the offer.
     Refused,
-    Unanswered,
+    /// With the cause, for the operator.
+    Failed(Refusal),
 }
 
 impl Subresponse {

@@ -43,6 +43,7 @@ async fn a_user_who_has_lost_access_is_named_until_it_is_back_and_is_no_outage()
         let lost = &controller["traffic"]["lost_access"][0];
         assert_eq!((lost["user"].as_str(), lost["offer"].as_str()), (Some("alice"), Some(&*offer.uuid)));
         assert_eq!(controller["upstream"]["unreachable_total"], 0);
+        assert_eq!(controller["traffic"]["discharge_failures_total"], 0);
 
         scene.offerer.edit_offer("pg", |edited| edited.consumers = offer.consumers.clone());
         scene.watch_offer(&macaroon).await.unwrap();
@@ -62,5 +63,28 @@ async fn status_warns_of_a_controllers_clock_for_as_long_as_it_is_off() {
         scene.watch_offer(&macaroon).await.unwrap();
         let warnings = scene.gateway.status().await["warnings"].to_string();
         assert!(warning.map_or(!warnings.contains("clock"), |text| warnings.contains(text)), "{warnings}");
+    }
+}
+
+#[tokio::test]
+async fn a_discharger_in_trouble_takes_nobodys_access_and_fails_no_consumers_request() {
+    for (renew, error, is_served) in [
+        (true, "database is locked", false),
+        (true, "permission denied", true),
+        (false, "database is locked", true),
+        (false, "permission denied", true),
+    ] {
+        let scene = Scene::start(&format!("renew = {renew}")).await;
+        let macaroon = scene.grant().await["macaroon"].take();
+        scene.offerer.expire_macaroons();
+        // Once from each node.
+        scene.offerer.edit(|world| world.discharge_errors = vec![error.to_owned(); 2]);
+        let code = scene.watch_offer(&macaroon).await.err().map(|fault| fault.code);
+        assert_eq!(code.as_deref(), (!is_served).then_some("try again"), "{renew}, {error}");
+
+        let traffic = scene.gateway.status().await["controllers"][0]["traffic"].take();
+        let counts = ["discharges_total", "discharge_failures_total", "renewals_refused_total"];
+        assert_eq!(counts.map(|count| traffic[count].as_u64().unwrap()), [u64::from(!renew), 0, 0]);
+        assert_eq!(traffic["lost_access"], serde_json::json!([]));
     }
 }

@@ -38,6 +38,7 @@ async fn a_user_with_no_stored_password_logs_in_by_the_form() {
 
     connection.login("user-alice", "", json!([cookie])).await.unwrap();
     assert!(grant_in(&connection.consume_details(OFFER_URL).await.unwrap()["macaroon"]).is_some());
+    assert_eq!(scene.gateway.status().await["controllers"][0]["traffic"]["discharges_total"], 0);
 }
 
 #[tokio::test]

@@ -191,8 +191,7 @@ async fn the_end_of_a_drain_answers_the_call_in_flight() {
 async fn a_renewal_gives_a_silent_controller_ten_seconds() {
     let fixture = Fixture::start(model()).await;
     let host = HeaderValue::from_static("gw.test:443");
-    let outcome =
-        subrequests::discharge(&fixture.backend.upstream, None, host, "/offeraccess/discharge").await;
-    assert!(matches!(outcome, Discharge::Unanswered));
+    let outcome = subrequests::discharge(&fixture.backend, None, host, "/offeraccess/discharge").await;
+    assert!(matches!(outcome, Discharge::Failed(_)));
     assert_eq!(fixture.accepted.elapsed().as_secs(), 10);
 }

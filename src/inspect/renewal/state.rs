@@ -20,7 +20,7 @@ pub enum RenewalOutcome {
     Renewed,
     /// The user has lost access to the offer.
     Refused,
-    /// No node answered, or the controller did not accept its own discharge.
+    /// The discharger was silent or in trouble, or the controller did not accept its own discharge.
     Failed,
 }
 

@@ -117,13 +117,13 @@ impl Session {
                 });
                 None
             }
-            Discharge::Unanswered => {
+            Discharge::Failed(cause) => {
                 call.credentials.iter().for_each(|credential| {
                     observer.observe(Event::Renewal(RenewalOutcome::Failed, credential))
                 });
+                observer.observe(Event::Refused(&cause));
                 let refusal =
-                    renewal_failed("no node of the controller answered the request to renew a macaroon");
-                observer.observe(Event::Refused(&refusal));
+                    renewal_failed("the controller did not renew a macaroon; the gateway's status says why");
                 Some(Verdict::Answer(refusal.reply_to(id)))
             }
         };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::inspect::{Discharge, Subrequest, Subresponse};
 use crate::juju::macaroon::ThirdPartyCaveat;
+use crate::telemetry::{Reason, Refusal};
 
 const TRY_AGAIN: &str = "try again";
 
@@ -199,7 +200,12 @@ fn a_refusal_passes_the_challenge_on_and_silence_is_try_again() {
     let mut conversation = connected("");
     assert_eq!(code(conversation.renew(&v2(), Discharge::Refused)), "macaroon discharge required");
     for _ in 0..5 {
-        assert_eq!(code(conversation.renew(&v2(), Discharge::Unanswered)), TRY_AGAIN);
+        assert_eq!(
+            code(
+                conversation.renew(&v2(), Discharge::Failed(Refusal::new(Reason::RenewalFailed, "silence")))
+            ),
+            TRY_AGAIN
+        );
     }
     assert_eq!(conversation.seen.1[..2], [RenewalOutcome::Refused, RenewalOutcome::Failed]);
     assert!(!conversation.session.is_busy());

@@ -100,7 +100,16 @@ async fn route(
     let (status, answer) = match (head.method.as_str(), origin.path.as_str()) {
         ("POST", "/offeraccess/discharge") => {
             hold(state, &form).await;
-            discharge(state, &form, false)
+            let mut error = None;
+            // No watcher need wake for this.
+            state.world.send_if_modified(|world| {
+                error = world.discharge_errors.pop();
+                false
+            });
+            error.map_or_else(
+                || discharge(state, &form, false),
+                |error| failure(StatusCode::INTERNAL_SERVER_ERROR, "", &error),
+            )
         }
         ("POST", "/auth/discharge") => discharge(state, &form, true),
         ("POST", "/auth/form") => check_password(state, &body),

@@ -28,6 +28,8 @@ pub struct World {
     pub expires_relation_macaroons: bool,
     /// While this is set, discharge requests for relations get no answer.
     pub holds_relation_discharges: bool,
+    /// The next discharge requests for offers get HTTP 500 with these messages, the last first.
+    pub discharge_errors: Vec<String>,
     /// How long a kept-alive HTTP connection may wait for its next request.
     pub idle_connection_timeout: Duration,
     /// Lets macaroons expire without anyone waiting.
@@ -121,6 +123,7 @@ impl World {
             macaroon_lifetime: Duration::from_secs(180),
             expires_relation_macaroons: false,
             holds_relation_discharges: false,
+            discharge_errors: Vec::new(),
             idle_connection_timeout: Duration::from_secs(30),
             clock_ahead: Duration::ZERO,
         };
