@@ -19,6 +19,8 @@ use super::throttle::Throttle;
 use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
 use crate::dial::Cause;
 use crate::inspect::Path;
+use crate::juju::SERVER_NAME;
+use crate::keys::tls::SniWitness;
 use crate::net::{HostPort, Stream, Tls};
 use crate::telemetry::{Reason, Refusal};
 use crate::text::excerpt;
@@ -50,13 +52,14 @@ impl ControllerPort {
         caller: Caller,
     ) -> Result<Option<Box<Relay>>, Refusal> {
         let (source, deadline) = (caller.peer.ip(), caller.trace.accepted + self.limits.handshake_timeout);
-        let tls = match timeout_at(deadline, Tls::accept(self.tls.clone(), stream)).await {
+        let (config, sni) = SniWitness::attach(&self.tls);
+        let tls = match timeout_at(deadline, Tls::accept(config, stream)).await {
             Ok(Ok(tls)) => tls,
             Ok(Err(error)) => {
-                if Cause::of(&error) == Cause::RejectedByPeer {
+                if Cause::of(&error) == Cause::RejectedByPeer && sni.asked_for_juju() {
                     self.note_rejected_certificate(source);
                 }
-                return explain_failed_handshake(&error).map_or(Ok(None), Err);
+                return explain_failed_handshake(&error, sni.asked_for_juju()).map_or(Ok(None), Err);
             }
             Err(_) => return Err(Refusal::limit(Reason::HandshakeTimeout)),
         };
@@ -180,8 +183,13 @@ impl HttpConnection<'_> {
 }
 
 /// Consumers dial all addresses at once and close all but the first to answer, so a handshake that just stops is normal.
-fn explain_failed_handshake(error: &std::io::Error) -> Option<Refusal> {
+fn explain_failed_handshake(error: &std::io::Error, is_juju: bool) -> Option<Refusal> {
     let detail = match Cause::of(error) {
+        Cause::RejectedByPeer if !is_juju => {
+            format!(
+                "the caller does not trust this gateway's certificate, and is no consumer: it did not ask for {SERVER_NAME}"
+            )
+        }
         Cause::RejectedByPeer => {
             "the caller does not trust this gateway's certificate; it has probably stored another CA"
                 .to_owned()

@@ -58,7 +58,7 @@ impl ControllerPort {
         }
     }
 
-    /// Of all that can fail in TLS, only this is what a consumer does.
+    /// Of all that can fail in TLS, a consumer does only this: it asks for Juju's name, and rejects the certificate.
     pub(super) fn note_rejected_certificate(&self, source: IpAddr) {
         let controllers = self.backends.iter().map(|backend| backend.name.clone()).collect();
         self.proxy.lockouts.lock().fail(controllers, source, Reason::Tls, unix_seconds(SystemTime::now()));

@@ -4,6 +4,7 @@ mod chain;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -88,6 +89,35 @@ pub fn operator_server_config(tls: &OperatorTls) -> Result<Arc<ServerConfig>, Tl
     match CertifiedKey::from_der(chain, key, &provider()) {
         Err(rustls::Error::InconsistentKeys(_)) => Err(TlsError::WrongKey),
         other => serving(Arc::new(SingleCertAndKey::from(other?))),
+    }
+}
+
+/// One connection's view of a server's certificates, which notes whether the caller asked for Juju's name.
+/// rustls's unbuffered connection does not tell.
+#[derive(Debug)]
+pub struct SniWitness {
+    certificates: Arc<dyn ResolvesServerCert>,
+    asked_for_juju: AtomicBool,
+}
+
+impl SniWitness {
+    pub fn attach(config: &ServerConfig) -> (Arc<ServerConfig>, Arc<Self>) {
+        let witness =
+            Arc::new(Self { certificates: config.cert_resolver.clone(), asked_for_juju: false.into() });
+        let mut config = config.clone();
+        config.cert_resolver = witness.clone();
+        (Arc::new(config), witness)
+    }
+
+    pub fn asked_for_juju(&self) -> bool {
+        self.asked_for_juju.load(Relaxed)
+    }
+}
+
+impl ResolvesServerCert for SniWitness {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.asked_for_juju.store(hello.server_name() == Some(SERVER_NAME), Relaxed);
+        self.certificates.resolve(hello)
     }
 }
 

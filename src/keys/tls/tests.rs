@@ -232,3 +232,13 @@ fn a_backends_settings_are_read_as_go_reads_them() {
     let config = backend_config(&format!("{damaged}{JUJU_CA}"), Some((VERSION_1, &key))).unwrap();
     assert!(config.client_auth_cert_resolver.has_certs());
 }
+
+#[tokio::test]
+async fn a_consumer_that_rejects_the_certificate_is_told_from_a_scanner() {
+    let server = server_config(&Arc::new(Keys::generate().unwrap()), &[]).unwrap();
+    for name in [SERVER_NAME, "gw.example.com", "203.0.113.1"] {
+        let (config, sni) = SniWitness::attach(&server);
+        assert!(handshake(config, JUJU_CA, name).await.is_err());
+        assert_eq!(sni.asked_for_juju(), name == SERVER_NAME);
+    }
+}
