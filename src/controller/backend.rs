@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::fair_queue::FairQueue;
 use super::lockout::Lockouts;
 use super::secrets::SecretFetcher;
 use super::shared::{ProxyShared, Rate};
@@ -26,6 +27,7 @@ pub struct Backend {
     pub(super) state: watch::Sender<BackendState>,
     pub(super) traffic: traffic::Traffic,
     pub(super) renewals: Mutex<RenewalCache>,
+    pub(super) discharger: FairQueue<64>,
     pub(super) secrets: SecretFetcher,
 }
 
@@ -54,6 +56,7 @@ impl Backend {
             state,
             traffic: traffic::Traffic::default(),
             renewals: Mutex::default(),
+            discharger: FairQueue::default(),
             secrets: SecretFetcher::default(),
         })
     }

@@ -13,6 +13,7 @@ use memchr::memmem;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Backend;
+use super::fair_queue::Tenant;
 use super::routes::HttpResponse;
 use super::upgrade;
 use crate::controller::upstream::{Node, Reply, Upstream};
@@ -95,7 +96,12 @@ pub async fn forward_discharge(
     // A caveat that this gateway did not pass on may be made up, and is not worth as many tries.
     let retry_until =
         Instant::now() + if challenged.is_some() { DISCHARGE_TIMEOUT - TIMEOUT } else { TIMEOUT };
-    let answer = timeout(DISCHARGE_TIMEOUT, discharge(backend, None, request, retry_until)).await;
+    let tenant = Tenant::of(challenged.as_deref(), source);
+    let answer = timeout(DISCHARGE_TIMEOUT, async {
+        let _share = backend.discharger.share(&tenant).await;
+        discharge(backend, &tenant, None, request, retry_until).await
+    })
+    .await;
     let outcome = answer.as_ref().map_or(Outcome::Trouble, |(outcome, _)| *outcome);
     backend.traffic.discharges_total.fetch_add(1, Relaxed);
     match (outcome, challenged) {
@@ -110,16 +116,19 @@ pub async fn forward_discharge(
 }
 
 /// Asks again after trouble until `retry_until`, and after a first denial: Juju also says "permission denied"
-/// when it cannot read the permission. The caller sets the deadline.
+/// when it cannot read the permission. The caller holds a share, and sets the deadline.
 pub async fn discharge(
     backend: &Backend,
+    tenant: &Tenant,
     first: Option<&Node>,
     request: &Request<Full<Bytes>>,
     retry_until: Instant,
 ) -> (Outcome, Response<Bytes>) {
     let mut was_denied = false;
     loop {
+        let turn = backend.discharger.turn(tenant).await;
         let answer = ask(&backend.upstream, first, request).await;
+        drop(turn);
         match Outcome::of(&answer) {
             Outcome::Denied if !was_denied => was_denied = true,
             Outcome::Trouble if Instant::now() < retry_until => {}

@@ -141,7 +141,7 @@ impl Exchange {
 
     pub fn resume(&mut self, id: u64, response: Subresponse, now: SystemTime) -> Result<(), CloseCause> {
         // What was held is written again, with the new macaroons or the secret's value.
-        self.take(self.session.held() + response.size(), Input::Subresponse(id, response), now)
+        self.take(self.session.held_by(id) + response.size(), Input::Subresponse(id, response), now)
     }
 
     /// Keeps `bytes` for later if they must wait behind a deferred message.

@@ -142,7 +142,7 @@ impl Forwarder {
                 })?;
             }
             for (id, request) in std::mem::take(&mut exchange.subrequests) {
-                self.subrequests.start(id, request);
+                self.subrequests.start(id, exchange.session.credential_of(id), request);
             }
             if exchange.deferred_size().is_none()
                 && let Some((id, response)) = self.subrequests.poll_next(cx)
@@ -176,7 +176,10 @@ impl Forwarder {
         let (kept, unsent) = (session.held(), to_controller.held().max(self.controller.backlog()));
         // A request is counted both as kept for renewal and as unsent. Cap the double count at half the budget.
         let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
-        let bytes = self.exchange.held() + calls + to_consumer.held().max(self.consumer.backlog());
+        let bytes = self.exchange.held()
+            + self.subrequests.held()
+            + calls
+            + to_consumer.held().max(self.consumer.backlog());
         if !self.share.hold(Held { bytes, is_stranger }, limit, waker, started) {
             return Err(CloseCause::Refused(Refusal::limit(Reason::MaxBuffered)));
         }

@@ -6,6 +6,7 @@ mod budget;
 mod caller;
 mod connection;
 mod exchange;
+mod fair_queue;
 pub mod findings;
 mod forwarder;
 mod lockout;

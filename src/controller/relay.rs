@@ -45,7 +45,7 @@ impl Relay {
         // A reload may have come since the upgrade was allowed.
         state.mark_changed();
         let session = Session::new(backend.rules(), path, caller.peer.ip(), address);
-        let subrequests = Subrequests::new(backend.clone(), lease.node(), host);
+        let subrequests = Subrequests::new(backend.clone(), lease.node(), host, caller.peer.ip());
         let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
         let forwarder = Forwarder::new(consumer, controller, exchange, subrequests, caller);
         Box::new(Self { forwarder, state, lease })

@@ -1,6 +1,7 @@
 //! Fetches a secret's value from one of a controller's `secret_backends`. Nothing is kept.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,9 +11,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Backend;
+use super::fair_queue::{FairQueue, Tenant};
 use super::upstream::Upstream;
 use crate::config::{Controller, SpaceUse};
-use crate::dial::{self, Attempt, Backoff, Failure, LifoSemaphore, Pace, QueueTime, Route, race};
+use crate::dial::{self, Attempt, Backoff, Failure, Pace, Route, race};
 use crate::juju::secret_backend::{BackendTls, SecretRequest, Url};
 use crate::keys::tls;
 use crate::net::http::{Client, Error};
@@ -34,12 +36,13 @@ const CONNECTION_TRIES: u32 = 3;
 
 /// The fetches in flight, by the address that is dialled.
 #[derive(Default)]
-pub struct SecretFetcher(Mutex<HashMap<HostPort, LifoSemaphore>>);
+pub struct SecretFetcher(Mutex<HashMap<HostPort, Arc<FairQueue<MAX_IN_FLIGHT>>>>);
 
 /// Asks until the answer is final or `deadline` is near. A refusal is for the operator, and holds no
 /// credential or value.
 pub async fn fetch(
     backend: &Backend,
+    tenant: &Tenant,
     request: &SecretRequest,
     deadline: Instant,
 ) -> Result<(StatusCode, Vec<u8>), Refusal> {
@@ -52,8 +55,9 @@ pub async fn fetch(
         let listed =
             listed.ok_or_else(|| failed(format!("led to {address}, which is not in secret_backends")))?;
         let queue = backend.secrets.0.lock().entry(listed.dial.clone()).or_default().clone();
+        let share = queue.paced_share(tenant, deadline).await?;
         let ask = async {
-            let _permit = queue.take(MAX_IN_FLIGHT, &QueueTime::default()).await;
+            let _held = (share, queue.turn(tenant).await);
             // Boxed, so that a fetch that waits takes little memory.
             let stream = Box::pin(connect(&controller, &backend.upstream, &listed.dial)).await?;
             Box::pin(get(stream, &url, request)).await

@@ -3,6 +3,7 @@
 //! The newest caller goes first. In an overload the oldest is about to give up, and serving in order of
 //! arrival would spend every permit on a caller that has no time left to use it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ pub struct LifoSemaphore(Arc<Mutex<Queue>>);
 struct Queue {
     limit: usize,
     taken: usize,
-    waiting: Vec<oneshot::Sender<Permit>>,
+    /// By rank.
+    waiting: BTreeMap<u32, Vec<oneshot::Sender<Permit>>>,
     last_success: Option<Instant>,
 }
 
@@ -27,6 +29,11 @@ pub struct Permit(Option<LifoSemaphore>);
 impl LifoSemaphore {
     /// Waits until fewer than `limit` permits are taken.
     pub async fn take(&self, limit: usize, wait: &QueueTime) -> Permit {
+        self.take_ranked(limit, 0, wait).await
+    }
+
+    /// [`Self::take`], after every caller of a lower `rank`.
+    pub async fn take_ranked(&self, limit: usize, rank: u32, wait: &QueueTime) -> Permit {
         let handed_over = {
             let mut queue = self.0.lock();
             queue.limit = limit;
@@ -34,11 +41,12 @@ impl LifoSemaphore {
                 queue.taken += 1;
                 return Permit(Some(self.clone()));
             }
-            if queue.waiting.len() == queue.waiting.capacity() {
-                queue.waiting.retain(|waiter| !waiter.is_closed());
+            let waiting = queue.waiting.entry(rank).or_default();
+            if waiting.len() == waiting.capacity() {
+                waiting.retain(|waiter| !waiter.is_closed());
             }
             let (sender, receiver) = oneshot::channel();
-            queue.waiting.push(sender);
+            waiting.push(sender);
             receiver
         };
         wait.0.lock().queue = Some((self.clone(), Instant::now()));
@@ -63,7 +71,8 @@ impl Drop for Permit {
         let Some(semaphore) = self.0.take() else { return };
         loop {
             let mut queue = semaphore.0.lock();
-            let next = if queue.taken > queue.limit { None } else { queue.waiting.pop() };
+            let next =
+                if queue.taken > queue.limit { None } else { queue.waiting.values_mut().find_map(Vec::pop) };
             let Some(next) = next else {
                 queue.taken -= 1;
                 return;
@@ -84,7 +93,7 @@ pub struct QueueTime(Arc<Mutex<Waited>>);
 #[derive(Default)]
 struct Waited {
     excused: Duration,
-    /// Where it waits now, and since when.
+    /// Where the attempt waits now, and since when.
     queue: Option<(LifoSemaphore, Instant)>,
 }
 

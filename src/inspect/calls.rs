@@ -44,8 +44,15 @@ impl Call {
         self.fetching.is_some() || self.repeatable.as_ref().is_some_and(|kept| kept.is_renewing())
     }
 
-    fn size(&self) -> usize {
-        self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
+    /// A watcher's call is small and waits for days. Counting it would make a quiet relay look like a hoarder.
+    pub fn size(&self) -> usize {
+        if self.method.reply.waits() {
+            return 0;
+        }
+        // A B-tree's nodes may be half empty.
+        2 * size_of::<Self>()
+            + size_of_val(&*self.credentials)
+            + self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
             + self.fetching.as_ref().map_or(0, |fetching| fetching.size())
             + self.reads.iter().map(SecretRead::size).sum::<usize>()
     }
@@ -75,7 +82,7 @@ impl Calls {
         self.by_id.len()
     }
 
-    /// The bytes of the requests and replies that are kept.
+    /// The sum of the calls' sizes.
     pub fn held(&self) -> usize {
         self.held
     }

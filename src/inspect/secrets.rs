@@ -141,8 +141,11 @@ fn failure(detail: impl Into<String>) -> Failure {
 
 /// The operator learns the cause, which may name the backend. The consumer does not.
 fn failed((outcome, refusal): Failure, observer: &mut dyn Observer) -> Json<'static> {
-    observer.observe(Event::Fetch(outcome));
     observer.observe(Event::Refused(&refusal));
+    if refusal.reason == Reason::GrantBusy {
+        return refusal.as_result();
+    }
+    observer.observe(Event::Fetch(outcome));
     let detail = "cannot read the secret from its backend; the gateway's status says why";
     Refusal::new(Reason::SecretFetchFailed, detail).as_result()
 }

@@ -118,9 +118,18 @@ impl Session {
         self.in_flight.iter().any(|call| !call.method.reply.waits())
     }
 
-    /// The bytes of the requests that may have to be repeated, and of the replies that wait for secrets.
+    /// The memory that the calls in flight take.
     pub fn held(&self) -> usize {
         self.in_flight.held()
+    }
+
+    pub fn held_by(&self, id: u64) -> usize {
+        self.in_flight.get(id).map_or(0, Call::size)
+    }
+
+    /// Whose share the subrequests of a call take.
+    pub fn credential_of(&self, id: u64) -> Option<Arc<Credential>> {
+        self.in_flight.get(id)?.credentials.first().cloned()
     }
 
     /// Answers for every call in flight, for a connection that is about to close.

@@ -1,6 +1,7 @@
 //! What counts as one caller, and how often or how long it may do something.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
@@ -25,15 +26,20 @@ impl From<IpAddr> for Source {
 /// An allowance per minute for each source, all of which may be spent at once.
 ///
 /// Unlike the usual rate-limiting crates, this limiter can refund, which counting only failures needs.
-#[derive(Default)]
-pub struct RateLimiter {
+pub struct RateLimiter<K = Source> {
     /// When each source's allowance is whole again.
-    whole_at: HashMap<Source, Instant>,
+    whole_at: HashMap<K, Instant>,
     next_sweep: Option<Instant>,
 }
 
-impl RateLimiter {
-    pub fn spend(&mut self, source: Source, per_minute: u32, now: Instant) -> bool {
+impl<K> Default for RateLimiter<K> {
+    fn default() -> Self {
+        Self { whole_at: HashMap::new(), next_sweep: None }
+    }
+}
+
+impl<K: Hash + Eq> RateLimiter<K> {
+    pub fn spend(&mut self, source: K, per_minute: u32, now: Instant) -> bool {
         let Some(whole_at) = self.entry(source, now) else { return true };
         let after = (*whole_at).max(now) + cost(per_minute);
         let is_allowed = after <= now + MINUTE;
@@ -43,7 +49,7 @@ impl RateLimiter {
         is_allowed
     }
 
-    pub fn refund(&mut self, source: Source, per_minute: u32) {
+    pub fn refund(&mut self, source: K, per_minute: u32) {
         if let Some(whole_at) = self.whole_at.get_mut(&source) {
             *whole_at = whole_at.checked_sub(cost(per_minute)).unwrap_or(*whole_at);
         }
@@ -51,14 +57,14 @@ impl RateLimiter {
 
     /// For what is paid for afterwards and never refused. Returns when the allowance is whole again, which is
     /// later for each charge, so those who wait for it take turns.
-    pub fn charge(&mut self, source: Source, cost: Duration, now: Instant) -> Instant {
+    pub fn charge(&mut self, source: K, cost: Duration, now: Instant) -> Instant {
         let Some(whole_at) = self.entry(source, now) else { return now + cost };
         *whole_at = ((*whole_at).max(now) + cost).min(now + MINUTE);
         *whole_at
     }
 
     /// `None` if the table is full. Refusing newcomers then would let a flood of sources lock everyone out.
-    fn entry(&mut self, source: Source, now: Instant) -> Option<&mut Instant> {
+    fn entry(&mut self, source: K, now: Instant) -> Option<&mut Instant> {
         if self.next_sweep.is_none_or(|sweep| now >= sweep) {
             self.whole_at.retain(|_, whole_at| *whole_at > now);
             self.whole_at.shrink_to_fit();

@@ -88,3 +88,21 @@ async fn a_discharger_in_trouble_takes_nobodys_access_and_fails_no_consumers_req
         assert_eq!(traffic["lost_access"], serde_json::json!([]));
     }
 }
+
+#[tokio::test]
+async fn a_user_without_access_costs_the_controller_few_discharges() {
+    let scene = Scene::start("").await;
+    let item = raw::offer_item(&scene.grant().await);
+    scene.offerer.expire_macaroons();
+    scene.offerer.edit_offer("pg", |offer| offer.consumers.clear());
+    let connection = scene.connect().await;
+    let call = || {
+        connection.call_one("CrossModelRelations", "WatchOfferStatus", serde_json::json!({"args": [item]}))
+    };
+    for outcome in futures_util::future::join_all((0..300).map(|_| call())).await {
+        assert_eq!(outcome.unwrap_err().code, Fault::DISCHARGE_REQUIRED);
+    }
+    // A grant's 16 shares, twice, at each of two nodes; and once more if the refusal is forgotten meanwhile.
+    let asked = scene.offerer.history().refused_discharges;
+    assert!(asked <= 2 * 64, "{asked}");
+}

@@ -1,5 +1,6 @@
 //! The relay's deadlines, on a paused clock. Both of its legs are pipes in memory.
 
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
@@ -15,10 +16,10 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use super::*;
 use crate::access::Access;
 use crate::config;
-use crate::controller::upstream::Upstream;
-use crate::controller::{Phase, subrequests};
+use crate::controller::Phase;
+use crate::controller::upstream::{Node, Upstream};
 use crate::dial::Resolver;
-use crate::inspect::{Discharge, Rules, SharedRules};
+use crate::inspect::{Discharge, Rules, SharedRules, Subrequest, Subresponse};
 use crate::juju::SERVER_NAME;
 use crate::keys::{Keys, tls};
 use crate::net::{Capacity, SlotTable, Stream};
@@ -31,6 +32,7 @@ struct Fixture {
     backend: Arc<Backend>,
     consumer: WebSocketStream<Tls>,
     controller: WebSocketStream<Tls>,
+    node: Node,
     accepted: Instant,
     _state_dir: TempDir,
 }
@@ -80,6 +82,7 @@ impl Fixture {
         let (accepted, caller) = (trace.accepted, Caller { peer, link: None, trace, slot: slot.unwrap() });
         let host = HeaderValue::from_static("gw.test:443");
         let address = settings.advertise[0].clone();
+        let node = lease.node();
         let prepared =
             Prepared { backend: backend.clone(), path, host, address, controller: to_controller, lease };
         tokio::spawn(Relay::new(from_consumer, caller, prepared).run());
@@ -87,6 +90,7 @@ impl Fixture {
             backend,
             consumer: WebSocketStream::from_raw_socket(consumer, Role::Client, None).await,
             controller: WebSocketStream::from_raw_socket(controller, Role::Server, None).await,
+            node,
             accepted,
             _state_dir: state_dir,
         }
@@ -191,7 +195,11 @@ async fn the_end_of_a_drain_answers_the_call_in_flight() {
 async fn a_renewal_gives_a_silent_controller_ten_seconds() {
     let fixture = Fixture::start(model()).await;
     let host = HeaderValue::from_static("gw.test:443");
-    let outcome = subrequests::discharge(&fixture.backend, None, host, "/offeraccess/discharge").await;
-    assert!(matches!(outcome, Discharge::Failed(_)));
+    let mut subrequests =
+        Subrequests::new(fixture.backend.clone(), fixture.node.clone(), host, [127, 0, 0, 1].into());
+    subrequests.start(1, None, Subrequest::Discharge("/offeraccess/discharge".into()));
+    assert!((2 << 10..6 << 10).contains(&subrequests.held()), "{}", subrequests.held());
+    let (_, outcome) = poll_fn(|cx| subrequests.poll_next(cx).map_or(Poll::Pending, Poll::Ready)).await;
+    assert!(matches!(outcome, Subresponse::Discharge(Discharge::Failed(_))) && subrequests.held() == 0);
     assert_eq!(fixture.accepted.elapsed().as_secs(), 10);
 }

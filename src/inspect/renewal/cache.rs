@@ -19,6 +19,9 @@ pub const LIFETIME: Duration = Duration::from_secs(180);
 /// Outlasts the minute that Juju's slowest worker waits before it restarts.
 const FAILURES_REMEMBERED: Duration = Duration::from_secs(600);
 
+/// Shorter than Juju's pause between tries, so that only a flood is answered from memory.
+const REFUSALS_REMEMBERED: Duration = Duration::from_secs(2);
+
 /// A digest, so that a key has one size whatever a peer sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key([u8; 32]);
@@ -36,6 +39,8 @@ pub struct RenewalCache {
     renewed: Expiring<Key, Arc<Renewed>>,
     /// Renewals in a row that the controller did not accept, for a relation and method.
     failures: Expiring<(Key, &'static str), u32>,
+    /// The ids of the grants for which the controller has just refused a discharge.
+    refused: Expiring<String, ()>,
     /// Whose challenges were passed on. A discharge request itself names nobody.
     passed_on: Expiring<Key, Arc<Credential>>,
 }
@@ -83,6 +88,17 @@ impl RenewalCache {
 
     pub(super) fn clear_failures(&mut self, relation_key: Key, method: &'static str) {
         self.failures.0.pop(&(relation_key, method));
+    }
+
+    /// Only for a grant: other credentials are claims, with which one caller could speak for another.
+    pub fn note_refusal(&mut self, credential: &Credential, now: SystemTime) {
+        if let Some(grant) = credential.grant() {
+            self.refused.insert(grant.id.clone(), (), now + REFUSALS_REMEMBERED, now);
+        }
+    }
+
+    pub fn was_just_refused(&mut self, credential: &Credential, now: SystemTime) -> bool {
+        credential.grant().is_some_and(|grant| self.refused.get(&grant.id, now).is_some())
     }
 
     pub(in crate::inspect) fn note_passed_on(

@@ -151,7 +151,12 @@ impl Repeatable {
     }
 
     pub fn size(&self) -> usize {
-        self.request.len()
+        let challenge = match &self.state {
+            // The challenge was copied out of the reply.
+            RenewalState::Renewing(_, reply) => 2 * reply.len(),
+            _ => 0,
+        };
+        size_of::<Self>() + self.request.len() + self.offer_argument.len() + challenge
     }
 
     pub fn is_renewing(&self) -> bool {

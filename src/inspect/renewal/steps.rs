@@ -117,6 +117,11 @@ impl Session {
                 });
                 None
             }
+            // The grant's own flood is no failure of the controller, and must raise no alarm.
+            Discharge::Failed(busy) if busy.reason == Reason::GrantBusy => {
+                observer.observe(Event::Refused(&busy));
+                Some(Verdict::Answer(busy.reply_to(id)))
+            }
             Discharge::Failed(cause) => {
                 call.credentials.iter().for_each(|credential| {
                     observer.observe(Event::Renewal(RenewalOutcome::Failed, credential))

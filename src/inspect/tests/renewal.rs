@@ -119,6 +119,7 @@ fn the_gateway_asks_for_the_discharge_and_repeats_the_call_as_jujus_client_did()
         let query = target.strip_prefix("/offeraccess/discharge?").unwrap();
         assert_eq!(ThirdPartyCaveat::from_query(query), ThirdPartyCaveat::from_query(&recorded.query));
         assert!(conversation.session.is_busy());
+        assert!(conversation.session.held() > recorded.request.len() + recorded.challenge.len());
         assert_eq!(conversation.reply(&recorded.success), Verdict::Discard);
 
         let Conversation { session, seen, now } = &mut conversation;
@@ -130,7 +131,7 @@ fn the_gateway_asks_for_the_discharge_and_repeats_the_call_as_jujus_client_did()
         let mut expected = parsed(&recorded.request);
         *macaroons_of(&mut expected) = macaroons_of(&mut recorded.repeated).take();
         assert_eq!(parsed(&repeated), expected);
-        assert_eq!(conversation.session.held(), recorded.request.len());
+        assert!((1..1024).contains(&(conversation.session.held() - recorded.request.len())));
         assert_eq!(conversation.reply(&recorded.success), Verdict::Forward);
         assert_eq!((conversation.session.held(), conversation.seen.1), (0, vec![RenewalOutcome::Renewed]));
     }

@@ -1,0 +1,148 @@
+//! Shares one server, a controller's discharger or a secret backend, between grants.
+//!
+//! A request first gets a share: each grant has a few, and gets new ones at a rate. It then takes a turn at the
+//! server, where the grant with the fewest requests goes first. So a flood waits only behind itself.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::dial::{LifoSemaphore, QueueTime};
+use crate::inspect::Credential;
+use crate::net::{RateLimiter, Source};
+use crate::telemetry::{Reason, Refusal};
+
+/// One grant has at most this fraction of the requests in flight.
+const SHARES: usize = 4;
+/// The most requests of one grant that wait or are in flight.
+const MAX_PENDING: usize = 2048;
+/// 50 requests a second, which renew 9,000 relations, after a burst of 500.
+const COST: Duration = Duration::from_millis(20);
+const BURST: Duration = Duration::from_secs(10);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Tenant {
+    Grant(String),
+    /// With no grant, nothing that a caller claims can be trusted to tell it from others.
+    Source(Source),
+}
+
+impl Tenant {
+    pub fn of(credential: Option<&Credential>, source: IpAddr) -> Self {
+        credential
+            .and_then(Credential::grant)
+            .map_or(Self::Source(source.into()), |grant| Self::Grant(grant.id.clone()))
+    }
+}
+
+#[derive(Default)]
+pub struct FairQueue<const IN_FLIGHT: usize> {
+    turns: LifoSemaphore,
+    /// Each of a tenant's pending requests holds a reference, so the count of references is its load.
+    shares: Mutex<HashMap<Tenant, Arc<LifoSemaphore>>>,
+    rates: Mutex<RateLimiter<Tenant>>,
+}
+
+impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
+    /// Waits for one of the tenant's shares, with no rate and no bound: for a request that must not fail.
+    pub async fn share(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
+        let shares = {
+            let mut all = self.shares.lock();
+            if all.len() == all.capacity() {
+                all.retain(|_, shares| Arc::strong_count(shares) > 1);
+                let in_use = all.len();
+                all.reserve(in_use);
+            }
+            all.entry(tenant.clone()).or_default().clone()
+        };
+        (shares.take(IN_FLIGHT / SHARES, &QueueTime::default()).await, shares)
+    }
+
+    /// [`Self::share`] at the tenant's rate, or a refusal if its own requests keep this one waiting.
+    pub async fn paced_share(
+        &self,
+        tenant: &Tenant,
+        deadline: Instant,
+    ) -> Result<impl Send + use<IN_FLIGHT>, Refusal> {
+        let busy =
+            || Refusal::new(Reason::GrantBusy, "this grant has too many renewals or secret reads under way");
+        if self.load(tenant) >= MAX_PENDING {
+            return Err(busy());
+        }
+        let paced = async {
+            let (share, now) = (self.share(tenant).await, Instant::now());
+            let paid_at = self.rates.lock().charge(tenant.clone(), COST, now);
+            if paid_at > now + BURST {
+                sleep_until(paid_at - BURST).await;
+            }
+            share
+        };
+        timeout_at(deadline, paced).await.map_err(|_| busy())
+    }
+
+    /// Waits until the server may be asked once, by a request that holds a share.
+    pub async fn turn(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
+        self.turns.take_ranked(IN_FLIGHT, self.load(tenant).max(1).ilog2(), &QueueTime::default()).await
+    }
+
+    fn load(&self, tenant: &Tenant) -> usize {
+        self.shares.lock().get(tenant).map_or(0, |shares| Arc::strong_count(shares) - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use tokio::time::sleep;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// How long one request took, of which `work` at the server.
+    async fn request(queue: &FairQueue<32>, grant: usize, work: Duration) -> Option<Duration> {
+        let (tenant, start) = (Tenant::Grant(grant.to_string()), Instant::now());
+        let _share = queue.paced_share(&tenant, start + 10 * SECOND).await.ok()?;
+        let _turn = queue.turn(&tenant).await;
+        sleep(work).await;
+        Some(start.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_flood_delays_nobody_and_many_by_one_answer() {
+        for (floods, longest) in [(1, SECOND), (20, 2 * SECOND)] {
+            let queue = &FairQueue::default();
+            let flood = join_all((0..floods * 100).map(|number| request(queue, number % floods, SECOND)));
+            let others = join_all((0..8).map(async |number| {
+                sleep(SECOND * number + SECOND / 2).await;
+                request(queue, 1000 + number as usize, SECOND).await.unwrap()
+            }));
+            let (flood, others) = tokio::join!(flood, others);
+            assert!(flood.contains(&None) && others.iter().all(|took| *took <= longest), "{others:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_grant_keeps_to_its_rate_and_its_queue_is_bounded() {
+        let queue = &FairQueue::default();
+        let start = Instant::now();
+        let timed = async |_| (request(queue, 0, SECOND / 1000).await, start.elapsed());
+        let outcomes = join_all((0..3000).map(timed)).await;
+        let served = outcomes.iter().filter(|(took, _)| took.is_some()).count();
+        assert!((990..=1010).contains(&served), "{served}");
+        assert_eq!(outcomes.iter().filter(|(_, ended)| ended.is_zero()).count(), 3000 - MAX_PENDING);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn idle_grants_are_forgotten() {
+        let queue = FairQueue::default();
+        for grant in 0..1000 {
+            request(&queue, grant, SECOND).await.unwrap();
+        }
+        assert!(queue.shares.lock().len() < 8);
+    }
+}
