@@ -119,7 +119,8 @@ pub fn declare(json: &mut Json<'_>, key: &str, value: &str) -> Result<bool, Json
     Ok(true)
 }
 
-fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), JsonError> {
+/// Appends a first-party caveat to a bare macaroon.
+pub fn append_caveat(json: &mut Json<'_>, condition: &str) -> Result<(), JsonError> {
     let macaroon = Macaroon::read(json)?;
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &macaroon.signature), condition.as_bytes());
     let object = json.fields()?;

@@ -14,7 +14,7 @@ use crate::controller::upstream::discharge_request;
 use crate::juju::canonical_user;
 use crate::juju::client::Facade;
 use crate::juju::json::Json;
-use crate::juju::macaroon::{Challenge, Macaroon};
+use crate::juju::macaroon::{Challenge, Macaroon, append_caveat};
 use crate::juju::offer_url::OfferUrl;
 
 const CROSS_MODEL_RELATIONS: Facade = Facade { name: "CrossModelRelations", versions: &[2, 3] };
@@ -76,9 +76,10 @@ fn access(details: &Value, user: &str, issuer: &str) -> Access {
 
 /// Does what a consumer does once its macaroon has expired, and says whether the controller discharged.
 async fn try_discharge(account: &Account, file: &OfferFile, details: &Value) -> anyhow::Result<bool> {
-    // A thousand years back. The controller challenges a macaroon that fails, whatever the reason.
-    let expired = details["macaroon"].to_string().replace("time-before 2", "time-before 1");
-    let expired: Value = serde_json::from_str(&expired)?;
+    let macaroon = details["macaroon"].to_string();
+    let mut expired = Json::parse(&macaroon)?;
+    append_caveat(&mut expired, "time-before 1970-01-01T00:00:00Z")?;
+    let expired: Value = serde_json::from_str(&expired.to_string())?;
     let params = json!({"args": [{"offer-uuid": file.uuid, "macaroons": [expired], "bakery-version": 3}]});
     let mut session = account.log_in_anonymously(file.model).await?;
     let results: Results<Challenged> =
