@@ -16,8 +16,9 @@ const MAX_HEADERS: usize = 100;
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// Reads a GET's or a response's head byte by byte, because what follows belongs to another protocol. One
-/// that is too long or starts wrongly is returned as far as it was read, for the parser to refuse.
+/// Reads a GET's or a response's head byte by byte, because what follows belongs to another protocol. Over
+/// TLS those reads are from memory. A head that is too long or starts wrongly is returned as far as it was read,
+/// for the parser to refuse.
 pub async fn read_head(stream: &mut (impl AsyncRead + Unpin), max_bytes: usize) -> io::Result<Vec<u8>> {
     let mut head = Vec::new();
     let is_whole = |head: &[u8]| head.ends_with(b"\n\r\n") || head.ends_with(b"\n\n");

@@ -11,6 +11,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, BytesMut};
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -44,7 +45,7 @@ pub struct Tls {
     records: Records,
     /// How much of the records' output has been written.
     sent: usize,
-    unread: Vec<u8>,
+    unread: BytesMut,
 }
 
 impl Tls {
@@ -61,7 +62,7 @@ impl Tls {
     }
 
     async fn handshake(stream: Stream, records: Records) -> io::Result<Self> {
-        let mut tls = Self { stream, records, sent: 0, unread: Vec::new() };
+        let mut tls = Self { stream, records, sent: 0, unread: BytesMut::new() };
         loop {
             tls.flush().await?;
             if !tls.records.state().is_handshaking() {
@@ -77,7 +78,6 @@ impl Tls {
 
     /// Keeps a peer that does not read from filling megabytes of the kernel's buffers, which no budget sees.
     pub fn limit_kernel_backlog(&self) {
-        #[cfg(target_os = "linux")]
         if let Stream::Tcp(socket) = &self.stream {
             let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(64 << 10);
         }
@@ -180,9 +180,12 @@ impl AsyncRead for Tls {
         while self.unread.is_empty() && !self.records.has_peer_closed() {
             ready!(self.poll_fill(cx))?;
         }
-        let (given, rest) = self.unread.split_at(buffer.remaining().min(self.unread.len()));
-        buffer.put_slice(given);
-        self.unread = rest.to_vec();
+        let given = buffer.remaining().min(self.unread.len());
+        buffer.put_slice(&self.unread[..given]);
+        self.unread.advance(given);
+        if self.unread.is_empty() {
+            self.unread = BytesMut::new();
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -1,6 +1,7 @@
 //! Drives rustls's unbuffered connections: bytes in, bytes out, and no I/O.
 //!
-//! No other file uses that API, which rustls's next major version drops.
+//! No other file uses that API, which rustls's next major version drops. Then `Tls` can wrap tokio-rustls
+//! behind the same methods, at 4 to 32 KiB for each idle connection.
 
 use std::io;
 use std::sync::Arc;
