@@ -108,10 +108,13 @@ mod tests {
     }
 
     #[test]
-    fn a_source_gets_under_a_quarter_over_any_number_of_connections() {
+    fn a_source_gets_an_eighth_over_any_number_of_connections() {
         for connections in [1, 4, 2500] {
-            let (worked, _) = flood(&Mutex::default(), connections);
-            assert!((6..15).contains(&worked.as_secs()), "{connections}: {worked:?}");
+            let start = Instant::now();
+            let (worked, end) = flood(&Mutex::default(), connections);
+            // Each connection has one turn before it is first paused.
+            let share = (worked - TURN * connections as u32).div_duration_f64(end - start);
+            assert!((0.115..0.126).contains(&share), "{connections}: {share}");
         }
     }
 

@@ -14,9 +14,8 @@ use super::crowd;
 use crate::harness::raw::{Raw, fragment, request};
 use crate::harness::*;
 
-/// The first bytes of each connection are not throttled, and are spent by then.
-const WARM_UP: Duration = Duration::from_secs(2);
-const FLOOD: Duration = Duration::from_secs(5);
+/// Measured from the first byte, so the unthrottled start of each connection counts.
+const FLOOD: Duration = Duration::from_secs(7);
 
 /// A whole text frame whose mask is zero.
 fn frame(text: &str) -> Vec<u8> {
@@ -47,7 +46,7 @@ async fn a_strangers_share_of_a_core() {
             let (details, remote) = (scene.grant().await, scene.gateway.remote("prod"));
             let strangers = crowd(connections, async |_| Raw::login(&remote, "/api").await).await;
             assert_eq!(strangers.len(), connections as usize);
-            let mut floods = join_all(strangers.into_iter().map(async |mut raw| {
+            let floods = join_all(strangers.into_iter().map(async |mut raw| {
                 let (mut answers, mut calls) = split(raw.0.get_mut());
                 let send = async { while calls.write_all(&bytes).await.is_ok() {} };
                 let mut nowhere = sink();
@@ -59,7 +58,6 @@ async fn a_strangers_share_of_a_core() {
                 scene.watch_offer(&details["macaroon"]).await.unwrap();
                 true
             };
-            assert!(timeout(WARM_UP, &mut floods).await.is_err());
             let (before, start) = (cpu_time(&scene.gateway), Instant::now());
             let (flooded, served) = tokio::join!(timeout(FLOOD, floods), timeout(FLOOD, consumer));
             let share = (cpu_time(&scene.gateway) - before).div_duration_f64(start.elapsed());

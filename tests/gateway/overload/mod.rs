@@ -139,10 +139,16 @@ async fn two_thousand_saas_reconnect_at_once() {
         sleep(Duration::from_millis(50)).await;
     }
 
+    // Real SAAS have a grant each, so none gains by another's renewal.
+    let grant = async |_| Ok(fixture.gateway.folder.grant("prod", OFFER_URL, &[]).await);
+    let files = crowd(SAAS as u32, grant).await;
+    assert_eq!(files.len(), SAAS);
+    fixture.offerer.expire_macaroons();
+
     let (consumer, start) =
         (Consumer::new(fixture.gateway.routes.clone(), Duration::from_secs(3)), Instant::now());
-    let relate = |_| consumer.consume(&fixture.details).unwrap().relate(Data::of_unit_at("192.168.0.7"));
-    let relations: Vec<_> = (0..SAAS).map(relate).collect();
+    let relate = |details| consumer.consume(details).unwrap().relate(Data::of_unit_at("192.168.0.7"));
+    let relations: Vec<_> = files.iter().map(relate).collect();
     let joined = relations
         .iter()
         .map(async |relation| drop(relation.subscribe().wait_for(|view| view.joins > 0).await));
@@ -153,6 +159,6 @@ async fn two_thousand_saas_reconnect_at_once() {
     fixture.report(&format!("{:.0?}, {discharges} discharges, {restarts} retries", start.elapsed())).await;
     assert!(outcome.is_ok(), "not all have joined: {counts:?}");
     assert!(refusals.is_empty(), "{refusals:?}");
-    assert!(discharges > 0, "the stored macaroon had not expired");
+    assert!(discharges >= SAAS as u64, "not every stored macaroon was renewed");
     assert_unharmed(&consumer);
 }
