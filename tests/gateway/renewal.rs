@@ -61,7 +61,8 @@ async fn status_warns_of_a_controllers_clock_for_as_long_as_it_is_off() {
         macaroon["s64"] = "A".repeat(43).into();
         scene.offerer.edit(|world| world.clock_ahead = std::time::Duration::from_secs(skew));
         scene.watch_offer(&macaroon).await.unwrap();
-        let warnings = scene.gateway.status().await["warnings"].to_string();
+        let output = scene.gateway.folder.run(&["status"]).await;
+        let warnings = output.stdout + &output.stderr;
         assert!(warning.map_or(!warnings.contains("clock"), |text| warnings.contains(text)), "{warnings}");
     }
 }

@@ -124,5 +124,14 @@ fn consume_details_name_the_gateway_and_hold_a_new_grant() {
     assert_eq!((addresses, ca), (json!([ADVERTISED]), json!(KEYS.ca_pem())));
     let issued = KEYS.verify::<Grant>(&token_in(&macaroon)).unwrap();
     let offer_url = Some("admin/prod.mysql".to_owned());
-    assert_eq!(issued, Grant { id: issued.id.clone(), endpoints: Vec::new(), offer_url, ..grant() });
+    assert_eq!(
+        issued,
+        Grant {
+            id: issued.id.clone(),
+            endpoints: Vec::new(),
+            offer_url,
+            controller: CONTROLLER.parse().ok(),
+            ..grant()
+        }
+    );
 }
