@@ -44,14 +44,12 @@ impl Call {
         self.fetching.is_some() || self.repeatable.as_ref().is_some_and(|kept| kept.is_renewing())
     }
 
-    /// A watcher's call is small and waits for days. Counting it would make a quiet relay look like a hoarder.
+    /// The memory that the call takes.
     pub fn size(&self) -> usize {
-        if self.method.reply.waits() {
-            return 0;
-        }
         // A B-tree's nodes may be half empty.
         2 * size_of::<Self>()
             + size_of_val(&*self.credentials)
+            + self.watcher.as_ref().map_or(0, String::len)
             + self.repeatable.as_ref().map_or(0, |repeatable| repeatable.size())
             + self.fetching.as_ref().map_or(0, |fetching| fetching.size())
             + self.reads.iter().map(SecretRead::size).sum::<usize>()

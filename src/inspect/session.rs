@@ -118,9 +118,9 @@ impl Session {
         self.in_flight.iter().any(|call| !call.method.reply.waits())
     }
 
-    /// The memory that the calls in flight take.
+    /// The memory that the calls in flight and the relation watchers take.
     pub fn held(&self) -> usize {
-        self.in_flight.held()
+        self.in_flight.held() + self.watched_offers.len() * 2 * size_of::<(String, OfferUuid)>()
     }
 
     pub fn held_by(&self, id: u64) -> usize {

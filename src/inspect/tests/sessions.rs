@@ -278,3 +278,11 @@ fn an_event_is_rewritten_even_if_its_next_was_sent_before_the_watch_was_answered
     conversation.reply(r#"{"request-id":3,"error":"no","response":{}}"#);
     assert_eq!(conversation.rewritten(&event)["error-code"], "try again");
 }
+
+#[test]
+fn calls_that_wait_for_a_watcher_count_as_held() {
+    let mut conversation = related();
+    let before = conversation.session.held();
+    (10..1010).for_each(|id| assert_eq!(conversation.call(id, "StringsWatcher", "Next"), Verdict::Forward));
+    assert!(conversation.session.held() - before > 100_000);
+}
