@@ -186,3 +186,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "New names get no address, or soon will not. Run cmr-gateway status."}
+
+  - interval: 1m
+    input_series:
+      - series: 'cmr_gateway_refusals_total{at="prod", reason="grant_busy"}'
+        values: 0+100x20
+    alert_rule_test:
+      - {alertname: CmrGatewayGrantBusy, eval_time: 5m}
+      - alertname: CmrGatewayGrantBusy
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, at: prod, reason: grant_busy}
+            exp_annotations: {summary: "A consumer of prod keeps asking for more than its share. Run cmr-gateway status."}

@@ -110,3 +110,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.at }} keeps refusing callers over limits.{{ $labels.reason }}."
+
+      - alert: CmrGatewayGrantBusy
+        expr: rate(cmr_gateway_refusals_total{reason="grant_busy"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A consumer of {{ $labels.at }} keeps asking for more than its share. Run cmr-gateway status."

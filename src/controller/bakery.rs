@@ -54,7 +54,9 @@ impl Outcome {
             _ if says(&["permission denied", "missing permission"]) => Self::Denied,
             408 | 429 => Self::Trouble,
             400..=499 => Self::Invalid,
-            _ if says(&["caveat id", "decode", "caveat not recognized"]) => Self::Invalid,
+            _ if says(&["caveat id", "decode", "caveat not recognized", "not valid", "yaml"]) => {
+                Self::Invalid
+            }
             _ => Self::Trouble,
         }
     }
