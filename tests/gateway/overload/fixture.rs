@@ -33,7 +33,7 @@ impl FloodFixture {
         need_open_files(OPEN_FILES);
         let name = std::env::var("OVERLOAD_NAME").expect("run this with tests/overload/run");
         let offerer = offerer(2);
-        let folder = Folder::new(&controller("prod", &offerer, "")).await;
+        let folder = Folder::new(&controller("prod", &offerer, "user_logins = true")).await;
         let (path, container) = (folder.path(""), format!("{name}-gateway"));
         let mut docker = Command::new("docker");
         docker.args(["run", "--pull=never", "--name", &container, "--workdir=/gateway"]).args([

@@ -140,7 +140,8 @@ async fn two_thousand_saas_reconnect_at_once() {
     }
 
     // Real SAAS have a grant each, so none gains by another's renewal.
-    let grant = async |_| Ok(fixture.gateway.folder.grant("prod", OFFER_URL, &[]).await);
+    let alice = remote.user("alice", "alice-password").await.unwrap();
+    let grant = async |_| Ok(alice.consume_details(OFFER_URL).await?);
     let files = crowd(SAAS as u32, grant).await;
     assert_eq!(files.len(), SAAS);
     fixture.offerer.expire_macaroons();
