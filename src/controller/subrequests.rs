@@ -24,14 +24,17 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// What a waiting subrequest has allocated beside its future and its text: headers, and places in queues.
 const OVERHEAD: usize = 2 << 10;
 
+/// A subrequest, which ends with its call's id, its own size and the response.
+type Running = BoxFuture<'static, (u64, usize, Subresponse)>;
+
 pub struct Subrequests {
     backend: Arc<Backend>,
     /// The node that makes this relay's challenges.
     node: Node,
     host: HeaderValue,
     source: IpAddr,
-    /// Each ends with its call's id and its size. `None` while there are none, so that an idle relay holds no queue.
-    running: Option<Box<FuturesUnordered<BoxFuture<'static, (u64, usize, Subresponse)>>>>,
+    /// `None` while there are none, so that an idle relay holds no queue.
+    running: Option<Box<FuturesUnordered<Running>>>,
     held: usize,
 }
 
