@@ -54,7 +54,7 @@ async fn a_strangers_share_of_a_core() {
             }));
             // From the floods' own address.
             let consumer = async {
-                sleep(FLOOD / 2).await;
+                sleep(FLOOD * 2 / 3).await;
                 scene.watch_offer(&details["macaroon"]).await.unwrap();
                 true
             };
