@@ -15,7 +15,7 @@ labels:
 images:
   # Set newName to where you pushed the image that the Dockerfile builds.
   - name: cmr-gateway
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 configMapGenerator:
   - name: cmr-gateway

@@ -198,3 +198,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, at: prod, reason: grant_busy}
             exp_annotations: {summary: "A consumer of prod keeps asking for more than its share. Run cmr-gateway status."}
+
+  - interval: 1m
+    input_series:
+      - {series: cmr_gateway_revocations_missing, values: 0 1 0 1x5}
+    alert_rule_test:
+      - {alertname: CmrGatewayRevocationMissing, eval_time: 2m}
+      - alertname: CmrGatewayRevocationMissing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The files have lost a revocation, which a new replica would not enforce. Run cmr-gateway status."

@@ -85,7 +85,7 @@ groups:
           summary: "Export {{ $labels.export }} has no importer."
 
       - alert: CmrGatewayImporterOutOfAddresses
-        expr: cmr_gateway_importer_table_healthy == 0 or cmr_gateway_importer_names / cmr_gateway_importer_pool_size > 0.9
+        expr: cmr_gateway_importer_table_healthy == 0 or cmr_gateway_importer_names / cmr_gateway_importer_pool_size > 0.45
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -97,6 +97,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The files on disk are not in force, and a restart may fail. Run cmr-gateway status."
+
+      - alert: CmrGatewayRevocationMissing
+        expr: cmr_gateway_revocations_missing > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files have lost a revocation, which a new replica would not enforce. Run cmr-gateway status."
 
       - alert: CmrGatewayCertificateExpiring
         expr: cmr_gateway_certificate_expiry_time_seconds - time() < 30 * 86400

@@ -2,7 +2,7 @@
 //! that `init` makes.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, anyhow};
 
@@ -144,27 +144,23 @@ pub fn controller_uuid(location: &Location, name: &str) -> Result<ControllerUuid
 }
 
 /// Makes the access file for `init`. Beside existing keys an empty one would let revoked credentials back in.
-pub struct NewAccessFile {
-    config: PathBuf,
-    may_forget: bool,
+pub struct NewAccessFile<'a> {
+    pub config: &'a Path,
+    pub may_forget: bool,
 }
 
-impl NewAccessFile {
-    pub fn plan(config: &Path, may_forget: bool) -> anyhow::Result<Self> {
-        Ok(Self { config: config.to_owned(), may_forget })
-    }
-
+impl NewAccessFile<'_> {
     /// For the configuration that exists. Loading it reports whatever is wrong with it.
     pub fn create(&self) -> anyhow::Result<()> {
-        let location = Location::read(&self.config).ok().filter(|it| Files(it).is_access_file_lost());
+        let location = Location::read(self.config).ok().filter(|it| Files(it).is_access_file_lost());
         location.map_or(Ok(()), |location| self.restore(&location))
     }
 
     /// For the configuration that is about to be written as `text`.
     pub fn create_for(&self, text: &str) -> anyhow::Result<()> {
-        config::parse_main_file(text, &self.config)
+        config::parse_main_file(text, self.config)
             .context("nothing was written, because the result would not be valid")?;
-        self.restore(&Location::parse(text, &self.config)?)
+        self.restore(&Location::parse(text, self.config)?)
     }
 
     fn restore(&self, location: &Location) -> anyhow::Result<()> {

@@ -3,7 +3,6 @@
 mod moving;
 mod outcome;
 
-use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,9 +10,9 @@ use anyhow::{Context, bail};
 use serde_json::json;
 
 use self::outcome::{Change, Model, Request};
-use super::Usage;
 use super::login::{self, Account, LoggedIn, Outcome, Results};
 use super::offer_file::OfferFile;
+use super::{Usage, confirm};
 use crate::config::CaCert;
 use crate::juju::canonical_user;
 use crate::juju::client::Facade;
@@ -153,17 +152,6 @@ fn describe(file: &OfferFile, controller: &str, model: &str, alias: &str, state:
             "Those consumed without a grant stop working unless the gateway observes or has admitted them."
         );
     }
-}
-
-fn confirm() -> anyhow::Result<bool> {
-    if !std::io::stdin().is_terminal() {
-        bail!(Usage("there is no terminal to ask on, so nothing was changed; pass --yes to go ahead".into()));
-    }
-    eprint!("Go ahead? [y/N] ");
-    std::io::stderr().flush()?;
-    let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer)?;
-    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
 fn steps_to_finish(file: &OfferFile, controller: &str, alias: &str) -> String {

@@ -74,7 +74,7 @@ fn advertised(text: &str) -> Result<HostPort, config::ValueError> {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = &args.config.path;
-    let access_file = NewAccessFile::plan(path, args.forget_revocations)?;
+    let access_file = NewAccessFile { config: path, may_forget: args.forget_revocations };
     if path.exists() {
         access_file.create()?;
     }

@@ -144,6 +144,10 @@ impl<'a> Field<'a> {
         }
     }
 
+    pub fn is_table(&self) -> bool {
+        matches!(self.node, Node::Table(_))
+    }
+
     pub fn boolean(&self) -> Option<bool> {
         match self.node {
             Node::Value(Value::Boolean(value)) => Some(*value.value()),
@@ -200,6 +204,8 @@ impl<'a> Field<'a> {
         let path = self.path()?;
         let contents = self.accept(files::read_text(&path).map_err(|mut error| {
             if !path.is_file() && error.kind != ErrorKind::PermissionDenied {
+                // The value may be a secret that was pasted in place of its file's name.
+                error.message = "there is no such file".into();
                 error.remedy = "name a file; a relative path starts at the configuration's directory";
             }
             ValueError::new(error.message, error.remedy)

@@ -1,7 +1,7 @@
 //! A controller's `secret_backends`.
 
 use super::controller::never_space_of;
-use super::reader::{Field, Reader};
+use super::reader::Field;
 use super::{Controller, Space, values};
 use crate::net::HostPort;
 
@@ -23,7 +23,7 @@ impl Controller {
 pub fn read(field: &Field, spaces: &[Space]) -> Option<Vec<SecretBackend>> {
     let mut earlier = Vec::<SecretBackend>::new();
     field.each(|item| {
-        let backend = if is_table(item) {
+        let backend = if item.is_table() {
             item.table(|table| {
                 let endpoint = table.require("endpoint", r#""127.0.0.1:16443""#);
                 let endpoint = endpoint.and_then(|field| field.parse(|text| values::dialled(text, None)));
@@ -55,13 +55,6 @@ fn dialled(field: &Field, spaces: &[Space]) -> Option<HostPort> {
         field.error(format!("{address} cannot be dialled, because it is {flaw}"), "remove it");
     }
     Some(address)
-}
-
-/// Tries the field as a table, with a reader whose complaints are dropped.
-fn is_table(field: &Field) -> bool {
-    let (reader, mut trial) = (Reader::new("".as_ref(), ""), field.clone());
-    trial.reader = &reader;
-    trial.table(|_| Some(())).is_some()
 }
 
 #[cfg(test)]

@@ -46,7 +46,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    fn of(answer: &Response<Bytes>) -> Self {
+    pub fn of(answer: &Response<Bytes>) -> Self {
         let says =
             |texts: &[&str]| texts.iter().any(|text| memmem::find(answer.body(), text.as_bytes()).is_some());
         match answer.status().as_u16() {

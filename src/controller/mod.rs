@@ -25,6 +25,7 @@ pub mod upstream;
 
 use backend::BackendState;
 pub use backend::{Backend, Phase};
+pub use bakery::Outcome as DischargeOutcome;
 pub use caller::Caller;
 pub use port::ControllerPort;
 pub use shared::ProxyShared;

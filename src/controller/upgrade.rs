@@ -53,7 +53,8 @@ pub fn unreachable(why: impl std::fmt::Display) -> Refusal {
 async fn request(mut tls: Tls, host: &str, path: &str) -> io::Result<Tls> {
     let key = generate_key();
     let request = format!(
-        "GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+        "GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: cmr-gateway\r\n\
+         Connection: Upgrade\r\nUpgrade: websocket\r\n\
          Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n\r\n"
     );
     write_head(&mut tls, &request).await?;

@@ -165,7 +165,7 @@ fn any_case<T: std::str::FromStr>(uuid: &str) -> Option<T> {
 
 fn yaml<T: DeserializeOwned>(path: PathBuf) -> Result<Option<File<T>>, StoreError> {
     let Some(text) = read(&path)? else { return Ok(None) };
-    serde_saphyr::from_str(&text).map_err(|error| {
+    yaml_serde::from_str(&text).map_err(|error| {
         // The parser's own message quotes the file, which may hold a password.
         let place = error.location().map_or("it".into(), |at| format!("line {}", at.line()));
         StoreError::Unreadable { path, problem: format!("{place} is not YAML as `juju` writes it") }

@@ -25,7 +25,7 @@ async fn consumers_that_keep_failing_are_a_problem_unless_one_is_in() {
     let is_locked_out = async |scene: &Scene| {
         scene.gateway.admin("/metrics").await.1.contains("consumers_locked_out{controller=\"prod\"} 1")
     };
-    poll("both lock-outs", async || {
+    let attempt = async || {
         for Scene { gateway, offerer, .. } in [&working, &stale] {
             let other_ca = Remote::new(&gateway.routes, vec!["prod.test:17070".into()], offerer.ca_pem());
             assert!(other_ca.unwrap().tls().await.is_err());
@@ -33,6 +33,13 @@ async fn consumers_that_keep_failing_are_a_problem_unless_one_is_in() {
         ungranted.assert_watch_refused(&bare["macaroon"]).await;
         // Consumers pause between attempts.
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    };
+    // A lock-out is defined by 20 s of failures, so those are no part of the wait for it.
+    for _ in 0..40 {
+        attempt().await;
+    }
+    poll("both lock-outs", async || {
+        attempt().await;
         (is_locked_out(&stale).await && is_locked_out(&ungranted).await).then_some(())
     })
     .await;

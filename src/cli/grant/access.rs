@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::cli::login::{Account, Results};
 use crate::cli::offer_file::OfferFile;
+use crate::controller::DischargeOutcome;
 use crate::controller::upstream::discharge_request;
 use crate::juju::canonical_user;
 use crate::juju::client::Facade;
@@ -92,7 +93,12 @@ async fn try_discharge(account: &Account, file: &OfferFile, details: &Value) -> 
     }
     let host = HeaderValue::from_static(crate::juju::SERVER_NAME);
     let request = discharge_request(host, &challenge.caveat.discharge_target())?;
-    Ok(account.addresses()?.request(&request).await?.is_success())
+    let answer = account.addresses()?.request(&request).await?;
+    match DischargeOutcome::of(&answer) {
+        DischargeOutcome::Issued => Ok(true),
+        DischargeOutcome::Denied => Ok(false),
+        _ => bail!("its discharger answered HTTP {}", answer.status()),
+    }
 }
 
 #[derive(Deserialize)]

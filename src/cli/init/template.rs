@@ -15,6 +15,7 @@ pub const HEADER: &str = r#"# cmr-gateway. Check edits with `cmr-gateway check`;
 
 keys_dir = "keys"    # secret: back it up, and give every replica the same copy
 state_dir = "state"  # what the gateway learns and remembers
+access_file = "access.toml"  # what `revoke` and `admit` write: back it up, and copy it to every replica
 
 [admin]
 listen = "127.0.0.1:17080"  # status page, metrics and probes

@@ -64,7 +64,7 @@ fn of_a_controller() {
     }
     assert_only(&PROD.replace("listen", "#"), "gw.toml:1: controllers.prod: nobody can reach this");
     assert_only(&PROD.replace("gw.example.com", "0.0.0.0"), "is unspecified");
-    assert_only(&PROD.replace("system", "absent.pem"), "cannot read absent.pem");
+    assert_only(&PROD.replace("system", "absent.pem"), "ca_cert: there is no such file");
     assert_only(&PROD.replace("system", "-----BEGIN CERTIFICATE-----AAAA"), "damaged or cut short");
     let never = "spaces.ha = { cidrs = ['10.0.0.0/8'], use = 'never' }";
     assert_only(&(PROD.replace("gw.example.com", "10.0.0.1") + never), "is in space ha");

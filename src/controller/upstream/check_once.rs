@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{Request, StatusCode};
+use http::{Request, Response};
 use http_body_util::Full;
 use serde::Serialize;
 use tokio::time::Instant;
@@ -121,11 +121,14 @@ impl<'a> CheckOnce<'a> {
         outcome.map_err(|failures| self.explain(&candidates, failures))
     }
 
-    /// The status of the first node's final answer, or else of a refusal.
-    pub async fn request(mut self, request: &Request<Full<Bytes>>) -> Result<StatusCode, NoAddressWorks> {
+    /// The first node's final answer, or else a refusal.
+    pub async fn request(
+        mut self,
+        request: &Request<Full<Bytes>>,
+    ) -> Result<Response<Bytes>, NoAddressWorks> {
         let (candidates, refusal) = (self.candidates().await, OnceLock::new());
         let outcome = self.race(&candidates, |route| self.request_at(route, request, &refusal)).await;
-        outcome.or_else(|failures| refusal.get().copied().ok_or_else(|| self.explain(&candidates, failures)))
+        outcome.or_else(|failures| refusal.get().cloned().ok_or_else(|| self.explain(&candidates, failures)))
     }
 
     async fn race<T, F: Future<Output = Result<T, Failure>>>(
@@ -200,17 +203,18 @@ impl<'a> CheckOnce<'a> {
         &self,
         route: Route,
         request: &Request<Full<Bytes>>,
-        refusal: &OnceLock<StatusCode>,
-    ) -> Result<StatusCode, Failure> {
+        refusal: &OnceLock<Response<Bytes>>,
+    ) -> Result<Response<Bytes>, Failure> {
         let stream = self.dialer.dial(&route, self.limit).await?;
         let exchange =
             async { net::http::Client::over(stream).await?.send(request.clone(), MAX_RESPONSE_BODY).await };
         let exchange =
             async { exchange.await.map_err(|error| Failure::new(Stage::Upgrade, Cause::Other, error)) };
-        let status = within(self.limit, Stage::Upgrade, exchange).await?.status();
+        let answer = within(self.limit, Stage::Upgrade, exchange).await?;
+        let status = answer.status();
         match Reply::of(request.uri().path(), status) {
-            Reply::Final => return Ok(status),
-            Reply::Refusal => _ = refusal.set(status),
+            Reply::Final => return Ok(answer),
+            Reply::Refusal => _ = refusal.set(answer),
             Reply::NoAnswer => {}
         }
         Err(Failure::new(Stage::Upgrade, Cause::Answered, format_args!("HTTP {status}")))

@@ -44,7 +44,6 @@ use self::endpoint::Endpoint;
 use self::learned::Cache;
 use self::policy::Rule;
 use self::remedies::summary;
-use super::upstream as pool;
 use crate::config::{self, CaCert, Controller};
 use crate::dial::{Attempt, Dialer, Failure, HealthState, QueueTime, Resolver, Stage, race};
 use crate::net::Tls;
@@ -228,10 +227,6 @@ impl Upstream {
             failed_checks_total: counters.failed_checks.load(Relaxed),
             health_changes_total: counters.health_changes.load(Relaxed),
         }
-    }
-
-    async fn plan(&self) -> Result<Vec<Arc<Endpoint>>, Unreachable> {
-        self.dial_order().await
     }
 
     /// The addresses to try, best first. Never empty.

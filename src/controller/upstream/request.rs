@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::context::Settings;
 use super::discharge::{MAX_RESPONSE_BODY, Reply};
 use super::endpoint::{Endpoint, Node};
-use super::pool::{UnreachableGuard, Upstream};
+use super::{UnreachableGuard, Upstream};
 use crate::dial::{Attempt, Backoff, HealthState, Pace, QueueTime, race};
 use crate::net::http::{Client, Error};
 
@@ -65,7 +65,7 @@ impl Upstream {
         refusal: &SetOnce<Response<Bytes>>,
     ) -> Option<Response<Bytes>> {
         let unreachable = UnreachableGuard::new(&self.context.counters.unreachable);
-        let mut plan = self.plan().await.inspect_err(|_| unreachable.mark_failed()).ok()?;
+        let mut plan = self.dial_order().await.inspect_err(|_| unreachable.mark_failed()).ok()?;
         plan.sort_by_key(|endpoint| !first.is_some_and(|first| first.is(endpoint)));
         let settings = self.context.settings();
         let suspect = |number: usize| {

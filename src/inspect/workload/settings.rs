@@ -43,7 +43,8 @@ pub fn secret_data<'r, 'a>(result: &'r mut Json<'a>) -> Result<Option<&'r mut Js
 
 /// A binary value holds no address, and has no text.
 pub fn secret_text(value: &Json<'_>) -> Option<String> {
-    String::from_utf8(BASE64_STANDARD.decode(&*value.as_str().ok()?).ok()?).ok()
+    // Go's decoder skips line ends.
+    String::from_utf8(BASE64_STANDARD.decode(value.as_str().ok()?.replace(['\r', '\n'], "")).ok()?).ok()
 }
 
 /// Whether Juju itself sets this key to a unit's address.

@@ -33,7 +33,7 @@ fn cpu_time(gateway: &Gateway) -> Duration {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn a_strangers_share_of_a_core() {
     let keys: String = (0..127).map(|n| format!(r#","{}{n:03}":0"#, "A".repeat(2000))).collect();
     for (kind, bytes) in [
@@ -68,7 +68,7 @@ async fn a_strangers_share_of_a_core() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn the_delay_beside_large_messages() {
     // The simulator answers no health check while it parses such a message.
     let scene = Scene::start("[health]\ninterval = '10m'\ntimeout = '5m'").await;

@@ -31,7 +31,7 @@ pub struct FloodFixture {
 impl FloodFixture {
     pub async fn start(open_files: u64) -> Self {
         need_open_files(OPEN_FILES);
-        let name = std::env::var("OVERLOAD_NAME").expect("run this with tests/overload/run");
+        let name = std::env::var("OVERLOAD_NAME").expect("run this with tests/system/overload/run");
         let offerer = offerer(2);
         let folder = Folder::new(&controller("prod", &offerer, "user_logins = true")).await;
         let (path, container) = (folder.path(""), format!("{name}-gateway"));

@@ -1,5 +1,5 @@
 //! Bounded floods against a gateway with default limits, in a container with 1 GiB of memory.
-//! `tests/overload/run` makes the image and the private network, and runs these one at a time.
+//! `tests/system/overload/run` makes the image and the private network, and runs these one at a time.
 
 mod fairness;
 mod fixture;
@@ -27,7 +27,7 @@ where
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn slow_handshakes() {
     let fixture = &FloodFixture::start(OPEN_FILES).await;
     // The largest ClientHello that TLS libraries take, but for its end.
@@ -43,7 +43,7 @@ async fn slow_handshakes() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn endless_fragments() {
     let fixture = &FloodFixture::start(OPEN_FILES).await;
     let send = async |number, details: Option<&Value>, length, count| {
@@ -69,7 +69,7 @@ async fn endless_fragments() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn readers_that_never_read() {
     const ANY_ID: u64 = 987_654_321_987;
     let fixture = &FloodFixture::start(OPEN_FILES).await;
@@ -104,7 +104,7 @@ async fn readers_that_never_read() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn a_flood_of_strangers() {
     let fixture = &FloodFixture::start(OPEN_FILES).await;
     let load = crowd(8_500, async |number| Raw::login(&fixture.seen_from(number), "/api").await);
@@ -112,7 +112,7 @@ async fn a_flood_of_strangers() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn exhausted_descriptors() {
     let fixture = &FloodFixture::start(512).await;
     let load = async {
@@ -125,7 +125,7 @@ async fn exhausted_descriptors() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/overload/run"]
+#[ignore = "run by tests/system/overload/run"]
 async fn two_thousand_saas_reconnect_at_once() {
     const SAAS: usize = 2000;
     let fixture = &FloodFixture::start(OPEN_FILES).await;

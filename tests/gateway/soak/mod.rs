@@ -1,4 +1,4 @@
-//! Relations under one random fault after another. `tests/soak/run` runs this.
+//! Relations under one random fault after another. `tests/system/soak/run` runs this.
 
 mod faults;
 mod fleet;
@@ -17,9 +17,10 @@ use crate::harness::usage::need_open_files;
 const MEMORY_LEEWAY_MIB: f64 = 16.0;
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "run by tests/soak/run"]
+#[ignore = "run by tests/system/soak/run"]
 async fn relations_outlive_random_faults() {
-    let setting = |name| std::env::var(name).expect("run this with tests/soak/run").parse::<u64>().unwrap();
+    let setting =
+        |name| std::env::var(name).expect("run this with tests/system/soak/run").parse::<u64>().unwrap();
     let (length, seed) = (Duration::from_secs(setting("SOAK_SECONDS")), setting("SOAK_SEED"));
     need_open_files(10_000);
     let (start, fleet) = (Instant::now(), Fleet::start().await);
