@@ -7,6 +7,7 @@ grant:
     label: {type: string, description: "A name for the grant. With one, repeating the action returns the same secret."}
     endpoints: {type: string, description: "The endpoints to allow, with commas between them. The default is all."}
     force: {type: boolean, default: false, description: Issue another even if these terms have a live one.}
+    replace: {type: boolean, default: false, description: "As `force`, and revoke the last grant with this label and these terms."}
   required: [offer, login]
   additionalProperties: false
 
@@ -20,13 +21,13 @@ invite:
   additionalProperties: false
 
 revoke:
-  description: Shut a credential or a user out of every unit.
+  description: Shut a credential or a user out. This unit enforces it at once, and those in `unconfirmed` at their next hook.
   params:
     id: {type: string, description: "A credential's id, or the start of it."}
     label: {type: string, description: A credential's label.}
     user: {type: string, description: A user of `controller`.}
     controller: {type: string, description: The controller's name in `config`.}
-    undo: {type: boolean, default: false, description: Lift the revocation of this whole `id` or this `user`.}
+    undo: {type: boolean, default: false, description: Lift the revocation. Nothing else does.}
   additionalProperties: false
 
 admit:
@@ -54,7 +55,9 @@ doctor:
   additionalProperties: false
 
 rotate-key:
-  description: Add a signing key that only verifies. Run it on the leader.
+  description: Add a signing key that only verifies, sign with it, or retire an old one. Run it on the leader.
   params:
     activate: {type: boolean, default: false, description: "Sign with the added key, once every unit has it."}
+    retire: {type: integer, minimum: 1, description: "List what would stop without `signing-N.key`. Its grants on record keep working."}
+    confirm: {type: boolean, default: false, description: "With `retire`, end the key."}
   additionalProperties: false

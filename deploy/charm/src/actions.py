@@ -3,29 +3,37 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import access
 import configuration
 import ledger
+from configuration import ACCESS, CONFIG
 from deployment import Deployment
+from folders import read_file
 from problems import Problem
 from program import Result, failure
-from replicas import Replicas, read_secret
+from replicas import Replicas, check_size, read_secret
 
 Params = Mapping[str, Any]
 Results = dict[str, str]
 
 
 class Actions:
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self.model = deployment, deployment.model
-        self.machine, self.program = deployment.machine, deployment.machine.program
+    def __init__(self, deployment: Deployment, operator: str) -> None:
+        self.deployment, self.model, self.machine = deployment, deployment.model, deployment.machine
+        self.program = replace(self.machine.program, operator=operator)
 
     def run(self, name: str, params: Params) -> Results:
         problems = self.deployment.reconcile()
         # A unit that is not in step with the others would sign with old keys, or answer from an old ledger.
-        if not self.deployment.is_serving and not (name == "doctor" and self.machine.installed()):
+        is_ready = {
+            "doctor": bool(self.machine.installed()),
+            **dict.fromkeys(("revoke", "admit", "credentials"), self.deployment.has_ledger),
+        }
+        if not is_ready.get(name, self.deployment.is_serving):
             raise Problem(f"this unit is not serving: {problems[0]}")
         results: Results = getattr(self, name)(params)
         return results
@@ -52,9 +60,11 @@ class Actions:
             raise Problem("give one of id, label and user")
         if params.get("user") and not params.get("controller"):
             raise Problem("give the user's controller too")
+        flags = _flags(params, "id", "label", "user", "controller")
         if params.get("undo"):
-            return self._lift(params)
-        return self._edit("revoke", *_flags(params, "id", "label", "user", "controller"))
+            self._check_undo(flags)
+            return self._edit("revoke", "--undo", *flags)
+        return self._edit("revoke", *flags)
 
     def admit(self, params: Params) -> Results:
         flags = _flags(params, "label", "controller", "model", "offer", "user")
@@ -69,26 +79,60 @@ class Actions:
     def rotate_key(self, params: Params) -> Results:
         if not self.model.unit.is_leader():
             raise Problem(f"only the leader can change the keys; run this on {self.model.app.name}/leader")
-        replicas, activate = Replicas(self.model), params.get("activate")
-        if activate and (behind := replicas.units_with_other_keys()):
+        replicas, activate, is_retiring = Replicas(self.model), params.get("activate"), "retire" in params
+        if activate and is_retiring:
+            raise Problem("give one of activate and retire")
+        if params.get("confirm") and not is_retiring:
+            raise Problem("confirm goes with retire")
+        if (activate or is_retiring) and (behind := replicas.units_with_other_keys()):
             raise Problem(f"the new key has not reached {', '.join(behind)}; try again when it has")
+        if is_retiring:
+            return self._retire(replicas, params["retire"], bool(params.get("confirm")))
         old = replicas.keys() or {}
         new = self.program.on_keys(old, "rotate-key", *(["--activate"] if activate else []))
         replicas.store_keys(new)
         self._share({})
         if activate:
-            return {"message": "The newest key now signs." if new != old else "The newest key already signs."}
+            message = f"The newest key {'now' if new != old else 'already'} signs."
+            return self._results(message, replicas.units_with_other_keys())
         state = "Added a key" if new != old else "A key is already waiting"
         return {"message": f"{state}. Run this with activate=true to sign with it."}
 
+    def _retire(self, replicas: Replicas, number: int, is_confirmed: bool) -> Results:
+        """On a copy, since the keys that count are the secret's, and with what every unit has seen."""
+        old, values = replicas.keys() or {}, ledger.under(replicas.ledger())
+        has_several = sum(name.startswith("signing-") for name in old) > 1
+        records = self.program.credentials() + (replicas.seen_by_others() if has_several else [])
+        with self.program.copy(old, read_file(self.machine.folder / CONFIG), values, records) as trial:
+            # Without --yes and a terminal, the command lists what would stop, and changes nothing.
+            result = trial.run("rotate-key", f"--retire={number}")
+            if result.returncode != 0 and not result.stdout:
+                raise failure(result)
+            if result.returncode == 0:
+                return self._results(f"Key {number} is already retired.", [])
+            print(result.stdout, end="")
+            trial.must("rotate-key", f"--retire={number}", "--yes")
+            new = trial.keys()
+        check_size(new)
+        if not is_confirmed:
+            raise Problem(f"nothing was changed; read the list, and pass confirm=true to retire key {number}")
+        replicas.store_keys(new)
+        self._share({})
+        return self._results(f"Key {number} is retired.", replicas.units_with_other_keys()) | _warnings(result)
+
     def _issue(self, params: Params, terms: list[str], login: list[str], stdin: str) -> Results:
         replicas, key = Replicas(self.model), f"secret/{configuration.digest(terms)}"
-        is_repeatable = bool(params.get("label"))
-        if is_repeatable and not params.get("force") and (entry := replicas.ledger().get(key)) and entry.value:
-            earlier = json.loads(entry.value)
-            # A unit's secrets go with it.
-            if earlier["owner"] in (self.model.app.name, *replicas.units) and self._is_live(earlier["id"]):
-                return {"id": earlier["id"], "secret": earlier["secret"]}
+        is_repeatable, entry = bool(params.get("label")), replicas.ledger().get(key)
+        earlier = json.loads(entry.value) if entry else {}
+        if params.get("replace") and earlier.get("id", "none") == "none":
+            raise Problem(
+                "nothing was changed: no grant has this label, offer, user and endpoints; "
+                "grant without replace, and revoke the old one by its id"
+            )
+        # A unit's secrets go with it.
+        is_readable = earlier.get("owner") in (self.model.app.name, *replicas.units)
+        if is_readable and not params.get("force") and not params.get("replace") and self._is_live(earlier["id"]):
+            return {"id": earlier["id"], "secret": earlier["secret"]}
 
         with tempfile.TemporaryDirectory(prefix="cmr-gateway-") as folder:
             file = Path(folder) / "credential"
@@ -100,32 +144,46 @@ class Actions:
         results["secret"] = str(secret.id)
         where = {key: json.dumps(results | {"owner": owner.name})} if is_repeatable else {}
         self._share(where)
+        if params.get("replace"):
+            try:
+                results |= self._edit("revoke", f"--id={earlier['id']}") | {"revoked": earlier["id"]}
+            except Problem as problem:
+                raise Problem(f"the new grant is in {secret.id}, but for the old {earlier['id']}: {problem}") from None
         return results | _warnings(report)
 
     def _is_live(self, id: str) -> bool:
-        listed = json.loads(self.program.must("credentials", "--json").stdout)["credentials"]
-        return any(credential["id"] == id and not credential["revoked"] for credential in listed)
+        return any(record["id"] == id and not record["revoked"] for record in self.program.credentials())
 
     def _edit(self, *command: str) -> Results:
-        known, result = Replicas(self.model).ledger(), self.program.run(*command)
+        result = self.program.run(*command)
         # It may fail after its edit, to say that the edit is not enough.
-        self._share(self.machine.entries(known))
+        self.deployment.reconcile()
         if result.returncode != 0:
             raise failure(result)
-        return {"message": (result.stderr + result.stdout).strip()}
+        return self._results((result.stderr + result.stdout).strip(), Replicas(self.model).other_units())
 
-    def _lift(self, params: Params) -> Results:
-        key = f"id/{params.get('id', '').strip().lower()}"
-        if params.get("user"):
-            installed = self.machine.installed()
-            uuid = configuration.controllers(installed.config if installed else "").get(params["controller"], "")
-            key = ledger.user_key(uuid, params["user"])
-        if key not in ledger.under(Replicas(self.model).ledger(), ""):
-            raise Problem("no action has revoked that; give a whole id or a user, or remove it from config")
-        self._share({key: None})
-        return {"message": "The revocation is lifted, unless config holds it too."}
+    def _check_undo(self, flags: list[str]) -> None:
+        """The next hook would revoke again what `config` lists. Only a trial shows what a label or a prefix means."""
+        config, values = read_file(self.machine.folder / CONFIG), ledger.under(Replicas(self.model).ledger())
+        if not (listed := access.listed_in_config(config) | access.listed_in_config(str(self.model.config["config"]))):
+            return
+        with self.program.copy({}, config, values, self.program.credentials()) as trial:
+            trial.run("revoke", "--undo", *flags)
+            after = access.records(configuration.document(read_file(trial.folder / ACCESS)))
+        if listed & (access.revoked(access.changes_in(values)) - access.revoked(after)):
+            raise Problem(
+                "nothing was changed: config revokes that too; remove it there, and run this once that is in force"
+            )
 
-    def _share(self, changes: Mapping[str, str | None]) -> None:
+    def _results(self, message: str, unconfirmed: list[str]) -> Results:
+        """Juju tells the other units nothing until the action has ended, so it cannot wait for them."""
+        if not unconfirmed:
+            return {"message": message}
+        units = ", ".join(unconfirmed)
+        caveat = f"Not confirmed on {units}: each takes it up at its next hook, or when any action is run on it."
+        return {"message": f"{message}\n{caveat}", "unconfirmed": units}
+
+    def _share(self, changes: Mapping[str, str]) -> None:
         problems = self.deployment.reconcile(changes)
         if not self.deployment.is_serving:
             raise Problem(f"it is recorded, but not in force on this unit: {problems[0]}")

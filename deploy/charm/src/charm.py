@@ -1,6 +1,7 @@
 """The charm's hooks and actions."""
 
 import ops
+
 from actions import Actions
 from deployment import Deployment
 from machine import Machine
@@ -50,7 +51,8 @@ class GatewayCharm(ops.CharmBase):
     def _run_action(self, event: ops.ActionEvent) -> None:
         name = event.handle.kind.removesuffix("_action")
         try:
-            results = Actions(self.deployment).run(name, event.params)
+            operator = f"{name.replace('_', '-')} action {event.id} on {self.unit.name}"
+            results = Actions(self.deployment, operator).run(name, event.params)
         except Problem as problem:
             event.fail(str(problem))
         else:

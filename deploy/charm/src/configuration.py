@@ -6,8 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
 import tomli
+
 from problems import Problem
 
 CONFIG = "cmr-gateway.toml"
@@ -35,6 +37,14 @@ def parse(text: str, name: str = "config") -> dict[str, Any]:
         raise Problem(f"{name} line {error.lineno}: this is not TOML: {error.msg}") from None
 
 
+def document(text: str) -> dict[str, Any]:
+    """Empty if it is not TOML, which `render` or the gateway reports."""
+    try:
+        return parse(text)
+    except Problem:
+        return {}
+
+
 def render(option: str) -> str:
     """The file for the `config` option."""
     text = option.lstrip("\ufeff")
@@ -42,21 +52,37 @@ def render(option: str) -> str:
         raise Problem("config is empty; set it with `juju config APP config=@cmr-gateway.toml`")
     if "\n" not in text.strip() and text.strip().endswith(".toml"):
         raise Problem("config holds a file's name; put @ in front of it")
-    document = parse(text)
+    parsed = parse(text)
     for key, value in MANAGED.items():
-        if document.get(key, value) != value:
+        if parsed.get(key, value) != value:
             raise Problem(f"config sets {key}, which the charm manages; remove that line")
-    admin = document.get("admin")
+    admin = parsed.get("admin")
     if isinstance(admin, dict) and str(admin.get("listen")).strip().endswith(":0"):
         raise Problem("config has port 0 in admin.listen, where the charm cannot find it; choose a port")
-    return text if "access_file" in document else ADDED_LINE + text
+    # Commands would wait for the other units, which hear of a change only once its action has ended.
+    if isinstance(admin, dict) and admin.get("replicas"):
+        raise Problem("config sets admin.replicas, but the charm keeps its units in step itself; remove that line")
+    return text if "access_file" in parsed else ADDED_LINE + text
+
+
+def controller_tables(parsed: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    tables = parsed.get("controllers")
+    named = tables.items() if isinstance(tables, dict) else ()
+    return {name: table for name, table in named if isinstance(table, dict)}
 
 
 def controllers(config: str) -> dict[str, str]:
     """Each controller's UUID by its name. Mistakes are left for `check` to find."""
-    tables = parse(config).get("controllers")
-    named = tables.items() if isinstance(tables, dict) else ()
-    return {name: str(table.get("uuid")).strip().lower() for name, table in named if isinstance(table, dict)}
+    tables = controller_tables(document(config))
+    return {name: uuid for name, table in tables.items() if (uuid := uuid_of(table.get("uuid")))}
+
+
+def uuid_of(value: object) -> str:
+    """Empty if it is none."""
+    try:
+        return str(UUID(str(value).strip()))
+    except ValueError:
+        return ""
 
 
 def first_mistake(config: str, errors: list[dict[str, Any]]) -> str:
@@ -91,6 +117,12 @@ def keeps_signing_key(old: Files, new: Files) -> bool:
     """Keys that lack it are another gateway's, or a copy from before a rotation."""
     active = f"signing-{json.loads(old['keys.json'])['active']}.key"
     return old[active].split() == new.get(active, "").split()
+
+
+def keeps_retirements(old: Files, new: Files) -> bool:
+    """A copy from before a retirement would bring the key back, or end the grants that outlive it."""
+    before, after = (json.loads(keys["keys.json"]).get("changes", []) for keys in (old, new))
+    return all(change in after for change in before if "kept" in change)
 
 
 def digest(value: object) -> str:

@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
 
+import ops
+
+import access
 import configuration
 import cos
 import ledger
-import ops
 from configuration import ACCESS, Files, Setup
-from machine import Machine
+from machine import TOO_OLD, Machine
 from problems import Pending, Problem, noting
+from program import Record
 from replicas import Replicas, read_secret
-
 from status import Status
 
 # The pack script puts the project's service, alert rules and dashboard here.
@@ -26,13 +29,13 @@ class Deployment:
     def __init__(self, model: ops.Model, machine: Machine) -> None:
         self.model, self.machine = model, machine
         self.unit = f"{model.uuid} {model.unit.name}"
-        # Whether the last `reconcile` left the gateway serving, with every revocation in force.
-        self.is_serving = False
+        # Whether the last `reconcile` gave the gateway the whole ledger, and left it serving with the newest keys.
+        self.has_ledger = self.is_serving = False
 
-    def reconcile(self, changes: Mapping[str, str | None] | None = None) -> list[Problem]:
+    def reconcile(self, changes: Mapping[str, str] | None = None) -> list[Problem]:
         """Makes an action's changes to the ledger, if any, and returns what stands in the unit's way."""
         problems: list[Problem] = []
-        self.is_serving = False
+        self.has_ledger = self.is_serving = False
         with noting(problems):
             self.machine.prepare(self.unit, CHARM / "systemd")
             self._converge(changes or {}, problems)
@@ -44,19 +47,26 @@ class Deployment:
         self.model.unit.status = unit_status(problems, status)
         return problems
 
-    def _converge(self, changes: Mapping[str, str | None], problems: list[Problem]) -> None:
-        machine, replicas = self.machine, Replicas(self.model)
-        known = replicas.ledger()
-        entries = ledger.adopt(ledger.change(known, changes), machine.entries(known))
+    def _converge(self, changes: Mapping[str, str], problems: list[Problem]) -> None:
+        machine, replicas, option = self.machine, Replicas(self.model), str(self.model.config["config"])
+        unit, now = self.model.unit.name, _now()
+        entries = machine.adopt(ledger.change(replicas.ledger(), changes), f"unknown (found on {unit})", now)
+        in_option = access.from_option(ledger.under(entries), option, f"config option on {unit}", now)
+        entries = ledger.adopt(entries, in_option)
         replicas.publish(entries)
 
         wanted, installed, keys = None, machine.installed(), None
         with noting(problems):
-            wanted = Setup(configuration.render(str(self.model.config["config"])), self._secret_files("files"))
+            wanted = Setup(configuration.render(option), self._secret_files("files"))
         with noting(problems):
             self._install_binary([setup for setup in (wanted, installed) if setup], entries)
         if not machine.program.binary.exists():
             return
+        if not machine.program.can_undo():
+            raise Problem(f"no change reaches the gateway, because {TOO_OLD}")
+        if installed:
+            machine.write_access(entries)
+            self.has_ledger = True
         with noting(problems):
             if wanted and self.model.unit.is_leader():
                 self._provide_keys(replicas, wanted)
@@ -67,14 +77,33 @@ class Deployment:
         if not keys:
             raise Pending("waiting for the leader's keys")
 
-        # A bad option must hold up neither a revocation nor a new key, so they go with the old setup then.
         entries = replicas.ledger()
-        for setup in (wanted, installed if installed and not _is_same(installed, wanted) else None):
-            with noting(problems):
-                if setup and not self.is_serving:
-                    machine.serve(replace(setup, keys=keys), entries)
-                    replicas.report_keys(keys)
-                    self.is_serving = True
+        with noting(problems):
+            if wanted:
+                self._serve(replicas, replace(wanted, keys=keys), entries)
+        # New keys need a reload, and a restart needs a configuration that works, so the old one is put back.
+        if installed and not self.is_serving and replace(installed, keys={}) != wanted:
+            self._serve(replicas, replace(installed, keys=keys), entries)
+
+    def _serve(self, replicas: Replicas, setup: Setup, entries: ledger.Ledger) -> None:
+        self.machine.serve(setup, entries)
+        self.has_ledger = self.is_serving = True
+        can_retire = sum(name.startswith("signing-") for name in setup.keys) > 1
+        replicas.report_keys(setup.keys, self._seen(entries) if can_retire else None)
+
+    def _seen(self, entries: ledger.Ledger) -> list[Record]:
+        """What the leader needs to retire a key: grants that users fetched here, and the digests of old ones."""
+        program, issued = self.machine.program, ledger.under(entries, "issued/")
+        if (status := program.status()) is None:
+            raise Problem("the gateway does not answer")
+
+        def is_news(record: Record) -> bool:
+            shared = issued.get(f"{record['id']}.json")
+            return record["key"] != status.active_key_id and (shared is None or (record["key"] or "") not in shared)
+
+        records = sorted(filter(is_news, program.credentials()), key=lambda record: record["id"])
+        # A time of use would wake the other units at every hook.
+        return [{key: it[key] for key in it.keys() - {"last_used", "revoked"} if it[key]} for it in records]
 
     def _secret_files(self, option: str) -> Files:
         uri = self.model.config.get(option)
@@ -99,19 +128,27 @@ class Deployment:
         # Once for each content, so that the option does not undo a later rotation.
         if not given or replicas.shared.get("keys-option") == configuration.digest(given):
             return
-        keys, access = configuration.only_keys(given), given.get(ACCESS)
+        keys, file = configuration.only_keys(given), given.get(ACCESS)
         try:
             program.check_keys(keys)
         except Problem as problem:
             raise Problem(f"the `keys` secret: {str(problem).split('; ')[0]}; add the whole keys folder") from None
         if current and not configuration.keeps_signing_key(current, keys):
             raise Problem("the `keys` secret lacks the key that signs now; reset `keys`, or deploy anew with it")
-        if not current and access is None and not wanted.config.startswith(configuration.ADDED_LINE):
+        if current and not configuration.keeps_retirements(current, keys):
+            raise Problem("the `keys` secret is from before a key was retired; reset `keys`")
+        if not current and file is None and not wanted.config.startswith(configuration.ADDED_LINE):
             raise Problem("config names an access_file; add it to the `keys` secret as access-toml")
-        if access is not None:
-            program.check(replace(wanted, keys=keys), access)
-            values = ledger.access_values(configuration.parse(access), configuration.controllers(wanted.config))
-            replicas.publish(ledger.adopt(replicas.ledger(), values))
+        if file is not None:
+            program.check(replace(wanted, keys=keys), file)
+            document, controllers = configuration.parse(file), configuration.controllers(wanted.config)
+            if unknown := sorted(configuration.controller_tables(document).keys() - controllers.keys()):
+                raise Problem(
+                    f"the access file names the controller {unknown[0]}, which is not in config; add or rename it"
+                )
+            entries, by = replicas.ledger(), f"keys option on {self.model.unit.name}"
+            records = access.from_file(ledger.under(entries), document, controllers, by, _now())
+            replicas.publish(ledger.adopt(entries, {**records, **access.admissions(document, controllers)}))
         replicas.store_keys(keys)
         replicas.shared["keys-option"] = configuration.digest(given)
 
@@ -136,5 +173,5 @@ def unit_status(problems: list[Problem], status: Status | None) -> ops.StatusBas
     return ops.ActiveStatus() if status else ops.BlockedStatus("the gateway does not answer")
 
 
-def _is_same(installed: Setup, wanted: Setup | None) -> bool:
-    return replace(installed, keys={}) == wanted
+def _now() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

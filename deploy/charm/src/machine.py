@@ -1,21 +1,20 @@
 """The gateway's files and systemd service on this machine."""
 
 import filecmp
-import logging
 import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import access
 import configuration
 import ledger
 from configuration import ACCESS, CONFIG, Setup
-from folders import holds, read_file, read_folder, write_file, write_folder
+from folders import Owner, holds, read_file, read_folder, write_file, write_folder
 from ledger import Ledger
 from problems import Problem
 from program import Program, Runner, failure, run_process
-
 from status import Status
 
 SERVICE = "cmr-gateway.service"
@@ -24,11 +23,12 @@ SYSTEMD_FILES = {
     "cmr-gateway.sysusers": "etc/sysusers.d/cmr-gateway.conf",
     "cmr-gateway.tmpfiles": "etc/tmpfiles.d/cmr-gateway.conf",
 }
+TOO_OLD = "this charm needs cmr-gateway 0.2.0 or later; run `juju attach-resource APP binary=FILE`"
 ANSWER_SECONDS = 15.0
 # For the first health checks. Juju would otherwise show their absence until the next update-status.
 HEALTH_SECONDS = 5.0
-
-logger = logging.getLogger(__name__)
+# The gateway follows its access file by itself, within 2 s.
+FOLLOW_SECONDS = 3.0
 
 
 class Machine:
@@ -73,6 +73,8 @@ class Machine:
                 raise Problem(
                     "the resource is not a cmr-gateway that runs here; attach a static build for this machine"
                 )
+            if not new.can_undo():
+                raise Problem(f"the new resource is not in use, because {TOO_OLD}")
             mistakes = [mistake for setup in setups if (mistake := self._mistake(new, setup, entries))]
             if self.installed() and binary.exists() and len(mistakes) == len(setups):
                 raise Problem(f"the new resource is not in use, because to it {mistakes[0]}")
@@ -86,17 +88,23 @@ class Machine:
             return None
         return Setup(config, read_folder(self.folder / "files"), read_folder(self.folder / "keys"))
 
-    def entries(self, known: Ledger) -> dict[str, str]:
-        """What the gateway's commands have written here, as values for the ledger."""
-        values = {f"issued/{name}": text for name, text in read_folder(self.folder / "issued").items()}
-        access, config = read_file(self.folder / ACCESS), read_file(self.folder / CONFIG)
-        try:
-            controllers = configuration.controllers(config)
-            if access not in ("", ledger.access_file(known, controllers)) and self.program.run("check").returncode == 0:
-                values |= ledger.access_values(configuration.parse(access), controllers)
-        except Problem as problem:
-            logger.warning("%s is written again from the peer relation: %s", ACCESS, problem)
-        return values
+    def adopt(self, entries: Ledger, by: str, now: str) -> Ledger:
+        """Adds what commands or people have written here, and what the gateway remembers."""
+        issued = {f"issued/{name}": text for name, text in read_folder(self.folder / "issued").items()}
+        config, file = read_file(self.folder / CONFIG), configuration.document(read_file(self.folder / ACCESS))
+        controllers = configuration.controllers(config)
+        entries = ledger.adopt(entries, {**issued, **access.admissions(file, controllers)})
+        for document in (file, configuration.document(config)):
+            entries = ledger.adopt(entries, access.from_file(ledger.under(entries), document, controllers, by, now))
+        memory = read_file(self.folder / "state/access.json")
+        return ledger.adopt(entries, access.from_memory(ledger.under(entries), memory, by, now))
+
+    def write_access(self, entries: Ledger, config: str | None = None) -> None:
+        """Needs no check or reload. `config` is one that is about to replace the installed one."""
+        installed = read_file(self.folder / CONFIG)
+        text = access.render(ledger.under(entries), config or installed, installed)
+        write_file(self.folder / ACCESS, text.encode(), self._owner())
+        write_folder(self.folder / "issued", ledger.under(entries, "issued/"), self._owner())
 
     def check(self, setup: Setup, entries: Ledger) -> None:
         if mistake := self._mistake(self.program, setup, entries):
@@ -105,7 +113,8 @@ class Machine:
     def serve(self, setup: Setup, entries: Ledger) -> None:
         """Returns once the gateway runs from this setup. Only a new binary or service file restarts it."""
         self.check(setup, entries)
-        changed = self._write(setup, entries)
+        self.write_access(entries, setup.config)
+        changed = self._write(setup)
         if self._restart_file.exists() or not self._is_active():
             self._must("systemctl", "daemon-reload")
             self._must("systemctl", "enable", SERVICE)
@@ -119,14 +128,17 @@ class Machine:
             self._must("systemctl", "reload", SERVICE)
             status = self._wait(lambda now: before is None or now.reloads > before.reloads, ANSWER_SECONDS)
         else:
-            status = self.program.status()
+            status = self._settled()
             if status and not status.reload_error:
                 return
         if status is None:
             raise Problem(self._why_silent())
         if status.reload_error:
             raise Problem(f"config is not in force: {status.reload_error}")
+        # With what had to wait until the previous configuration was gone.
+        self.write_access(entries)
         self._wait(lambda now: not now.problems, HEALTH_SECONDS)
+        self._settled()
 
     def stop(self) -> None:
         if (self.root / SYSTEMD_FILES[SERVICE]).exists():
@@ -139,16 +151,16 @@ class Machine:
             path.unlink(missing_ok=True)
         self._must("systemctl", "daemon-reload")
 
-    def _write(self, setup: Setup, entries: Ledger) -> bool:
+    def _owner(self) -> Owner:
         # systemd-tmpfiles gave this folder to the service's user.
         keys = (self.folder / "keys").stat()
-        owner = keys.st_uid, keys.st_gid
-        access = ledger.access_file(entries, configuration.controllers(setup.config))
-        write_folder(self.folder / "issued", ledger.under(entries, "issued/"), owner)
+        return keys.st_uid, keys.st_gid
+
+    def _write(self, setup: Setup) -> bool:
+        owner = self._owner()
         changes = [
             write_folder(self.folder / "keys", setup.keys, owner),
             write_folder(self.folder / "files", setup.files, owner),
-            write_file(self.folder / ACCESS, access.encode(), owner),
             write_file(self.folder / CONFIG, setup.config.encode(), owner),
         ]
         return any(changes)
@@ -156,10 +168,15 @@ class Machine:
     @staticmethod
     def _mistake(program: Program, setup: Setup, entries: Ledger) -> Problem | None:
         try:
-            program.check(setup, ledger.access_file(entries, configuration.controllers(setup.config)))
+            program.check(setup, access.render(ledger.under(entries), setup.config))
         except Problem as mistake:
             return mistake
         return None
+
+    def _settled(self) -> Status | None:
+        """The status, once the gateway has had the time to read an access file that was just mended."""
+        settled = self._wait(lambda now: not now.reload_error and not now.missing_revocations, FOLLOW_SECONDS)
+        return settled or self.program.status()
 
     def _wait(self, is_done: Callable[[Status], bool], seconds: float) -> Status | None:
         deadline = time.monotonic() + seconds

@@ -3,22 +3,27 @@
 import json
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import tomli_w
+
+import access
 import configuration
+import status
 from configuration import ACCESS, CONFIG, Files, Setup
 from folders import read_folder, write_file, write_folder
 from problems import Problem
 
-import status
-
 # Longer than `grant` waits for a controller.
 TIMEOUT_SECONDS = 300
-BARE_CONFIG = "version = 1\n"
+HISTORY_VERSION = 1
 
+# A credential, as `credentials --json` lists it.
+Record = dict[str, Any]
 Result = subprocess.CompletedProcess[str]
 # Takes a command and its standard input.
 Runner = Callable[[Sequence[str], str], Result]
@@ -53,9 +58,13 @@ class Program:
     binary: Path
     folder: Path
     runner: Runner
+    # The `by` of what its commands record.
+    operator: str = ""
 
     def run(self, command: str, *arguments: str, stdin: str = "") -> Result:
-        return self.runner([str(self.binary), command, f"--config={self.folder / CONFIG}", *arguments], stdin)
+        environment = ["env", f"CMR_GATEWAY_OPERATOR={self.operator}"] if self.operator else []
+        line = [*environment, str(self.binary), command, f"--config={self.folder / CONFIG}", *arguments]
+        return self.runner(line, stdin)
 
     def must(self, command: str, *arguments: str, stdin: str = "") -> Result:
         result = self.run(command, *arguments, stdin=stdin)
@@ -66,12 +75,20 @@ class Program:
     def is_gateway(self) -> bool:
         return self.runner([str(self.binary), "--version"], "").stdout.startswith("cmr-gateway ")
 
+    def can_undo(self) -> bool:
+        """One that cannot also refuses the records in the charm's access file."""
+        return "--undo" in self.runner([str(self.binary), "revoke", "--help"], "").stdout
+
+    def credentials(self) -> list[Record]:
+        records: list[Record] = json.loads(self.must("credentials", "--json").stdout)["credentials"]
+        return records
+
     def status(self) -> status.Status | None:
         output = self.run("status", "--json").stdout
         return status.read(json.loads(output)) if output else None
 
-    def check(self, setup: Setup, access: str) -> None:
-        with self._trial(setup, access) as trial:
+    def check(self, setup: Setup, access_file: str) -> None:
+        with self._trial(setup, access_file) as trial:
             result = trial.run("check", "--json")
             if result.returncode != 0 and not result.stdout:
                 raise failure(result)
@@ -84,19 +101,34 @@ class Program:
 
     def on_keys(self, keys: Files, command: str, *arguments: str) -> Files:
         """Runs a command on a copy of the keys, and returns what it made of them."""
-        with self._trial(Setup(BARE_CONFIG, keys=keys), "") as trial:
+        with self.copy(keys) as trial:
             trial.must(command, *arguments)
-            return configuration.only_keys(read_folder(trial.folder / "keys"))
+            return trial.keys()
+
+    def keys(self) -> Files:
+        return configuration.only_keys(read_folder(self.folder / "keys"))
 
     @contextmanager
-    def _trial(self, setup: Setup, access: str) -> Iterator["Program"]:
+    def copy(
+        self, keys: Files, config: str = "", values: Mapping[str, str] | None = None, records: Sequence[Record] = ()
+    ) -> Iterator["Program"]:
+        """A folder with these keys, revocations and records. With port 0, its commands ask no running gateway."""
+        tables = {name: {"uuid": uuid} for name, uuid in configuration.controllers(config).items()}
+        bare = tomli_w.dumps({"access_file": ACCESS, "admin": {"listen": "127.0.0.1:0"}, "controllers": tables})
+        with self._trial(Setup(bare, keys=keys), access.render(values or {}, bare)) as trial:
+            history = {"version": HISTORY_VERSION, "credentials": records}
+            write_file(trial.folder / "state/credentials.json", json.dumps(history).encode())
+            yield trial
+
+    @contextmanager
+    def _trial(self, setup: Setup, access_file: str) -> Iterator["Program"]:
         with tempfile.TemporaryDirectory(prefix="cmr-gateway-") as name:
             folder = Path(name)
             write_folder(folder / "keys", setup.keys)
             write_folder(folder / "files", setup.files)
-            write_file(folder / ACCESS, access.encode())
+            write_file(folder / ACCESS, access_file.encode())
             write_file(folder / CONFIG, setup.config.encode())
             try:
-                yield Program(self.binary, folder, self.runner)
+                yield replace(self, folder=folder)
             except Problem as problem:
                 raise Problem(str(problem).replace(f"{folder}/", "")) from None

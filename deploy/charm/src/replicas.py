@@ -1,11 +1,18 @@
 """What the units share: the keys in the application's secret, and the ledger in the peer relation."""
 
+import base64
+
+import ops
+
 import configuration
 import ledger
-import ops
 from configuration import Files
 from ledger import Ledger
 from problems import Pending, Problem
+from program import Record
+
+# Juju's limit on a secret's values together, in base64.
+MAX_SECRET_BYTES = 1_000_000
 
 
 def read_secret(model: ops.Model, uri: str, name: str) -> dict[str, str]:
@@ -16,6 +23,14 @@ def read_secret(model: ops.Model, uri: str, name: str) -> dict[str, str]:
         raise Problem(f"cannot read the {name} secret; check its URI, and run `juju grant-secret`") from None
     except UnicodeDecodeError:
         raise Problem(f"the {name} secret is not UTF-8 text; use PEM and JSON files") from None
+
+
+def check_size(keys: Files) -> None:
+    if (size := sum(len(base64.b64encode(text.encode())) for text in keys.values())) > MAX_SECRET_BYTES:
+        raise Problem(
+            f"nothing was changed: the keys would take {size:,} bytes, and a Juju secret holds {MAX_SECRET_BYTES:,}; "
+            "each grant that outlives its key takes 59, so revoke those that are no longer used"
+        )
 
 
 class Replicas:
@@ -49,6 +64,7 @@ class Replicas:
             raise Pending("cannot read the application's keys from Juju's secret backend") from None
 
     def store_keys(self, keys: Files) -> None:
+        check_size(keys)
         content = configuration.secret_of(keys)
         if "keys-secret" not in self.shared:
             secret = self.model.app.add_secret(content, label="keys", description="The gateway's keys. Back them up.")
@@ -58,8 +74,18 @@ class Replicas:
         # This wakes the other units, whether or not they track the secret yet.
         self.shared["keys"] = configuration.digest(keys)
 
-    def report_keys(self, keys: Files) -> None:
+    def report_keys(self, keys: Files, seen: list[Record] | None) -> None:
+        """`seen` is what only this unit knows of the credentials of older keys. It is None if there is one key."""
         self.own["keys"] = configuration.digest(keys)
+        self.own["seen"] = "" if seen is None else ledger.pack({"records": seen})
 
     def units_with_other_keys(self) -> list[str]:
         return sorted(name for name, bag in self.units.items() if bag.get("keys") != self.shared.get("keys"))
+
+    def other_units(self) -> list[str]:
+        return sorted(self.units.keys() - {self.model.unit.name})
+
+    def seen_by_others(self) -> list[Record]:
+        if silent := [name for name in self.other_units() if "seen" not in self.units[name]]:
+            raise Problem(f"{', '.join(silent)} may know more grants, and gave no list; see `juju status`")
+        return [record for name in self.other_units() for record in ledger.unpack(self.units[name]["seen"])["records"]]

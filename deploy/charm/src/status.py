@@ -13,6 +13,8 @@ class Status:
     problems: list[str]
     reloads: int
     reload_error: str | None
+    missing_revocations: int
+    active_key_id: str
     ports: frozenset[Port]
     scrape_target: str
 
@@ -29,6 +31,9 @@ def read(answer: dict[str, Any]) -> Status | None:
         problems=gateway["problems"],
         reloads=reload["attempts_total"],
         reload_error=reload["error"],
+        # A gateway that is too old for this charm has neither, and its unit must still say so.
+        missing_revocations=document.get("access", {}).get("missing", 0),
+        active_key_id=(document.get("trust") or {}).get("active_key_id", ""),
         ports=ports(listeners),
         scrape_target=scrape_target(admin),
     )

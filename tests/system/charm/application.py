@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 import uuid
 from contextlib import nullcontext
 from unittest import mock
@@ -45,6 +46,11 @@ class Unit:
     def gateway(self):
         """Its status document."""
         return json.loads(self.machine.program.run("status", "--json").stdout)["gateways"][0]["status"]
+
+    def audited(self, *patterns):
+        """How many lines of its audit trail match all of these."""
+        lines = self.systemd.log.read_text().splitlines()
+        return sum(all(re.search(pattern, line) for pattern in ("audit", *patterns)) for line in lines)
 
     def file(self, name):
         return (self.machine.folder / name).read_text()

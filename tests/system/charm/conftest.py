@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from application import Application
+from ops import testing
 
 BINARY = Path(os.environ["GATEWAY_UNDER_TEST"])
 ADVERTISED = "gw.test:17070"
@@ -19,6 +20,21 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.05)
     return result
+
+
+def fails(words):
+    return pytest.raises(testing.ActionFailed, match=words)
+
+
+def is_blocked(unit, words):
+    assert unit.status.name == "blocked" and words in unit.status.message, unit.status
+    return True
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
 
 
 class Process:
@@ -53,6 +69,7 @@ class World:
             BINARY, "sim", "offerer", "--dir", self.prod, "--listen=10.20.0.1:17070", "--interval=100ms", "--quiet"
         )
         eventually(lambda: offerer.lines("listening"))
+        self.uuid = (self.prod / "controller-uuid").read_text().strip()
 
     def spawn(self, *command, kind=Process):
         self.processes.append(kind(self.folder / f"{len(self.processes)}.log", *command))
@@ -63,7 +80,7 @@ class World:
 limits.drain_timeout = "0s"
 health.interval = "250ms"
 [controllers.{name}]
-uuid = "{(self.prod / "controller-uuid").read_text().strip()}"
+uuid = "{self.uuid}"
 addresses = ["10.20.0.1:17070"]
 advertise = ["{ADVERTISED}"]
 listen = "0.0.0.0:{port}"

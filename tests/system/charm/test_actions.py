@@ -2,8 +2,7 @@
 
 import json
 
-import pytest
-from conftest import eventually, refusals
+from conftest import eventually, fails, refusals
 from ops import testing
 
 HUB = """
@@ -18,10 +17,6 @@ ports = [5432]
 advertise = ["10.20.0.10:17071"]
 listen = "0.0.0.0:17071"
 """
-
-
-def fails(words):
-    return pytest.raises(testing.ActionFailed, match=words)
 
 
 def test_actions_fail_while_there_is_no_gateway(app):
@@ -100,7 +95,7 @@ def test_a_revocation_that_does_nothing_fails(app, unit):
         "give one of": {},
         "give the user's controller": {"user": "bob"},
         "no credential has that label": {"label": "shop"},
-        "no action has revoked that": {"id": "ab" * 16, "undo": True},
+        "is not revoked": {"id": "ab" * 16, "undo": True},
     }.items():
         with fails(words):
             app.action(unit, "revoke", **params)

@@ -8,9 +8,14 @@ import configuration
 import cos
 import ledger
 import pytest
+import replicas
 from problems import Problem
 
+import access
 import status
+from access import Change, Subject
+
+UUID = "0ffe0ffe-0000-4000-8000-00000000000b"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +25,7 @@ import status
         ("cmr-gateway.toml", "put @ in front"),
         ("version = 1\n[admin", "config line 2: this is not TOML"),
         ('admin.listen = "127.0.0.1:0"', "port 0 in admin.listen"),
+        ('admin.replicas = ["gw-1"]', "config sets admin.replicas"),
         *(
             (f'{key} = "/srv/x"', f"config sets {key}")
             for key in ("keys_dir", "state_dir", "issued_dir", "access_file")
@@ -45,13 +51,45 @@ def test_a_mistake_has_the_options_line():
     )
 
 
+def revoked(*ledgers):
+    return {subject.name for subject in access.revoked(access.changes_in(ledger.under(ledger.merge(*ledgers))))}
+
+
+def version_1(entries):
+    return ledger.decode(ledger.pack({"version": 1, "entries": entries}))
+
+
 def test_units_agree_whatever_the_order_of_changes():
-    revoked = ledger.change({}, {"id/a": "", "id/b": ""})
-    lifted = ledger.change(revoked, {"id/a": None, "id/b": None})
-    again = ledger.change(lifted, {"id/b": ""})
-    for order in itertools.permutations([revoked, lifted, again, ledger.change({}, {"id/c": ""})]):
-        assert list(ledger.under(ledger.merge(*order), "id/")) == ["b", "c"]
-    assert ledger.adopt(lifted, {"id/a": ""}) == lifted
+    changes = [
+        *(Change("revoked", Subject(id), "ann", "1") for id in "ab"),
+        *(Change("lifted", Subject(id), "ann", "2", ("1",)) for id in "ab"),
+        # Its unit's clock is behind.
+        Change("revoked", Subject("b"), "ann", "0"),
+    ]
+    for order in itertools.permutations(ledger.adopt({}, access.values_of([change])) for change in changes):
+        assert revoked(*order) == {"b"}
+
+
+def test_units_that_are_yet_to_be_refreshed_are_understood():
+    first, lifted, again = (version_1({"id/a": entry}) for entry in ([1, ""], [2, None], [3, ""]))
+    assert [revoked(first), revoked(lifted, first), revoked(again, lifted, first)] == [{"a"}, set(), {"a"}]
+    assert revoked(version_1({f"user/{UUID}/user-bob": [1, ""]})) == {"bob", "user-bob"}
+    assert revoked(version_1({f"user/{UUID}/user-bob": [2, None], f"user/{UUID}/bob": [1, ""]})) == {"bob"}
+
+
+def test_ten_thousand_revocations_take_under_a_megabyte():
+    by, at = "revoke action {} on cmr-gateway/0", "2026-01-31T12:00:00.{:06}Z"
+    changes = [Change("revoked", Subject(uuid.uuid4().hex), by.format(n), at.format(n)) for n in range(10_000)]
+    assert len(ledger.encode(ledger.adopt({}, access.values_of(changes)))) < 1_000_000
+
+
+def test_a_secret_holds_the_digests_of_sixteen_thousand_grants():
+    def keys(count):
+        return {"keys.json": json.dumps({"changes": [{"kept": ["0" * 32] * count}]}, indent=2), "ca.pem": "x" * 4000}
+
+    replicas.check_size(keys(16_000))
+    with pytest.raises(Problem, match="a Juju secret holds 1,000,000"):
+        replicas.check_size(keys(17_100))
 
 
 def test_ten_thousand_records_take_under_two_megabytes():
@@ -67,17 +105,20 @@ def test_ten_thousand_records_take_under_two_megabytes():
 
 def test_a_newer_charms_ledger_is_not_taken_for_an_empty_one(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "VERSION", 2)
-        text = ledger.encode(ledger.change({}, {"id/a": ""}))
+        patch.setattr(ledger, "VERSION", ledger.VERSION + 1)
+        text = ledger.encode(ledger.change({}, {"issued/a": "{}"}))
     with pytest.raises(Problem, match="newer charm"):
         ledger.decode(text)
 
 
 def test_an_access_file_as_people_write_it():
-    access = {"revoked_ids": " AB ", "controllers": {"prod": {"revoked_users": ["Bob@local"]}}}
-    assert ledger.access_values(access, {"prod": "u"}) == {"id/ab": "", "user/u/bob": ""}
-    with pytest.raises(Problem, match="names the controller prod"):
-        ledger.access_values(access, {})
+    users = {"revoked_users": ["Bob@local", "user-eve", "user-ann@local", "two words", 7], "admitted": [1, {}]}
+    file = {"revoked_ids": " AB ", "controllers": {"prod": users}, "access_changes": [{"id": "cd"}, "x"]}
+    values = access.from_file({}, file, {"prod": UUID}, "ann", "1")
+    expected = {Subject("ab"), *(Subject(user, UUID) for user in ("bob", "eve", "user-eve", "user-ann"))}
+    assert access.revoked(access.changes_in(values)) == expected and not access.admissions(file, {"prod": UUID})
+    written = configuration.parse(access.render(values, f'controllers.east.uuid = "{UUID.upper()}"'))
+    assert access.listed(written, {"east": UUID}) == expected
 
 
 def test_ports_leave_out_loopback_and_the_admin_listener():

@@ -11,24 +11,13 @@ import pytest
 import yaml
 from application import MODEL, Unit
 from configuration import secret_of
-from conftest import BINARY, eventually, refusals
+from conftest import BINARY, eventually, is_blocked, refusals, script
 from deployment import CHARM
 from folders import read_folder
 from ops import testing
 
 ACTIVE = testing.ActiveStatus()
 DEPLOY = Path(__file__).parents[3] / "deploy"
-
-
-def is_blocked(unit, words):
-    assert unit.status.name == "blocked" and words in unit.status.message, unit.status
-    return True
-
-
-def script(path, text):
-    path.write_text(f"#!/bin/sh\n{text}\n")
-    path.chmod(0o755)
-    return path
 
 
 def test_the_packed_charm_runs_on_its_own_packages(folder):
@@ -60,6 +49,13 @@ def test_it_runs_the_projects_service_with_private_files(unit):
         assert (found.st_mode & 0o777, str(found.st_uid)) == (0o600, unit.systemd.account()[0])
 
 
+def test_the_configuration_that_init_writes_is_taken_as_it_is(app, world):
+    managed = 'version = 1\nkeys_dir = "keys"\nstate_dir = "state"\naccess_file = "access.toml"\n'
+    app.config = {"config": managed + world.config()}
+    unit = app.add_unit(0)
+    assert (unit.status, unit.file("cmr-gateway.toml")) == (ACTIVE, app.config["config"])
+
+
 def test_a_unit_waits_for_its_peers_and_then_for_the_keys(app, world):
     app.config, unit = {"config": world.config()}, Unit(1, app.folder)
     app.units.append(unit)
@@ -85,9 +81,9 @@ def test_a_missing_empty_or_wrong_resource_blocks_until_a_good_one(app, world, f
 
 
 def test_only_a_binary_that_accepts_the_configuration_replaces_the_old(app, unit, folder):
-    refusing = '[ "$1" = --version ] && echo cmr-gateway 9 || { echo "error: unknown key" >&2; exit 2; }'
+    refusing = f'[ "$1" != check ] && exec {BINARY} "$@"; echo "error: unknown key" >&2; exit 2'
     app.attach(script(folder / "resource", refusing))
-    assert is_blocked(unit, "the new resource is not in use")
+    assert is_blocked(unit, "the new resource is not in use, because to it unknown key")
     app.attach(None)
     assert (unit.status, unit.systemd.starts) == (ACTIVE, 1)
 
@@ -185,6 +181,9 @@ def test_a_hand_run_gateway_moves_in_with_its_grants_and_revocations(app, world,
     app.update_secret(secret, without(content, "access-toml"))
     assert is_blocked(unit, "add it to the `keys` secret as access-toml") and "keys-secret" not in app.bag
 
+    app.update_secret(secret, content | {"access-toml": "[controllers.west]\nadmitted = []"})
+    assert is_blocked(unit, "names the controller west")
+
     app.update_secret(secret, content)
     world.consume(live, unit).receives()
     world.consume(revoked, unit)
@@ -198,6 +197,16 @@ def test_a_hand_run_gateway_moves_in_with_its_grants_and_revocations(app, world,
     assert json.loads(rotated["keys-json"])["active"] == 2
     app.update_secret(secret, without(rotated, "signing-1-key"))
     assert sorted(read_folder(unit.machine.folder / "keys")) == ["ca.key", "ca.pem", "keys.json", "signing-2.key"]
+
+
+def test_an_old_copy_of_the_keys_brings_no_retired_key_back(app, unit):
+    app.action(unit, "rotate-key")
+    app.action(unit, "rotate-key", activate=True)
+    copy = app.reveal(app.bag["keys-secret"])
+    app.action(unit, "rotate-key", retire=1, confirm=True)
+    app.configure(keys=app.add_secret(copy))
+    assert is_blocked(unit, "from before a key was retired")
+    assert "signing-1-key" not in app.reveal(app.bag["keys-secret"])
 
 
 def test_other_keys_never_replace_those_in_use(app, unit, by_hand):

@@ -1,11 +1,15 @@
 """Two units, with relations running through both."""
 
 import json
+import shutil
+import subprocess
 
 import ledger
 import pytest
-from conftest import eventually, refusals
+from conftest import BINARY, eventually, fails, refusals
 from ops import testing
+
+import access
 
 ACTIVE = testing.ActiveStatus()
 
@@ -85,7 +89,7 @@ def test_a_revocation_outlives_its_unit_and_a_leader_that_never_heard_of_it(app,
     app.lose(other)
     app.leader = unit
     app.hook(unit, "leader_elected")
-    assert f"id/{id}" in ledger.decode(app.bag["ledger"])
+    assert access.revoked(access.changes_in(ledger.under(ledger.decode(app.bag["ledger"])))) == {access.Subject(id)}
 
 
 def test_revocations_at_once_on_both_units_are_both_kept(app, unit):
@@ -112,13 +116,68 @@ def test_a_key_signs_only_once_every_unit_has_it(app, unit, world, grant):
     with pytest.raises(testing.ActionFailed, match="has not reached cmr-gateway/1"):
         app.action(unit, "rotate-key", activate=True)
     app.settle()
-    assert app.action(unit, "rotate-key", activate=True) == {"message": "The newest key now signs."}
+    results = app.action(unit, "rotate-key", activate=True)
+    assert results["message"].startswith("The newest key now signs.") and results["unconfirmed"] == "cmr-gateway/1"
 
     # The other unit has yet to hear of the second step.
     world.consume(grant(unit)[1], other).receives()
     app.settle()
     world.consume(old_offer, other).receives()
     assert json.loads(other.file("keys/keys.json"))["active"] == 2
+
+
+def test_a_retired_key_keeps_the_grants_that_any_unit_knows(app, unit, world, grant, folder, capsys, monkeypatch):
+    other = app.add_unit(1)
+    (shop, shop_offer), (gone, _) = grant(unit, label="shop"), grant(unit, label="gone")
+    app.action(unit, "revoke", label="gone")
+    # Two grants that no action made, of which the other unit sees one.
+    shutil.copytree(unit.machine.folder, folder / "elsewhere", ignore=shutil.ignore_patterns("state"))
+    login = ["--login=admin", f"--password-file={world.prod}/admin-password"]
+    for name in ("seen", "unknown"):
+        command = [BINARY, "grant", "prod:admin/db.pg", "-o", name, f"--label={name}", *login]
+        subprocess.run(command, cwd=folder / "elsewhere", check=True, capture_output=True)
+    seen_offer, unknown_offer = ((folder / "elsewhere" / name).read_text() for name in ("seen", "unknown"))
+    world.consume(seen_offer, other).receives()
+    unit.machine.program.must("token", "--label=scraper")
+
+    with fails("signing-1.key .* signs"):
+        app.action(unit, "rotate-key", retire=1, confirm=True)
+    app.action(unit, "rotate-key")
+    app.settle()
+    app.action(unit, "rotate-key", activate=True)
+    with fails("has not reached cmr-gateway/1"):
+        app.action(unit, "rotate-key", retire=1, confirm=True)
+    app.settle()
+
+    keys = app.reveal(app.bag["keys-secret"])
+    for words, params in {
+        "has no signing-7.key": {"retire": 7, "confirm": True},
+        "give one of": {"retire": 1, "activate": True},
+        "confirm goes with retire": {"confirm": True},
+        "pass confirm=true": {"retire": 1},
+    }.items():
+        with fails(words):
+            app.action(unit, "rotate-key", **params)
+    listing = capsys.readouterr().out
+    assert f"Keeps working: grant {shop['id']}" in listing and "Stops: admin token" in listing
+    assert "2 grants will keep working" in listing and gone["id"] not in listing
+    with monkeypatch.context() as patch, fails("a Juju secret holds"):
+        patch.setattr("replicas.MAX_SECRET_BYTES", sum(len(text) for text in keys.values()) * 4 // 3 + 20)
+        app.action(unit, "rotate-key", retire=1, confirm=True)
+    assert app.reveal(app.bag["keys-secret"]) == keys
+
+    assert app.action(unit, "rotate-key", retire=1, confirm=True)["unconfirmed"] == "cmr-gateway/1"
+    app.settle()
+    assert app.action(unit, "rotate-key", retire=1) == {"message": "Key 1 is already retired."}
+    for each in app.units:
+        assert each.status == ACTIVE and len(each.gateway()["trust"]["key_ids"]) == 1 and "seen" not in each.bag
+        assert each.audited("key retired", r"rotate-key action \d+ on cmr-gateway/0") == 1
+    world.consume(shop_offer, other).receives()
+    world.consume(seen_offer, unit).receives()
+    assert not unit.gateway()["refusal_counts"]
+    refused = world.consume(unknown_offer, unit)
+    eventually(lambda: unit.gateway()["refusal_counts"])
+    assert not refused.lines("received")
 
 
 def test_an_admission_reaches_the_other_unit(app, unit, world, capsys):
