@@ -8,7 +8,7 @@ use rustls::ClientConfig;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::hello::{self, Answer, Hello, Malformed, Purpose, RELEASE, VERSIONS};
+use super::hello::{Answer, Hello, Malformed, Purpose, VERSIONS};
 use super::meter::{LastHeard, Wire};
 use super::session::{Roles, Upgraded};
 use super::status::{HubAddressStatus, SessionStatus};
@@ -16,7 +16,6 @@ use super::verify;
 use crate::config;
 use crate::dial::{Cause, Dialer, Failure, Peers, Resolver, Route, Stage, within};
 use crate::net::Host;
-use crate::net::http::write_head;
 use crate::telemetry::{Reason, Refusals};
 
 /// For each stage.
@@ -138,18 +137,8 @@ impl LinkClient {
         let handshake = self.tls.connect(verify::server_name(&route.host.host), wire);
         let handshake = handshake.map_err(|error| Failure::of_io(Stage::Tls, &error));
         let mut tls = within(TIMEOUT, Stage::Tls, handshake).await?;
-        let hello = Hello {
-            host: route.host.to_string(),
-            versions: VERSIONS.to_vec(),
-            purpose,
-            release: RELEASE.to_owned(),
-            token: self.link.invitation.token.clone(),
-        };
-        let exchange = async {
-            write_head(&mut tls, &hello.render()).await?;
-            hello::read_head(&mut tls).await
-        };
-        let exchange = exchange.map_err(|error| Failure::of_io(Stage::Upgrade, &error));
+        let hello = Hello::new(&route.host, purpose, self.link.invitation.token.clone());
+        let exchange = hello.send(&mut tls).map_err(|error| Failure::of_io(Stage::Upgrade, &error));
         let head = within(TIMEOUT, Stage::Upgrade, exchange).await?;
         Ok((tls, heard, head))
     }

@@ -2,8 +2,9 @@
 
 use std::io;
 
-use tokio::io::AsyncRead;
+use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::net::HostPort;
 use crate::net::http::{self, Headers};
 use crate::secret::Secret;
 use crate::text::excerpt;
@@ -37,6 +38,22 @@ pub struct Hello {
 }
 
 impl Hello {
+    pub fn new(host: &HostPort, purpose: Purpose, token: Secret) -> Self {
+        Self {
+            host: host.to_string(),
+            versions: VERSIONS.to_vec(),
+            purpose,
+            release: RELEASE.to_owned(),
+            token,
+        }
+    }
+
+    /// Returns the head of the answer. `stream` must lead to a verified peer, because it gets the token.
+    pub async fn send(&self, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<Vec<u8>> {
+        http::write_head(stream, &self.render()).await?;
+        read_head(stream).await
+    }
+
     pub fn render(&self) -> String {
         let versions: Vec<String> = self.versions.iter().map(u32::to_string).collect();
         let purpose = match self.purpose {

@@ -162,3 +162,22 @@ async fn hubs_links_and_services_are_examined_too() {
     let output = site.run(&["doctor", "public"]).await;
     assert!(output.code == Some(1) && output.stdout.contains("no hub accepts link public"), "{output:?}");
 }
+
+#[tokio::test]
+async fn allow_from_does_not_excuse_an_export_that_leads_to_another_gateway() {
+    let export = |allowed: &str| {
+        format!(
+            "[exports.db]\nhosts = ['db.test']\nports = [5432]\nlisten = '127.0.0.1:0'\n\
+             advertise = ['db.test:1']\nallow_from = ['{allowed}']\n"
+        )
+    };
+    let other = Gateway::start(&export("127.0.0.0/8")).await;
+    for (allowed, at_own_port) in [("127.0.0.0/8", "reached"), ("198.51.100.0/24", "not_allowed")] {
+        let gateway = Gateway::start(&export(allowed)).await;
+        for (answerer, outcome, code) in [(&gateway, at_own_port, 0), (&other, "elsewhere", 1)] {
+            let address = answerer.bound("127.0.0.1:0").unwrap().to_string();
+            gateway.folder.edit(|config| config["exports"]["db"]["advertise"][0] = (&address).into());
+            assert_eq!(column(&report(&gateway.folder, code).await["advertised"], "outcome"), [outcome]);
+        }
+    }
+}
