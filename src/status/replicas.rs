@@ -32,21 +32,41 @@ fn differences(earlier: &[(String, &Status)], admin: &str, status: &Status) -> V
     [(&keys[..], "keys_dir"), (&access[..], "configuration files")].into_iter().filter_map(describe).collect()
 }
 
-/// A hub and its site, say, can be asked together and are meant to differ.
+/// A hub and its site, or an exporter and its importer, can be asked together and are meant to differ.
 fn are_replicas(one: &Status, other: &Status) -> bool {
-    let (ours, theirs) = (served(one), served(other));
-    one.gateway_id == other.gateway_id || ours == theirs || !ours.is_disjoint(&theirs)
+    one.gateway_id == other.gateway_id || !served(one).is_disjoint(&served(other))
 }
 
+/// What others reach by this gateway's keys. Imports are not among it: two clouds may import the same export.
 fn served(status: &Status) -> BTreeSet<(&str, String)> {
     let controllers = status.controllers.iter().map(|controller| ("controller", controller.uuid.to_string()));
-    let services = status.services.iter().map(|service| ("service", service.advertise.to_string()));
-    controllers.chain(services).chain(status.sites().map(|site| ("site", site.name.clone()))).collect()
+    let services = status.services.iter().map(|service| &service.advertise);
+    let addresses = services.chain(status.exports.iter().flat_map(|export| &export.advertise));
+    let sites = status.sites().map(|site| ("site", site.name.clone()));
+    controllers.chain(addresses.map(|address| ("address", address.to_string()))).chain(sites).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_gateways_that_serve_the_same_are_told_to_share_keys() {
+        let totals =
+            r#""links_total": 0, "streams_total": 0, "sent_bytes_total": 0, "received_bytes_total": 0"#;
+        let exporter = |id: &str, address: &str| {
+            let export = format!(
+                r#"{{"name": "db", "hosts": [], "ports": [], "advertise": ["{address}"], "importers": [], "failures_total": 0, {totals}}}"#
+            );
+            serde_json::from_str::<Status>(&format!(r#"{{"gateway_id": "{id}", "exports": [{export}]}}"#))
+                .unwrap()
+        };
+        let importer = |id: &str| Status { gateway_id: id.into(), ..Status::default() };
+        assert!(are_replicas(&exporter("a", "one.test:1"), &exporter("b", "one.test:1")));
+        assert!(!are_replicas(&exporter("a", "one.test:1"), &exporter("b", "two.test:1")));
+        assert!(!are_replicas(&exporter("a", "one.test:1"), &importer("b")));
+        assert!(!are_replicas(&importer("a"), &importer("b")));
+    }
 
     #[test]
     fn an_older_release_is_no_alarm_and_hides_no_difference() {

@@ -6,13 +6,15 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::link::{HubAddressStatus, SiteLinkStatus, Totals};
-use crate::net::Destinations;
+use crate::net::{Destinations, HostPort};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExportStatus {
     pub name: String,
     #[serde(flatten)]
     pub destinations: Destinations,
+    #[serde(default)]
+    pub advertise: Vec<HostPort>,
     pub importers: Vec<SiteLinkStatus>,
     /// Why a link last ended or was refused.
     pub last_error: Option<String>,

@@ -281,6 +281,7 @@ impl Export {
         ExportStatus {
             name: self.name.to_string(),
             destinations: self.settings().policy.export.destinations.clone(),
+            advertise: self.settings().policy.export.advertise.clone(),
             importers: importers.collect(),
             last_error: state.last_error.clone(),
             failures_total: self.failures.load(Relaxed),
