@@ -146,11 +146,13 @@ pub fn best(
 }
 
 /// Copies between a socket and a stream until both have ended.
-pub async fn carry(socket: Stream, channel: Channel) {
+pub async fn carry(socket: Stream, channel: Channel, is_caller: bool, counts: &[&net::copy::Traffic]) {
     let spent = channel.spent();
     shorten_queue(&socket);
+    let channel = Stream::Other(Box::new(channel));
+    let (caller, target) = if is_caller { (socket, channel) } else { (channel, socket) };
     tokio::select! {
-        outcome = net::copy::both_ways(socket, Stream::Other(Box::new(channel))) => {
+        outcome = net::copy::both_ways(caller, target, counts) => {
             tracing::debug!(?outcome, "a carried connection ended");
         }
         // A peer that neither reads nor writes would never notice.

@@ -36,20 +36,22 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// An idle connection to a peer that has vanished ends after four of these.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// Copies until both directions have ended, and returns the bytes that `a` and `b` sent.
+/// The bytes that have passed each way.
+#[derive(Default)]
+pub struct Traffic {
+    pub from_caller: AtomicU64,
+    pub to_caller: AtomicU64,
+}
+
+/// Copies until both directions have ended, adding to each of `counts` as the bytes pass.
 ///
 /// After an error, or if the future is dropped or the process killed, both streams are reset, so that neither
 /// end takes a cut transfer for a whole one. A stream that is no socket is dropped without a shutdown.
-pub async fn both_ways(a: Stream, b: Stream) -> io::Result<(u64, u64)> {
-    let (from_a, from_b) = (AtomicU64::new(0), AtomicU64::new(0));
-    metered(a, b, &from_a, &from_b).await?;
-    Ok((from_a.into_inner(), from_b.into_inner()))
-}
-
-/// [`both_ways`], adding to the counters as the bytes pass.
-pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU64) -> io::Result<()> {
-    let (a, b) = (&SharedStream::from(a), &SharedStream::from(b));
-    let (mut forth, mut back) = (pin!(one_way(a, b, from_a)), pin!(one_way(b, a, from_b)));
+pub async fn both_ways(caller: Stream, target: Stream, counts: &[&Traffic]) -> io::Result<()> {
+    let (a, b) = (&SharedStream::from(caller), &SharedStream::from(target));
+    let sent = |bytes| counts.iter().for_each(|count| _ = count.from_caller.fetch_add(bytes, Relaxed));
+    let received = |bytes| counts.iter().for_each(|count| _ = count.to_caller.fetch_add(bytes, Relaxed));
+    let (mut forth, mut back) = (pin!(one_way(a, b, sent)), pin!(one_way(b, a, received)));
     tokio::select! {
         outcome = &mut forth => conclude(outcome, a, b, back).await?,
         outcome = &mut back => conclude(outcome, b, a, forth).await?,
@@ -63,7 +65,7 @@ pub async fn metered(a: Stream, b: Stream, from_a: &AtomicU64, from_b: &AtomicU6
 }
 
 /// Copies until `from` has no more, and leaves `to` open.
-async fn one_way(from: &SharedStream, to: &SharedStream, count: &AtomicU64) -> Result<(), CopyError> {
+async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) -> Result<(), CopyError> {
     let mut is_bulk = false;
     loop {
         let spliced = match (from, to) {
@@ -81,7 +83,7 @@ async fn one_way(from: &SharedStream, to: &SharedStream, count: &AtomicU64) -> R
                 Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?,
             },
         };
-        count.fetch_add(moved as u64, Relaxed);
+        count(moved as u64);
         is_bulk = moved >= BULK;
     }
 }

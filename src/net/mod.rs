@@ -16,7 +16,7 @@ mod tls;
 pub use address::{BadAddress, Host, HostPort, Networks, Proxy, forbidden};
 pub use connections::{Capacity, Slot, SlotTable};
 pub use destinations::{Destinations, HostSet, PortRange};
-pub use forwards::Forwards;
+pub use forwards::{Carrier, Forwards, WorkloadConnection};
 pub use listener::{bind, bind_udp, close};
 pub use source::{RateLimiter, Source};
 pub use stream::{Io, Stream};

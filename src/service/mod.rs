@@ -22,7 +22,7 @@ use self::checks::Checks;
 use self::pool::Pool;
 use crate::config;
 use crate::dial::Resolver;
-use crate::net::{Stream, copy};
+use crate::net::{Carrier, HostPort, Stream, WorkloadConnection, copy};
 use crate::telemetry::{Reason, Refusals};
 
 pub struct Service {
@@ -32,8 +32,7 @@ pub struct Service {
     refusals: Refusals,
     joined: AtomicU64,
     failed: AtomicU64,
-    bytes_from_callers: AtomicU64,
-    bytes_to_callers: AtomicU64,
+    traffic: copy::Traffic,
 }
 
 struct Settings {
@@ -65,8 +64,7 @@ impl Service {
             refusals,
             joined: AtomicU64::new(0),
             failed: AtomicU64::new(0),
-            bytes_from_callers: AtomicU64::new(0),
-            bytes_to_callers: AtomicU64::new(0),
+            traffic: copy::Traffic::default(),
         })
     }
 
@@ -118,8 +116,10 @@ impl Service {
                 }
             };
             self.joined.fetch_add(1, Relaxed);
-            let (sent, received) = (&self.bytes_from_callers, &self.bytes_to_callers);
-            let error = copy::metered(caller, Stream::Tcp(target), sent, received).await.err();
+            let address = HostPort::from(lease.address);
+            let audit = WorkloadConnection::begin(Carrier::Service(&name), peer.ip(), &address);
+            let error =
+                copy::both_ways(caller, Stream::Tcp(target), &[&self.traffic, &audit.traffic]).await.err();
             let error = error.map(tracing::field::display);
             tracing::debug!(service = %name, %peer, to = %lease.address, error, "a connection ended");
         };
@@ -142,8 +142,8 @@ impl Service {
             connections: pool.connections(),
             connections_total: self.joined.load(Relaxed),
             failures_total: self.failed.load(Relaxed),
-            bytes_from_callers: self.bytes_from_callers.load(Relaxed),
-            bytes_to_callers: self.bytes_to_callers.load(Relaxed),
+            bytes_from_callers: self.traffic.from_caller.load(Relaxed),
+            bytes_to_callers: self.traffic.to_caller.load(Relaxed),
             targets,
         }
     }

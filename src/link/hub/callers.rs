@@ -36,7 +36,7 @@ impl Hub {
             match opener::open(&opening, |asked| self.choose(site, asked)).await.map_err(explain) {
                 Ok(channel) => {
                     let _counted = Counted::on(&port);
-                    opener::carry(stream, channel).await;
+                    opener::carry(stream, channel, true, &[]).await;
                 }
                 Err((reason, why)) => {
                     let detail = format!("a caller for {target} was closed: {why}");

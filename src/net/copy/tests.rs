@@ -16,7 +16,15 @@ type Copying = JoinHandle<io::Result<(u64, u64)>>;
 async fn joined(sockets: bool) -> (TcpStream, TcpStream, Copying) {
     let ((client, a), (b, server)) = (socket_pair().await, socket_pair().await);
     let a = if sockets { Stream::Tcp(a) } else { Stream::Other(Box::new(a)) };
-    (client, server, tokio::spawn(both_ways(a, Stream::Tcp(b))))
+    (client, server, copy(a, Stream::Tcp(b)))
+}
+
+fn copy(a: Stream, b: Stream) -> Copying {
+    tokio::spawn(async move {
+        let traffic = Traffic::default();
+        both_ways(a, b, &[&traffic]).await?;
+        Ok((traffic.from_caller.into_inner(), traffic.to_caller.into_inner()))
+    })
 }
 
 async fn rest_of(socket: &mut TcpStream) -> io::Result<Vec<u8>> {
@@ -77,7 +85,7 @@ async fn a_cancelled_copy_resets_both_ends() {
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_stops_holds_the_sender_back() {
     let ((mut client, a), (b, _server)) = (tokio::io::duplex(1024), tokio::io::duplex(1024));
-    tokio::spawn(both_ways(Stream::Other(Box::new(a)), Stream::Other(Box::new(b))));
+    copy(Stream::Other(Box::new(a)), Stream::Other(Box::new(b)));
     let too_much = client.write_all(&[0; 2 * CHUNK]);
     assert!(tokio::time::timeout(Duration::from_secs(60), too_much).await.is_err());
 }
@@ -88,7 +96,7 @@ async fn stalled_readers_neither_starve_others_nor_leak_their_bytes_to_them() {
     for _ in 0..40 {
         let ((mut client, a), (b, server)) = (socket_pair().await, socket_pair().await);
         SockRef::from(&b).set_send_buffer_size(4096).unwrap();
-        let copying = tokio::spawn(both_ways(Stream::Tcp(a), Stream::Tcp(b)));
+        let copying = copy(Stream::Tcp(a), Stream::Tcp(b));
         client.write_all(&vec![0xff; 512 << 10]).await.unwrap();
         stalled.push((client, server, copying));
     }

@@ -15,7 +15,7 @@ use crate::keys::{ExportToken, Keys};
 use crate::link::hello::Malformed;
 use crate::link::message::{Notice, Opening};
 use crate::link::{self, Channel, Incoming, LinkConnection, LinkCounters, SiteLinkStatus, Upgraded};
-use crate::net::{Capacity, Forwards, HostPort, Slot, SlotTable, Stream};
+use crate::net::{Capacity, Carrier, Forwards, HostPort, Slot, SlotTable, Stream, WorkloadConnection};
 use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal, Refusals};
 use crate::tunnel::probe::{Outcome, Probe, Reply};
@@ -213,7 +213,7 @@ impl Export {
         let malformed = |error: &dyn std::fmt::Display| Refusal::new(Reason::LinkStream, error.to_string());
         let settings = self.settings();
         match opening.map_err(|error| malformed(&error))? {
-            Opening::Caller { target, .. } => {
+            Opening::Caller { target, peer: unit } => {
                 let target = HostPort::parse(&target, None).map_err(|error| malformed(&error))?;
                 settings.policy.lists(&target.host, Some(target.port)).map_err(refusal_of)?;
                 let (slot, (channel, pump)) =
@@ -221,7 +221,7 @@ impl Export {
                 self.counters.streams.fetch_add(1, Relaxed);
                 // Accepted before the dial, so that a slow target is not taken for a dead link.
                 tokio::spawn(incoming.accept(pump));
-                self.forwards.spawn(self.clone().forward(target, channel, peer.clone(), slot));
+                self.forwards.spawn(self.clone().forward(target, channel, peer.clone(), unit, slot));
             }
             Opening::Probe { target } => {
                 let probe = Probe::parse(&target).map_err(|error| malformed(&error))?;
@@ -244,7 +244,14 @@ impl Export {
         Ok(slot)
     }
 
-    async fn forward(self: Arc<Self>, target: HostPort, channel: Channel, peer: Arc<Peer>, _slot: Slot) {
+    async fn forward(
+        self: Arc<Self>,
+        target: HostPort,
+        channel: Channel,
+        peer: Arc<Peer>,
+        unit: SocketAddr,
+        _slot: Slot,
+    ) {
         // Boxed, so that the attempts take no room in a connection's task afterwards.
         let socket = match Box::pin(self.settings().policy.connect(&target)).await {
             Ok(socket) => socket,
@@ -254,6 +261,9 @@ impl Export {
             }
         };
         let (ip, mut settings) = (socket.peer_addr().map(|address| address.ip()), self.settings.subscribe());
+        let carrier = Carrier::Export { name: &self.name, id: &peer.token_id, unit: unit.ip() };
+        let audit = WorkloadConnection::begin(carrier, peer.source.ip(), &target);
+        let counts = [&audit.traffic];
         let is_forbidden = |ExportSettings { policy, .. }: &ExportSettings| {
             policy.lists(&target.host, Some(target.port)).is_err()
                 || ip.as_ref().is_ok_and(|&ip| !policy.may_dial(ip))
@@ -263,7 +273,7 @@ impl Export {
             () = async { drop(settings.wait_for(|settings| is_forbidden(settings)).await) } => {
                 tracing::info!(export = &*self.name, %target, "closed a connection that is no longer allowed");
             }
-            () = link::carry(Stream::Tcp(socket), channel) => {}
+            () = link::carry(Stream::Tcp(socket), channel, false, &counts) => {}
         }
     }
 

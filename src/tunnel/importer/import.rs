@@ -24,6 +24,8 @@ const RELINK: Duration = Duration::from_secs(3);
 
 /// Dropping it ends the links.
 pub struct Import {
+    /// Of the invitation.
+    pub(super) token_id: Option<String>,
     links: Arc<ExporterLinks>,
     _task: AbortOnDropHandle<()>,
 }
@@ -42,12 +44,13 @@ impl Import {
         resolver: &Resolver,
         refusals: Refusals,
     ) -> Arc<Self> {
+        let token_id = crate::keys::unverified_id(link.invitation.token.expose());
         let (addresses, client) =
             (link.invitation.addresses.clone(), LinkClient::new(link, tls, resolver, Roles::TUNNEL));
         let links =
             Arc::new(ExporterLinks { client, peers: Peers::new(), counters: Arc::default(), refusals });
         let task = tokio::spawn(Peers::keep(links.clone(), links.client.dialer.clone(), addresses));
-        Arc::new(Self { links, _task: AbortOnDropHandle::new(task) })
+        Arc::new(Self { token_id, links, _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn connect(&self, target: &HostPort, caller: SocketAddr) -> Result<Channel, Refusal> {

@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 
 use super::state::{Importer, Settings};
 use crate::link;
-use crate::net::{Host, HostPort, Stream};
+use crate::net::{Carrier, Host, HostPort, Stream, WorkloadConnection};
 use crate::telemetry::{Reason, Refusal};
 
 /// `doctor` dials this port, `discard`, to see whether the rule is in place. That is no refusal.
@@ -61,6 +61,10 @@ impl Importer {
             Ok(channel) => channel,
             Err(refusal) => return refuse(at, refusal),
         };
+        let (at, id) = (at.clone(), import.token_id.clone());
+        let audit =
+            WorkloadConnection::begin(Carrier::Import { name: &at, id: id.as_deref() }, caller.ip(), &target);
+        let counts = [&audit.traffic];
         // The settings hold the imports, whose links must end when a reload replaces them.
         drop(settings);
         let is_allowed =
@@ -70,7 +74,7 @@ impl Importer {
             () = async { drop(changes.wait_for(|new| !is_allowed(new)).await) } => {
                 tracing::info!(%caller, %target, "closed a connection that is no longer allowed");
             }
-            () = link::carry(stream, channel) => {}
+            () = link::carry(stream, channel, true, &counts) => {}
         }
     }
 }
