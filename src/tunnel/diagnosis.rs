@@ -9,7 +9,7 @@ use socket2::SockRef;
 use tokio::net::TcpSocket;
 use tokio::time::timeout;
 
-use super::exporter::Policy;
+use super::Policy;
 use super::importer::{CHECK_PORT, Import};
 use super::probe::{Outcome, Probe, Reply};
 use crate::config;

@@ -6,14 +6,16 @@
 mod diagnosis;
 mod exporter;
 mod importer;
+mod policy;
 pub mod probe;
 mod status;
 #[cfg(test)]
 mod tests;
 
 pub use diagnosis::{Check, diagnose_export, diagnose_import};
-pub use exporter::{Export, ExportPort, ExportSettings, Policy};
+pub use exporter::{Export, ExportPort, ExportSettings};
 #[cfg(any(test, fuzzing))]
 pub use importer::question;
 pub use importer::{Import, Importer, MAX_QUESTION};
+pub use policy::Policy;
 pub use status::{ExportStatus, ImportStatus, ImporterStatus};

@@ -17,9 +17,9 @@ use super::pattern;
 use crate::link::channel::Channel;
 use crate::link::message::Opening;
 use crate::link::meter::Wire;
+use crate::link::protocol::window::INITIAL;
 use crate::link::record::Record;
 use crate::link::session::{LinkConnection, configured, ended};
-use crate::link::window::INITIAL;
 use crate::net::Stream;
 
 const SECOND: Duration = Duration::from_secs(1);

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 
 use crate::link::hello::{Answer, Hello, Purpose, VERSIONS, Welcome, read_head};
 use crate::link::message::{Notice, Opening};
+use crate::link::protocol::window;
 use crate::link::record::{Decoder, Record};
-use crate::link::window;
 use crate::secret::Secret;
 
 const HELLO: &str = "GET /cmr-gateway/link HTTP/1.1\r\nHost: hub.example.com:443\r\nConnection: Upgrade\r\n\

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
-use super::policy::Policy;
 use crate::access::Access;
 use crate::config::Name;
 use crate::keys::{ExportToken, Keys};
@@ -18,6 +17,7 @@ use crate::link::{self, Channel, Incoming, LinkConnection, LinkCounters, SiteLin
 use crate::net::{Capacity, Carrier, Forwards, HostPort, Slot, SlotTable, Stream, WorkloadConnection};
 use crate::secret::Secret;
 use crate::telemetry::{Reason, Refusal, Refusals};
+use crate::tunnel::policy::Policy;
 use crate::tunnel::probe::{Outcome, Probe, Reply};
 use crate::tunnel::status::ExportStatus;
 

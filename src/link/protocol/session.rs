@@ -13,11 +13,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_rustls::TlsStream;
 use tokio_util::sync::CancellationToken;
 
-use super::SessionStatus;
 use super::channel::{Channel, MAX_OUTBOUND};
 use super::message::Notice;
 use super::meter::{LastHeard, LinkCounters, Meter, Wire};
 use crate::clock::unix_seconds;
+use crate::link::SessionStatus;
 use crate::text::excerpt;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ macro_rules! configured {
             .max_local_error_reset_streams(None)
     };
 }
-pub(super) use configured;
+pub(crate) use configured;
 
 /// Fits the largest data record and the few that travel with it.
 pub const MAX_FRAME: usize = MAX_OUTBOUND + 64;
@@ -80,10 +80,10 @@ impl Roles {
 
 /// A connection whose hello was accepted, at either end.
 pub struct Upgraded {
-    pub(super) tls: TlsStream<Wire>,
-    pub(super) heard: LastHeard,
-    pub(super) version: u32,
-    pub(super) peer_release: String,
+    pub tls: TlsStream<Wire>,
+    pub heard: LastHeard,
+    pub version: u32,
+    pub peer_release: String,
 }
 
 pub struct LinkConnection {

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::time::Instant;
 
-use super::Totals;
 use super::window::WindowBudget;
+use crate::link::Totals;
 use crate::net::Stream;
 
 /// What all the links between one site and one hub have in common.
