@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use crate::config::{self, Name};
-use crate::net::Slot;
-use crate::telemetry::{ConnectionSpan, Reason, Refusal};
+use crate::net::{Origin, Slot};
+use crate::telemetry::{ConnectionSpan, Refusal};
 
 /// One connection, however it arrived.
 pub struct Caller {
@@ -17,9 +17,7 @@ pub struct Caller {
 
 impl Caller {
     pub(super) fn check(&self, controller: &config::Controller) -> Result<(), Refusal> {
-        if self.link.as_ref().is_some_and(|link| !controller.entrances.links.contains(link)) {
-            return Err(Refusal::new(Reason::NotLinked, "the controller is no longer served over this link"));
-        }
-        if controller.allows_source(self.peer.ip()) { Ok(()) } else { Err(Refusal::source_not_allowed()) }
+        let origin = Origin { peer: self.peer, link: self.link.clone() };
+        origin.check(controller.allow_from.as_ref(), &controller.entrances.links)
     }
 }

@@ -7,6 +7,7 @@
 //! A [`Failure`] is only returned. Whoever dialled decides whether to log it, or keep it for the status.
 
 mod backoff;
+mod check;
 mod dialer;
 mod dns;
 mod failure;
@@ -21,6 +22,7 @@ mod semaphore;
 mod streak;
 
 pub use backoff::{Backoff, jittered};
+pub use check::{Check, CheckStage, Fault};
 pub use dialer::{Dialer, Route, tcp, tcp_any, tls};
 pub use dns::{Resolution, Resolver};
 pub use failure::{Cause, Failure, Stage, within};

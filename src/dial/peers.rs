@@ -1,6 +1,7 @@
 //! Keeps a connection to every address of a server, as DNS has them.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use super::backoff::{Backoff, shortened};
 use super::dialer::{Dialer, Route};
 use super::failure::Failure;
 use super::follower::Follower;
-use crate::net::HostPort;
+use crate::net::{Host, HostPort};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Short, because a server that returns has no way to call its clients.
@@ -97,10 +98,12 @@ impl<S: Clone + Send + Sync + 'static> Peers<S> {
         self.state.lock().peers.values().cloned().collect()
     }
 
-    /// Whether a connection that is up passes `test`, which gets its target and session.
-    pub fn any(&self, test: impl Fn(&HostPort, &S) -> bool) -> bool {
+    /// The connections that are up. Those whose address has left DNS count only while there is no other.
+    pub fn sessions(&self) -> Vec<S> {
         let state = self.state.lock();
-        state.peers.iter().any(|(target, peer)| peer.session.as_ref().is_some_and(|up| test(target, up)))
+        let up = state.peers.iter().filter_map(|(target, peer)| Some((target, peer.session.clone()?)));
+        let (listed, left): (Vec<_>, Vec<_>) = up.partition(|(target, _)| state.is_listed(target));
+        if listed.is_empty() { left } else { listed }.into_iter().map(|(_, session)| session).collect()
     }
 
     /// The listed names that have no IP, with the reason once DNS has given one.
@@ -109,17 +112,16 @@ impl<S: Clone + Send + Sync + 'static> Peers<S> {
         state.listed.iter().filter_map(|(name, routes)| Some((name.clone(), routes.clone().err()?))).collect()
     }
 
-    /// Returns whether the route was down.
-    pub fn set_up(&self, route: &Route, session: S) -> bool {
-        self.replace(route, Some(session), None).is_some_and(|before| before.session.is_none())
+    pub fn set_up(&self, route: &Route, session: S) {
+        self.replace(route, Some(session), None);
     }
 
-    /// Fires when a route or its state has changed, and on [`Self::notify`].
+    /// Fires when a route or its state has changed.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 
-    pub fn notify(&self) {
+    fn notify(&self) {
         self.changes.send_replace(());
     }
 
@@ -161,6 +163,13 @@ impl<S: Clone + Send + Sync + 'static> Peers<S> {
                 return self.notify();
             }
         }
+    }
+}
+
+impl Route {
+    /// `None` if a proxy resolves the name.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        if let Host::Ip(ip) = self.target.host { Some(SocketAddr::new(ip, self.target.port)) } else { None }
     }
 }
 
@@ -215,5 +224,25 @@ fn set_down<P: Protocol>(protocol: &P, route: &Route, reason: String) {
     let before = protocol.peers().replace(route, None, Some(reason.clone()));
     if before.is_some_and(|before| before.error.as_ref() != Some(&reason)) {
         protocol.on_down(route, &reason);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_has_left_dns_is_used_only_while_no_other_is_up() {
+        let (peers, name) = (Peers::new(), HostPort::parse("exporter.test:1", None).unwrap());
+        let [old, new] = [1, 2].map(|host| Route {
+            host: name.clone(),
+            target: SocketAddr::from(([192, 0, 2, host], 1)).into(),
+        });
+        peers.list(&name, Ok(vec![old.clone()]));
+        peers.set_up(&old, "old");
+        peers.list(&name, Ok(vec![new.clone()]));
+        assert_eq!(peers.sessions(), ["old"]);
+        peers.set_up(&new, "new");
+        assert_eq!(peers.sessions(), ["new"]);
     }
 }

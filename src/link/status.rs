@@ -1,4 +1,4 @@
-//! What a hub and a site report about their links.
+//! What is reported about links.
 
 use std::net::SocketAddr;
 
@@ -16,7 +16,7 @@ pub struct HubStatus {
 pub struct SiteStatus {
     pub name: String,
     /// Empty while the site is unreachable.
-    pub links: Vec<SiteLinkStatus>,
+    pub links: Vec<AcceptedLinkStatus>,
     pub ports: Vec<PortStatus>,
     /// Why a link of this site last ended or was refused.
     pub last_error: Option<String>,
@@ -24,8 +24,16 @@ pub struct SiteStatus {
     pub totals: Totals,
 }
 
+/// What a hub's site and an export report alike.
+pub struct AcceptorStatus {
+    pub links: Vec<AcceptedLinkStatus>,
+    pub last_error: Option<String>,
+    pub totals: Totals,
+}
+
+/// A site's link at a hub, or an importer's at an exporter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SiteLinkStatus {
+pub struct AcceptedLinkStatus {
     pub source: SocketAddr,
     /// What `revoke --id` takes.
     pub token_id: String,
@@ -51,23 +59,18 @@ pub struct LinkStatus {
     pub name: String,
     /// The hub's name for this gateway.
     pub site: String,
-    pub hubs: Vec<HubAddressStatus>,
+    pub hubs: Vec<DialledLinkStatus>,
     #[serde(flatten)]
     pub totals: Totals,
 }
 
-impl LinkStatus {
-    /// Whether at least one address of the hub is linked.
-    pub fn is_up(&self) -> bool {
-        self.hubs.iter().any(|hub| hub.session.is_some())
-    }
-}
-
+/// One address of a hub or an exporter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct HubAddressStatus {
+pub struct DialledLinkStatus {
     /// As the invitation gives it.
-    pub hub: HostPort,
-    /// What is dialled: one IP of `hub`, or `hub` itself through a proxy or while it does not resolve.
+    #[serde(rename = "hub")]
+    pub listed: HostPort,
+    /// What is dialled: one IP of `listed`, or `listed` itself through a proxy or while it does not resolve.
     pub address: HostPort,
     /// Present while the link is up.
     pub session: Option<SessionStatus>,

@@ -1,9 +1,6 @@
 //! Carries bytes between two streams so that each end sees what it would on a direct connection:
 //! half-close, back-pressure, and a reset when the other end fails.
 
-mod error;
-mod socket;
-#[cfg(target_os = "linux")]
 mod splice;
 #[cfg(test)]
 mod tests;
@@ -13,18 +10,19 @@ use std::io;
 use std::net::Shutdown;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 
-use self::error::{CopyError, unless_blocked};
-use self::socket::Socket;
+use self::splice::Socket;
 use super::stream::reset_on_close;
-use super::{Io, Stream};
+use super::{Stream, limit_unsent};
 
 /// A buffer of this size exists only while it holds data. With a link's headers it still fits one TCP segment
 /// of the kernel's, which takes just under 64 KiB.
@@ -32,9 +30,14 @@ const CHUNK: usize = 63 << 10;
 /// A read of this size suggests that more follows, and that a pipe will pay for its extra calls.
 const BULK: usize = 16 << 10;
 /// How long to go on delivering what an end sent before it broke: often its reason.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const DRAIN_AFTER_ERROR: Duration = Duration::from_secs(1);
 /// An idle connection to a peer that has vanished ends after four of these.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+
+enum CopyError {
+    Read(io::Error),
+    Write(io::Error),
+}
 
 /// The bytes that have passed each way.
 #[derive(Default)]
@@ -45,31 +48,52 @@ pub struct Traffic {
 
 /// Copies until both directions have ended, adding to each of `counts` as the bytes pass.
 ///
-/// After an error, or if the future is dropped or the process killed, both streams are reset, so that neither
-/// end takes a cut transfer for a whole one. A stream that is no socket is dropped without a shutdown.
-pub async fn both_ways(caller: Stream, target: Stream, counts: &[&Traffic]) -> io::Result<()> {
+/// After an error, or if the future is dropped or the process killed, an end that has not been sent all its data
+/// is reset, so that it cannot take a cut transfer for a whole one. A stream that is no socket is dropped without
+/// a shutdown.
+pub async fn carry(caller: Stream, target: Stream, counts: &[&Traffic]) {
+    let error = both_ways(caller, target, counts).await.err();
+    tracing::debug!(error = error.map(tracing::field::display), "a carried connection ended");
+}
+
+async fn both_ways(caller: Stream, target: Stream, counts: &[&Traffic]) -> io::Result<()> {
+    let abandoned = match (&caller, &target) {
+        (Stream::Link(link), other) | (other, Stream::Link(link)) => {
+            // To the link's window, a stalled reader would look like a fast one for megabytes.
+            if let Stream::Tcp(socket) = other {
+                limit_unsent(socket, 128 << 10);
+            }
+            Some(link.abandoned())
+        }
+        _ => None,
+    };
     let (a, b) = (&SharedStream::from(caller), &SharedStream::from(target));
     let sent = |bytes| counts.iter().for_each(|count| _ = count.from_caller.fetch_add(bytes, Relaxed));
     let received = |bytes| counts.iter().for_each(|count| _ = count.to_caller.fetch_add(bytes, Relaxed));
-    let (mut forth, mut back) = (pin!(one_way(a, b, sent)), pin!(one_way(b, a, received)));
-    tokio::select! {
-        outcome = &mut forth => conclude(outcome, a, b, back).await?,
-        outcome = &mut back => conclude(outcome, b, a, forth).await?,
-    }
-    for end in [a, b] {
-        if let SharedStream::Socket(socket) = end {
-            reset_on_close(&*socket.watched()?, false);
+    let copy = async {
+        let (mut forth, mut back) = (pin!(one_way(a, b, sent)), pin!(one_way(b, a, received)));
+        let (outcome, is_forth) = tokio::select! {
+            outcome = &mut forth => (outcome, true),
+            outcome = &mut back => (outcome, false),
+        };
+        // Boxed, so that the ending takes no room in an idle connection.
+        if is_forth {
+            Box::pin(conclude(outcome, a, b, back)).await
+        } else {
+            Box::pin(conclude(outcome, b, a, forth)).await
         }
+    };
+    tokio::select! {
+        outcome = copy => outcome,
+        Some(()) = OptionFuture::from(abandoned.as_ref().map(|token| token.cancelled())) => Err(io::ErrorKind::ConnectionAborted.into()),
     }
-    Ok(())
 }
 
-/// Copies until `from` has no more, and leaves `to` open.
-async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) -> Result<(), CopyError> {
-    let mut is_bulk = false;
+/// Copies until `from` has no more, and leaves `to` open. Returns how much that was.
+async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) -> Result<usize, CopyError> {
+    let (mut is_bulk, mut total) = (false, 0usize);
     loop {
         let spliced = match (from, to) {
-            #[cfg(target_os = "linux")]
             (SharedStream::Socket(from), SharedStream::Socket(to)) if is_bulk => {
                 splice::once(from, to).await?
             }
@@ -77,43 +101,53 @@ async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) ->
         };
         let moved = match spliced {
             Some(moved) => moved,
-            None => match from.read_chunk().await.map_err(CopyError::Read)? {
+            None => match from.read_chunk(to).await.map_err(CopyError::Read)? {
                 None => continue,
-                Some(chunk) if chunk.is_empty() => return Ok(()),
-                Some(chunk) => to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?,
+                Some(chunk) if chunk.is_empty() => return Ok(total),
+                Some(mut chunk) => {
+                    // It may wait long for a slow reader, and a link's budget counts only its length.
+                    chunk.shrink_to_fit();
+                    to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?
+                }
             },
         };
         count(moved as u64);
-        is_bulk = moved >= BULK;
+        (is_bulk, total) = (moved >= BULK, total.saturating_add(moved));
     }
 }
 
 /// Acts on the `outcome` of the direction that stopped first, and finishes the `reverse` one.
 async fn conclude(
-    outcome: Result<(), CopyError>,
+    outcome: Result<usize, CopyError>,
     from: &SharedStream,
     to: &SharedStream,
-    reverse: impl Future<Output = Result<(), CopyError>>,
+    reverse: impl Future<Output = Result<usize, CopyError>>,
 ) -> io::Result<()> {
     match outcome {
         Err(CopyError::Read(error)) => Err(error),
         Err(CopyError::Write(error)) => {
-            let _ = tokio::time::timeout(LAST_WORDS, reverse).await;
+            let _ = tokio::time::timeout(DRAIN_AFTER_ERROR, reverse).await;
             Err(error)
         }
-        Ok(()) => {
-            let rest = async {
+        Ok(total) => {
+            let has_ended = Notify::new();
+            let deliver = async {
+                // All that `from` sent is delivered, even if `from` is gone by then.
+                to.shut_down(total).await?;
                 tokio::select! {
                     biased;
-                    outcome = reverse => match outcome {
-                        Ok(()) => from.shut_down().await,
-                        Err(CopyError::Read(error) | CopyError::Write(error)) => Err(error),
-                    },
+                    () = has_ended.notified() => Ok(()),
                     // Nothing reads `from` any more, so nothing else would notice that it is gone.
                     error = from.failure() => Err(error),
                 }
             };
-            tokio::try_join!(to.shut_down(), rest).map(drop)
+            let finish = async {
+                let total =
+                    reverse.await.map_err(|(CopyError::Read(error) | CopyError::Write(error))| error)?;
+                has_ended.notify_one();
+                from.shut_down(total).await
+            };
+            tokio::try_join!(finish, deliver).map(drop)
         }
     }
 }
@@ -121,7 +155,7 @@ async fn conclude(
 /// A stream that both directions use at once. They run in one task, so the lock is never contended.
 enum SharedStream {
     Socket(Socket),
-    Other(Mutex<Box<dyn Io>>),
+    Other(Mutex<Stream>),
 }
 
 impl From<Stream> for SharedStream {
@@ -133,19 +167,20 @@ impl From<Stream> for SharedStream {
                 let _ = tune(&socket);
                 Self::Socket(Socket::new(socket))
             }
-            Stream::Other(other) => Self::Other(Mutex::new(other)),
+            other => Self::Other(Mutex::new(other)),
         }
     }
 }
 
 impl SharedStream {
-    /// An empty chunk is the end of the stream. `None` means that a socket had nothing after all.
-    async fn read_chunk(&self) -> io::Result<Option<Vec<u8>>> {
+    /// An empty chunk is the end of the stream. `None` means that a socket had nothing after all. What a link has
+    /// no room for is left in the kernel.
+    async fn read_chunk(&self, to: &Self) -> io::Result<Option<Vec<u8>>> {
         match self {
             Self::Socket(socket) => {
                 let socket = socket.watched()?;
                 poll_fn(|cx| socket.poll_read_ready(cx)).await?;
-                let mut chunk = Vec::with_capacity(CHUNK);
+                let mut chunk = Vec::with_capacity(poll_fn(|cx| to.poll_room(cx)).await.min(CHUNK));
                 Ok(unless_blocked(socket.try_read_buf(&mut chunk))?.map(|_| chunk))
             }
             Self::Other(other) => {
@@ -180,16 +215,38 @@ impl SharedStream {
         }
     }
 
-    async fn shut_down(&self) -> io::Result<()> {
+    fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
+        let Self::Other(other) = self else { return Poll::Ready(CHUNK) };
+        if let Stream::Link(link) = &mut *other.lock() { link.poll_room(cx) } else { Poll::Ready(CHUNK) }
+    }
+
+    /// Ends a direction that has carried `total` bytes.
+    async fn shut_down(&self, total: usize) -> io::Result<()> {
         match self {
-            Self::Socket(socket) => SockRef::from(&*socket.watched()?).shutdown(Shutdown::Write),
+            Self::Socket(socket) => {
+                let socket = socket.watched()?;
+                if total >= BULK {
+                    all_sent(&socket).await;
+                }
+                reset_on_close(&socket, false);
+                SockRef::from(&*socket).shutdown(Shutdown::Write)
+            }
             Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_shutdown(cx)).await,
         }
     }
 
-    /// Waits until a socket is reset or its keepalive gives up.
+    /// Waits until a socket is reset or its keepalive gives up, or the other end of a link's stream is gone.
     async fn failure(&self) -> io::Error {
-        let Self::Socket(socket) = self else { return pending().await };
+        let socket = match self {
+            Self::Socket(socket) => socket,
+            Self::Other(other) => {
+                let stopped =
+                    if let Stream::Link(link) = &*other.lock() { Some(link.stopped()) } else { None };
+                let Some(stopped) = stopped else { return pending().await };
+                stopped.cancelled().await;
+                return io::ErrorKind::ConnectionReset.into();
+            }
+        };
         let error = async {
             let socket = socket.watched()?;
             socket.ready(Interest::ERROR).await?;
@@ -202,12 +259,28 @@ impl SharedStream {
     }
 }
 
+/// Waits until the peer has made room for all that was written. The kernel gives up on the rest of a closed
+/// socket's data after a few minutes, and so would cut the answer of a reader who comes late.
+async fn all_sent(socket: &TcpStream) {
+    limit_unsent(socket, 1);
+    // The runtime remembers the socket as writable. Only a new descriptor makes it ask the kernel again.
+    if let Ok(twin) = SockRef::from(socket).try_clone().and_then(|twin| TcpStream::from_std(twin.into())) {
+        let _ = twin.writable().await;
+    }
+}
+
+fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 fn tune(socket: &TcpStream) -> io::Result<()> {
     // Nagle's algorithm would only delay what the sender has already batched.
     socket.set_nodelay(true)?;
     let socket = SockRef::from(socket);
     // Such a timeout would also end a live peer that only stopped reading for a while.
-    #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(None)?;
     socket
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE).with_retries(3))

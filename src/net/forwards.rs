@@ -14,6 +14,8 @@ use super::copy::Traffic;
 pub struct Forwards {
     pub awaited: TaskTracker,
     late: TaskTracker,
+    /// Links' streams, which last until the other end has all that was written to them.
+    pub streams: TaskTracker,
 }
 
 impl Forwards {
@@ -24,10 +26,12 @@ impl Forwards {
     pub fn start_drain(&self) {
         self.awaited.close();
         self.late.close();
+        self.streams.close();
     }
 
     pub async fn all_ended(&self) {
         tokio::join!(self.awaited.wait(), self.late.wait());
+        self.streams.wait().await;
     }
 }
 

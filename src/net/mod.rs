@@ -1,9 +1,11 @@
 //! Networking that knows nothing of Juju.
 
 mod address;
+mod budget;
 mod connections;
 pub mod copy;
 mod destinations;
+mod entrance;
 mod forwards;
 pub mod frames;
 pub mod http;
@@ -14,12 +16,14 @@ mod stream;
 mod tls;
 
 pub use address::{BadAddress, Host, HostPort, Networks, Proxy, forbidden};
+pub use budget::{Held, MemoryBudget, MemoryShare, STREAM_ALLOWANCE};
 pub use connections::{Capacity, Slot, SlotTable};
 pub use destinations::{Destinations, HostSet, PortRange};
+pub use entrance::{Entrance, Origin};
 pub use forwards::{Carrier, Forwards, WorkloadConnection};
 pub use listener::{bind, bind_udp, close};
 pub use source::{RateLimiter, Source};
-pub use stream::{Io, Stream};
+pub use stream::{Io, LinkIo, Stream, limit_unsent};
 pub use tls::Tls;
 #[cfg(any(test, fuzzing))]
 pub use tls::records;

@@ -7,14 +7,26 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// One stream of a link, which can say more about itself than a plain stream.
+pub trait LinkIo: Io {
+    /// Waits until a write would be taken, and returns how much of it.
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<usize>;
+    /// Cancelled once the other end is gone.
+    fn stopped(&self) -> CancellationToken;
+    /// Cancelled once what the stream still holds is no longer worth delivering.
+    fn abandoned(&self) -> CancellationToken;
+}
+
 /// Sockets are kept apart so that a service can copy between two of them inside the kernel.
 pub enum Stream {
     Tcp(TcpStream),
+    Link(Box<dyn LinkIo>),
     Other(Box<dyn Io>),
 }
 
@@ -24,10 +36,24 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_wanted: bool) {
     let _ = socket2::SockRef::from(socket).set_linger(is_wanted.then_some(Duration::ZERO));
 }
 
+/// Keeps the kernel from queueing more than `bytes` that it cannot send yet. No budget sees them there.
+pub fn limit_unsent(socket: &TcpStream, bytes: u32) {
+    let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(bytes);
+}
+
 impl Stream {
+    /// For a caller that may not be served: a clean end would pass for an empty answer from the workload.
+    /// A link's stream is reset anyway, unless it is shut down.
+    pub fn reset_on_drop(&self) {
+        if let Self::Tcp(socket) = self {
+            reset_on_close(socket, true);
+        }
+    }
+
     fn io(self: Pin<&mut Self>) -> Pin<&mut dyn Io> {
         match self.get_mut() {
             Self::Tcp(socket) => Pin::new(socket),
+            Self::Link(stream) => Pin::new(stream.as_mut()),
             Self::Other(other) => Pin::new(other.as_mut()),
         }
     }
@@ -55,6 +81,7 @@ impl AsyncWrite for Stream {
     fn is_write_vectored(&self) -> bool {
         match self {
             Self::Tcp(socket) => socket.is_write_vectored(),
+            Self::Link(_) => false,
             Self::Other(other) => other.is_write_vectored(),
         }
     }

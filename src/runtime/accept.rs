@@ -1,12 +1,15 @@
 //! From a new connection, on a socket or a link, to whatever serves it.
 
+use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
@@ -14,19 +17,22 @@ use super::Running;
 use super::generation::Generation;
 use super::plan::AcceptTarget;
 use super::sockets::{Accepted, OnAccept};
-use crate::config::Name;
 use crate::controller::Caller;
-use crate::link::{Arrival, HubDrain};
-use crate::net::{Stream, proxy_header};
+use crate::link::{Arrival, Deliver, HubDrain};
+use crate::net::{Origin, Source, Stream, proxy_header};
 use crate::status;
 use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
 use crate::tunnel::Importer;
 
-/// How long a caller that may be a health check has to show it, by hanging up.
-const CHECK_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a caller that may be a load balancer's probe has to show it, by hanging up.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Such callers hold no slot. Those over this bound are judged at once.
-static POSSIBLE_CHECKS: Semaphore = Semaphore::const_new(64);
+static POSSIBLE_PROBES: Semaphore = Semaphore::const_new(64);
+/// Admin connections are counted apart, so that health checks are answered when the gateway is full.
+const MAX_ADMIN_CONNECTIONS: usize = 64;
+/// Oldest first.
+static ADMIN_CONNECTIONS: Mutex<VecDeque<(SocketAddr, AbortHandle)>> = Mutex::new(VecDeque::new());
 
 pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
     let running = Arc::downgrade(running);
@@ -35,7 +41,7 @@ pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
         match accepted {
             Ok(Accepted::Connection(socket, peer)) => running.accept_from_socket(configured, socket, peer),
             Ok(Accepted::Datagram(socket, packet, peer)) => {
-                if let Some(importer) = running.current().tunnels.importer.clone() {
+                if let Some(importer) = running.current().importer.clone() {
                     importer.serve_datagram(socket, packet, peer);
                 }
             }
@@ -48,7 +54,7 @@ pub fn from_sockets(running: &Arc<Running>) -> OnAccept {
     })
 }
 
-pub fn from_links(running: Weak<Running>) -> Arc<dyn Fn(Arrival) + Send + Sync> {
+pub fn from_links(running: Weak<Running>) -> Deliver {
     Arc::new(move |arrival| {
         if let Some(running) = running.upgrade() {
             running.accept_from_link(arrival);
@@ -63,7 +69,7 @@ impl Running {
         if listener.proxy_protocol_from.contains(peer.ip()) {
             tokio::spawn(self.accept_from_balancer(configured, socket, peer));
         } else {
-            self.dispatch_unless_check(configured, socket, peer, false);
+            self.dispatch_unless_probe(configured, socket, peer, false);
         }
     }
 
@@ -84,7 +90,7 @@ impl Running {
                 // A check's header names nobody, or the balancer's own end of the connection.
                 let own = SocketAddr::new(balancer.ip().to_canonical(), balancer.port());
                 let peer = peer.unwrap_or(own);
-                self.dispatch_unless_check(configured, socket, peer, peer == own);
+                self.dispatch_unless_probe(configured, socket, peer, peer == own);
             }
             // A balancer's health check connects and hangs up.
             Ok(Err(error))
@@ -97,63 +103,80 @@ impl Running {
         }
     }
 
-    /// A health check hangs up without sending data. Only a caller that looks like one, or would be refused, is
-    /// given time to, because a workload may speak first. Whatever is not a check is judged as `peer`.
-    fn dispatch_unless_check(
+    /// A balancer's probe hangs up without sending data. Only a caller that looks like one, or would be refused,
+    /// is given time to, because a workload may speak first. Whatever is not a probe is judged as `peer`.
+    fn dispatch_unless_probe(
         self: Arc<Self>,
         configured: SocketAddr,
         socket: TcpStream,
         peer: SocketAddr,
-        has_checks_header: bool,
+        has_probes_header: bool,
     ) {
-        let generation = self.current();
-        let Some(listener) = generation.listeners.get(&configured) else { return };
-        let may_be_check = has_checks_header
-            || !allows(&generation, &listener.target, peer.ip().to_canonical())
-            || matches!(listener.target, AcceptTarget::Importer) && !Importer::is_redirected(&socket);
-        let Some(permit) = may_be_check.then(|| POSSIBLE_CHECKS.try_acquire().ok()).flatten() else {
-            return self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
+        let (generation, peer) = (self.current(), SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+        let Some(target) = generation.listeners.get(&configured).map(|listener| &listener.target) else {
+            return;
+        };
+        let origin = Origin { peer, link: None };
+        let verdict = check_origin(&generation, target, &origin);
+        let may_be_probe = has_probes_header
+            || verdict.is_err()
+            || matches!(target, AcceptTarget::Importer) && !Importer::is_redirected(&socket);
+        let Some(permit) = may_be_probe.then(|| POSSIBLE_PROBES.try_acquire().ok()).flatten() else {
+            return self.dispatch(&generation, target, Stream::Tcp(socket), origin, verdict, None);
         };
         tokio::spawn(async move {
             let has_hung_up =
-                matches!(timeout(CHECK_PATIENCE, socket.peek(&mut [0])).await, Ok(Ok(0) | Err(_)));
+                matches!(timeout(PROBE_TIMEOUT, socket.peek(&mut [0])).await, Ok(Ok(0) | Err(_)));
             drop(permit);
+            // A reload may have come meanwhile.
             let generation = self.current();
             if let Some(listener) = generation.listeners.get(&configured).filter(|_| !has_hung_up) {
-                self.dispatch(&generation, &listener.target, Stream::Tcp(socket), peer, None);
+                let verdict = check_origin(&generation, &listener.target, &origin);
+                self.dispatch(&generation, &listener.target, Stream::Tcp(socket), origin, verdict, None);
             }
         });
     }
 
-    fn accept_from_link(self: Arc<Self>, Arrival { link, target, peer, stream, hub }: Arrival) {
-        let generation = self.current();
-        match generation.linked.get(&link).and_then(|targets| targets.get(target.as_str())) {
+    fn accept_from_link(self: Arc<Self>, Arrival { origin, target, stream, hub }: Arrival) {
+        let (generation, link) = (self.current(), origin.link.as_deref().unwrap_or_default());
+        match generation.linked.get(link).and_then(|targets| targets.get(target.as_str())) {
             // Only a controller's caller can be asking for a discharge, which no other hub would get.
-            Some(AcceptTarget::Service(..) | AcceptTarget::Exports { .. }) if hub.is_replaced() => {
+            Some(AcceptTarget::Service(..) | AcceptTarget::Links { .. }) if hub.is_replaced => {
                 let detail = "a caller came through a hub that is draining, and this site has another";
-                self.refuse(&link, &Refusal::new(Reason::Draining, detail), peer);
+                self.refuse(link, &Refusal::new(Reason::Draining, detail), origin.peer);
             }
-            Some(target) => self.dispatch(&generation, target, stream, peer, Some((link, hub))),
+            Some(target) => {
+                let verdict = check_origin(&generation, target, &origin);
+                self.dispatch(&generation, target, stream, origin, verdict, Some(hub));
+            }
             None => {
                 let name = excerpt(&target, 64);
                 let detail = format!(
                     "the hub asked for \"{name}\", but no controller, service or export of that name lists this link"
                 );
-                self.refuse(&link, &Refusal::new(Reason::NotLinked, detail), peer);
+                self.refuse(link, &Refusal::new(Reason::NotLinked, detail), origin.peer);
             }
         }
     }
 
+    /// `verdict` is that of [`check_origin`]. A caller that is refused takes no slot, and so evicts nobody.
     fn dispatch(
         self: &Arc<Self>,
         generation: &Generation,
         target: &AcceptTarget,
         stream: Stream,
-        peer: SocketAddr,
-        link: Option<(Name, HubDrain)>,
+        origin: Origin,
+        verdict: Result<(), Refusal>,
+        hub: Option<HubDrain>,
     ) {
-        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        if let Err(refusal) = self.spawn_for(generation, target.clone(), stream, peer, link) {
+        if matches!(target, AcceptTarget::Service(_) | AcceptTarget::Importer | AcceptTarget::SitePort { .. })
+        {
+            stream.reset_on_drop();
+        }
+        let peer = origin.peer;
+        if let Err(refusal) =
+            verdict.and_then(|()| self.spawn_for(generation, target.clone(), stream, origin, hub))
+        {
             self.refuse(target.role().1, &refusal, peer);
         }
     }
@@ -163,102 +186,78 @@ impl Running {
         generation: &Generation,
         target: AcceptTarget,
         stream: Stream,
-        peer: SocketAddr,
-        link: Option<(Name, HubDrain)>,
+        origin: Origin,
+        hub: Option<HubDrain>,
     ) -> Result<(), Refusal> {
-        let trace = ConnectionSpan::open(target.role(), peer, link.as_ref().map(|(link, _)| &**link));
-        let limits = generation.config.limits;
+        let (peer, limits, running) = (origin.peer, generation.config.limits, self.clone());
+        let trace = ConnectionSpan::open(target.role(), peer, origin.link.as_deref());
         let open_slot =
             || self.process.connections.open_slot(peer.ip(), generation.capacity).map_err(Refusal::limit);
+        let trusted_slot = || {
+            let mut slot = open_slot()?;
+            slot.trust();
+            Ok::<_, Refusal>(slot)
+        };
+        let report = move |at: &str, outcome: Result<(), Refusal>| {
+            outcome.unwrap_or_else(|refusal| running.refuse(at, &refusal, peer));
+        };
         match target {
             AcceptTarget::Admin => {
-                let permit = self.admin_slots.clone().try_acquire_owned();
-                let permit = permit
-                    .map_err(|_| Refusal::new(Reason::AdminBusy, "too many admin connections at once"))?;
-                let serve = status::serve(stream, peer, self.clone());
-                tokio::spawn(trace.run(permit, serve));
+                let task = tokio::spawn(trace.run((), status::serve(stream, peer, self.clone())));
+                if let Some(evicted) = admit_admin(peer, task.abort_handle()) {
+                    let detail = "too many admin connections at once, so an old one was closed";
+                    self.refuse("admin", &Refusal::new(Reason::AdminBusy, detail), evicted);
+                }
             }
             AcceptTarget::Controllers { index, .. } => {
                 let port = generation.ports[index].clone();
                 port.screen(peer.ip())?;
-                let (link, hub) = link.unzip();
                 // The caller owns `trace`, because a relay outlives this task.
-                let (span, caller) = (trace.span.clone(), Caller { peer, link, slot: open_slot()?, trace });
+                let (span, caller) =
+                    (trace.span.clone(), Caller { peer, link: origin.link, slot: open_slot()?, trace });
                 let serve = async move {
                     port.serve(stream, caller).await;
-                    // Whatever still holds the stream is a relay, which could be given a challenge.
+                    // If this became a WebSocket relay, reset it when the hub drains.
                     hub.into_iter().for_each(HubDrain::reset_stream_on_drain);
                 };
                 self.process.proxy.requests.spawn(serve.instrument(span));
             }
             AcceptTarget::Service(name) => {
-                let (config, service) =
-                    (&generation.config.services[&name], generation.services[&name].clone());
-                // One that the service will refuse must not evict another first.
-                let mut slot = config.allow_from.contains(peer.ip()).then(open_slot).transpose()?;
-                slot.iter_mut().for_each(|slot| slot.trust());
-                self.process
-                    .forwards
-                    .spawn(trace.run(slot, async move { service.serve(stream, peer).await }));
+                let service = generation.services[&name].clone();
+                let serve = async move { report(&name, service.serve(stream, &origin).await) };
+                self.process.forwards.spawn(trace.run(trusted_slot()?, serve));
             }
-            AcceptTarget::Exports { label, index } => {
-                let (port, running) = (generation.tunnels.ports[index].clone(), self.clone());
-                port.screen(peer.ip())?;
+            AcceptTarget::Links { label, index, .. } => {
                 self.process.proxy.count_handshake(peer.ip(), &limits)?;
-                let mut slot = open_slot()?;
+                let (port, mut slot) = (generation.link_ports[index].clone(), open_slot()?);
                 let (evicted, deadline) = (slot.evicted(), Instant::now() + limits.handshake_timeout);
                 tokio::spawn(trace.run((), async move {
-                    let on_verified = || slot.trust();
                     tokio::select! {
-                        outcome = port.serve(stream, peer, link.map(|(link, _)| link), deadline, on_verified) => {
-                            outcome.unwrap_or_else(|refusal| running.refuse(&label, &refusal, peer));
-                        }
+                        outcome = port.serve(stream, &origin, deadline, || slot.trust()) => report(&label, outcome),
                         _ = evicted => {}
                     }
                 }));
             }
             AcceptTarget::Importer => {
-                let (Some(importer), Stream::Tcp(socket)) = (generation.tunnels.importer.clone(), stream)
-                else {
+                let (Some(importer), Stream::Tcp(socket)) = (generation.importer.clone(), stream) else {
                     return Ok(());
                 };
-                // A clean close would look like an empty answer from the workload.
-                let _ = socket.set_zero_linger();
-                // One that the importer will refuse must not evict another first.
-                let mut slot = importer.check_source(peer.ip()).is_ok().then(open_slot).transpose()?;
-                slot.iter_mut().for_each(|slot| slot.trust());
                 self.process
                     .forwards
-                    .spawn(trace.run(slot, async move { importer.serve(socket, peer).await }));
+                    .spawn(trace.run(trusted_slot()?, async move { importer.serve(socket, peer).await }));
             }
             AcceptTarget::Dns => {
-                let Some(importer) = generation.tunnels.importer.clone() else { return Ok(()) };
-                importer.check_source(peer.ip())?;
-                let mut slot = open_slot()?;
-                slot.trust();
-                tokio::spawn(trace.run(slot, async move { importer.serve_dns(stream, peer).await }));
-            }
-            AcceptTarget::SitePort { site, name } => {
-                let Some(hub) = generation.hub.clone() else { return Ok(()) };
-                // Only the site can tell a stranger from a consumer, and it closes those that it refuses.
-                let mut slot = open_slot()?;
-                slot.trust();
-                // Even during a drain, because the caller may be asking for a discharge.
-                self.process.forwards.awaited.spawn(
-                    trace.run(slot, async move { hub.serve_caller(&site, &name, stream, peer).await }),
+                let Some(importer) = generation.importer.clone() else { return Ok(()) };
+                tokio::spawn(
+                    trace.run(trusted_slot()?, async move { importer.serve_dns(stream, peer).await }),
                 );
             }
-            AcceptTarget::Hub => {
-                let Some(hub) = generation.hub.clone() else { return Ok(()) };
-                self.process.proxy.count_handshake(peer.ip(), &limits)?;
-                let mut slot = open_slot()?;
-                let evicted = slot.evicted();
-                tokio::spawn(trace.run((), async move {
-                    tokio::select! {
-                        () = hub.serve_link(stream, peer, limits.handshake_timeout, || slot.trust()) => {}
-                        _ = evicted => {}
-                    }
-                }));
+            AcceptTarget::SitePort { site, name } => {
+                let ports = generation.sites[&site].clone();
+                let serve = async move { report(&site, ports.serve(&name, stream, peer).await) };
+                // Trusted, because only the site can tell a stranger from a consumer. Awaited even during a
+                // drain, because the caller may be asking for a discharge.
+                self.process.forwards.awaited.spawn(trace.run(trusted_slot()?, serve));
             }
         }
         Ok(())
@@ -274,15 +273,34 @@ impl Running {
     }
 }
 
-/// Whether the target's `allow_from`, if it has one, holds this source.
-fn allows(generation: &Generation, target: &AcceptTarget, source: IpAddr) -> bool {
+/// Judges a new caller by the target's `allow_from`, if it has one.
+fn check_origin(generation: &Generation, target: &AcceptTarget, origin: &Origin) -> Result<(), Refusal> {
+    let source = origin.peer.ip();
     match target {
-        AcceptTarget::Controllers { index, .. } => generation.ports[*index].allows(source),
-        AcceptTarget::Service(name) => generation.config.services[name].allow_from.contains(source),
-        AcceptTarget::Exports { index, .. } => generation.tunnels.ports[*index].screen(source).is_ok(),
-        AcceptTarget::Importer | AcceptTarget::Dns => {
-            generation.tunnels.importer.iter().all(|importer| importer.check_source(source).is_ok())
+        AcceptTarget::Controllers { index, .. } => {
+            generation.ports[*index].allows(source).then_some(()).ok_or_else(Refusal::source_not_allowed)
         }
-        AcceptTarget::Admin | AcceptTarget::Hub | AcceptTarget::SitePort { .. } => true,
+        AcceptTarget::Service(name) => generation.services[name].check_origin(origin),
+        AcceptTarget::Links { index, .. } => generation.link_ports[*index].check_origin(origin),
+        AcceptTarget::Importer | AcceptTarget::Dns => {
+            generation.importer.iter().try_for_each(|importer| importer.check_source(source))
+        }
+        AcceptTarget::Admin | AcceptTarget::SitePort { .. } => Ok(()),
     }
+}
+
+/// A new admin connection always gets in. Over the limit, the source with most loses its oldest, which is returned.
+fn admit_admin(peer: SocketAddr, task: AbortHandle) -> Option<SocketAddr> {
+    let mut open = ADMIN_CONNECTIONS.lock();
+    open.retain(|(_, task)| !task.is_finished());
+    open.push_back((peer, task));
+    if open.len() <= MAX_ADMIN_CONNECTIONS {
+        return None;
+    }
+    let source = |index: usize| Source::from(open[index].0.ip());
+    let count = |index: &usize| (0..open.len()).filter(|&other| source(other) == source(*index)).count();
+    let oldest = (0..open.len()).rev().max_by_key(count)?;
+    let (evicted, task) = open.remove(oldest)?;
+    task.abort();
+    Some(evicted)
 }

@@ -28,9 +28,8 @@ impl Gateway {
         let had_consumers = !proxy.relays.is_empty();
         tracing::info!(connections = running.process.connections.open(), "draining");
 
-        generation.hub.iter().for_each(|hub| hub.drain());
-        generation.sites.values().for_each(|site| site.drain());
-        generation.tunnels.exports.values().for_each(|export| export.drain());
+        generation.acceptors().for_each(|acceptor| acceptor.drain());
+        generation.links.values().for_each(|link| link.drain());
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Draining));
         proxy.relays.close();
         proxy.requests.close();
@@ -47,11 +46,15 @@ impl Gateway {
         let has_finished = relays_have_ended && forwards.is_ok();
 
         generation.backends.values().for_each(|backend| backend.set_phase(Phase::Stopped));
-        generation.hub.iter().for_each(|hub| hub.close());
+        generation.sites.values().for_each(|site| site.close());
         let is_for_controllers_or_sites = |address| {
             matches!(
                 generation.listeners.get(&address).map(|listener| &listener.target),
-                Some(AcceptTarget::Controllers { .. } | AcceptTarget::Hub | AcceptTarget::SitePort { .. })
+                Some(
+                    AcceptTarget::Controllers { .. }
+                        | AcceptTarget::Links { role: "hub", .. }
+                        | AcceptTarget::SitePort { .. }
+                )
             )
         };
         let discharges = timeout_at(deadline, async {
@@ -59,7 +62,7 @@ impl Gateway {
             if had_consumers {
                 sleep_until((last_challenge + LAST_DISCHARGES).min(deadline - reserve / 2)).await;
             }
-            generation.sites.values().for_each(|site| site.close());
+            generation.links.values().for_each(|link| link.close());
             running.sockets.close_where(is_for_controllers_or_sites).await;
             proxy.requests.wait().await;
         });
@@ -68,15 +71,13 @@ impl Gateway {
         // Last, because no successor can serve these ports while this process lives.
         running.sockets.close_where(|address| address != generation.config.admin_listen).await;
         generation.services.values().for_each(|service| service.close());
-        generation.tunnels.exports.values().for_each(|export| export.close());
-        generation.tunnels.importer.iter().for_each(|importer| importer.close());
-        let rest = async {
-            running.process.forwards.all_ended().await;
-            join_all(generation.sites.values().map(|site| site.flush())).await;
-        };
-        if timeout_at(deadline, rest).await.is_err() || !has_finished {
+        generation.exports.values().for_each(|export| export.close());
+        generation.importer.iter().for_each(|importer| importer.close());
+        // The links stay until the other ends have all that was written to their streams.
+        if timeout_at(deadline, running.process.forwards.all_ended()).await.is_err() || !has_finished {
             tracing::warn!("limits.drain_timeout ran out, so unfinished connections were closed");
         }
+        generation.acceptors().for_each(|acceptor| acceptor.close());
         running.sockets.close_where(|_| true).await;
         credentials::flush(running.clone()).await;
         tracing::info!("stopped");
@@ -87,11 +88,8 @@ impl Running {
     /// Closes each of a hub's ports once its relays have ended and had time to ask for their discharges.
     async fn close_site_ports(&self, generation: &Generation) {
         let close = generation.listeners.iter().map(async |(&configured, listener)| {
-            let (AcceptTarget::SitePort { site, name }, Some(hub)) = (&listener.target, &generation.hub)
-            else {
-                return;
-            };
-            if hub.relays_ended(site, name).await {
+            let AcceptTarget::SitePort { site, name } = &listener.target else { return };
+            if generation.sites[site].relays_ended(name).await {
                 sleep(LAST_DISCHARGES).await;
             }
             self.sockets.close_where(|address| address == configured).await;

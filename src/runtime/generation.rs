@@ -1,25 +1,25 @@
 //! A plan in force. Whatever a reload does not change is carried over from the generation before, with its
 //! connections.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::plan::{ExportPortPlan, Plan, PortPlan, Step};
+use super::plan::{LinkPortPlan, Plan, PortPlan};
 use crate::access::Access;
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
 use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
 use crate::inspect::{Rules, SharedRules};
-use crate::link::{Arrival, Hub, Site};
+use crate::link::{Acceptor, Deliver, HubSite, LinkContext, LinkDialer, LinkPort, Roles};
 use crate::net::{Forwards, SlotTable};
 use crate::service::Service;
-use crate::tunnel::{Export, ExportPort, ExportSettings, Import, Importer, Policy};
+use crate::tunnel::{Export, ExportSettings, Import, Importer, Policy};
 
 /// What every generation shares.
 pub struct ProcessState {
     pub proxy: Arc<ProxyShared>,
-    pub on_arrival: Arc<dyn Fn(Arrival) + Send + Sync>,
+    pub on_arrival: Deliver,
     pub connections: SlotTable,
     /// Workloads' connections, and those to a hub's ports.
     pub forwards: Forwards,
@@ -31,15 +31,12 @@ pub struct Generation {
     /// One for each of [`Plan::port_plans`].
     pub ports: Vec<Arc<ControllerPort>>,
     pub services: BTreeMap<Name, Arc<Service>>,
-    pub hub: Option<Arc<Hub>>,
-    pub sites: BTreeMap<Name, Arc<Site>>,
-    pub tunnels: Tunnels,
-}
-
-pub struct Tunnels {
+    /// One for each of [`Plan::link_port_plans`].
+    pub link_ports: Vec<Arc<LinkPort>>,
+    /// The sites of this gateway's hub, and its own links to other hubs.
+    pub sites: BTreeMap<Name, Arc<HubSite>>,
+    pub links: BTreeMap<Name, Arc<LinkDialer>>,
     pub exports: BTreeMap<Name, Arc<Export>>,
-    /// One for each of [`Plan::export_port_plans`].
-    pub ports: Vec<Arc<ExportPort>>,
     pub imports: BTreeMap<Name, Arc<Import>>,
     pub importer: Option<Arc<Importer>>,
 }
@@ -53,17 +50,20 @@ impl Deref for Generation {
 }
 
 impl Generation {
-    /// Takes the plan's steps, none of which can fail. `old` is the generation that it was planned from.
+    /// Puts the plan in force, which cannot fail. `old` is the generation that it was planned from.
     pub fn commit(plan: Plan, old: Option<&Self>, process: &ProcessState, access: &Arc<Access>) -> Arc<Self> {
-        let Plan { config, resolver, steps, .. } = &plan;
-        let (proxy, refusals) = (&process.proxy, &process.proxy.refusals);
-        let shared = SharedRules::new(config, plan.keys.clone(), access.clone());
+        let (Plan { config, keys, resolver, .. }, proxy) = (&plan, &process.proxy);
+        let shared = SharedRules::new(config, keys.clone(), access.clone());
+        let context = LinkContext {
+            refusals: proxy.refusals.clone(),
+            budget: proxy.memory_budget().clone(),
+            streams: process.forwards.streams.clone(),
+        };
+        context.budget.set_limit(config.limits.max_buffered);
 
-        let backends = take_steps(
-            &steps.controllers,
-            old.map(|old| &old.backends),
-            |name, running| {
-                let (controller, tls) = (config.controllers[name].clone(), plan.controller_tls[name].clone());
+        let backends =
+            carry_over(&config.controllers, old.map(|old| &old.backends), |name, controller, running| {
+                let (controller, tls) = (controller.clone(), plan.controller_tls[name].clone());
                 let rules = Rules::new(controller.clone(), shared.clone());
                 let Some(backend) = running else {
                     let upstream =
@@ -79,70 +79,79 @@ impl Generation {
                 );
                 backend.set_rules(rules);
                 backend
-            },
-            |backend| backend.set_phase(Phase::Stopped),
-        );
+            });
         let ports = plan.port_plans.iter().map(|PortPlan { label, tls, controllers }| {
             let served = controllers.iter().map(|controller| {
                 (backends[&controller.name].clone(), controller.public_addresses().cloned().collect())
             });
             ControllerPort::new(label.clone(), tls.clone(), served.collect(), config.limits, proxy.clone())
         });
-        let ports = ports.collect();
-        let services = take_steps(
-            &steps.services,
-            old.map(|old| &old.services),
-            |name, running| {
-                let (settings, resolver) = (config.services[name].clone(), resolver.clone());
-                let Some(service) = running else {
-                    return Service::start(settings, config.health, resolver, refusals.clone());
-                };
-                service.reconfigure(settings, config.health, resolver);
-                service
-            },
-            Service::close,
-        );
-        let keys = plan.keys.clone();
-        let hub = match (old.and_then(|old| old.hub.clone()), config.hub.as_ref().zip(plan.hub_tls.clone())) {
-            (None, new) => new.map(|(new, tls)| Hub::start(new, tls, keys, access.clone(), refusals.clone())),
-            (Some(hub), Some((new, tls))) => {
-                hub.apply(new, tls, keys, access.clone());
-                Some(hub)
-            }
-            (Some(hub), None) => {
-                hub.close();
-                None
-            }
-        };
-        let sites = take_steps(
-            &steps.links,
+        let services = carry_over(&config.services, old.map(|old| &old.services), |_, service, running| {
+            Service::reconfigure(running, service.clone(), config.health, resolver)
+        });
+
+        let sites = carry_over(
+            config.hub.iter().flat_map(|hub| &hub.sites),
             old.map(|old| &old.sites),
-            |name, _| {
-                let (link, tls) = (config.links[name].clone(), plan.link_tls[name].clone());
-                Arc::new(Site::start(
-                    link,
-                    tls,
-                    resolver.clone(),
-                    refusals.clone(),
-                    process.on_arrival.clone(),
-                ))
-            },
-            // A site ends when the old generation is dropped.
-            |_| {},
+            |name, ports, running| HubSite::reconfigure(running, (name, ports), keys, access, &context),
         );
+        let exports = carry_over(&config.exports, old.map(|old| &old.exports), |_, export, running| {
+            let settings = ExportSettings {
+                policy: Policy::new(export.clone(), config, resolver.clone()),
+                capacity: plan.capacity,
+                slots: process.connections.clone(),
+                forwards: process.forwards.clone(),
+            };
+            Export::reconfigure(running, settings, keys, access, &context)
+        });
+        let link_ports = plan.link_port_plans.iter().map(|LinkPortPlan { roles, tls, names }| {
+            let acceptor =
+                |name| if *roles == Roles::HUB { &sites[name].acceptor } else { &exports[name].acceptor };
+            let acceptors = names.iter().map(|name: &Name| (name.clone(), acceptor(name).clone())).collect();
+            Arc::new(LinkPort { roles: *roles, tls: tls.clone(), keys: keys.clone(), acceptors })
+        });
 
-        for (name, site) in &sites {
+        // A dialler that is replaced or removed ends when the old generation is dropped.
+        let links = carry_over(&config.links, old.map(|old| &old.links), |name, link, running| {
+            let dialer = running.filter(|dialer| dialer.dials(link, resolver)).unwrap_or_else(|| {
+                let (tls, deliver) =
+                    (plan.link_tls[&link.invitation.ca_pem].clone(), Some(process.on_arrival.clone()));
+                Arc::new(LinkDialer::start(link.clone(), tls, resolver, &context, deliver))
+            });
             let targets = plan.linked.get(name).into_iter().flat_map(BTreeMap::keys);
-            site.set_targets(targets.map(ToString::to_string).collect());
-        }
+            dialer.set_targets(targets.map(ToString::to_string).collect());
+            dialer
+        });
+        let imports = carry_over(&config.imports, old.map(|old| &old.imports), |_, import, running| {
+            let kept = running.filter(|running| running.links.dials(&import.link, resolver));
+            kept.unwrap_or_else(|| {
+                Import::start(
+                    import.link.clone(),
+                    plan.link_tls[&import.link.invitation.ca_pem].clone(),
+                    resolver,
+                    &context,
+                )
+            })
+        });
+        let importer = config.importer.clone().map(|importer| {
+            Importer::reconfigure(
+                old.and_then(|old| old.importer.clone()),
+                importer,
+                config,
+                &imports,
+                &proxy.refusals,
+            )
+        });
 
-        let tunnels = Tunnels::commit(&plan, old.map(|old| &old.tunnels), process, access);
-
-        let known = old.map(|old| old.warnings()).unwrap_or_default();
-        for warning in plan.warnings().iter().filter(|warning| !known.contains(warning)) {
+        let known = BTreeSet::from_iter(old.iter().flat_map(|old| old.warnings()));
+        for warning in plan.warnings().iter().filter(|warning| !known.contains(*warning)) {
             tracing::warn!("{warning}");
         }
-        Arc::new(Self { plan, backends, ports, services, hub, sites, tunnels })
+        let (ports, link_ports) = (ports.collect(), link_ports.collect());
+        let new =
+            Self { plan, backends, ports, services, link_ports, sites, links, exports, imports, importer };
+        old.inspect(|old| old.stop_all_but(&new));
+        Arc::new(new)
     }
 
     /// Closes what `access` forbids, and changes nothing else.
@@ -151,79 +160,45 @@ impl Generation {
         for backend in self.backends.values() {
             backend.set_rules(Rules::new(backend.rules().controller.clone(), shared.clone()));
         }
-        self.hub.iter().for_each(|hub| hub.set_access(access.clone()));
-        self.tunnels.exports.values().for_each(|export| export.set_access(access.clone()));
+        self.acceptors().for_each(|acceptor| acceptor.set_access(access.clone()));
+    }
+
+    pub fn acceptors(&self) -> impl Iterator<Item = &Arc<Acceptor>> {
+        let of_sites = self.sites.values().map(|site| &site.acceptor);
+        of_sites.chain(self.exports.values().map(|export| &export.acceptor))
+    }
+
+    fn stop_all_but(&self, new: &Self) {
+        removed(&self.backends, &new.backends).for_each(|backend| backend.set_phase(Phase::Stopped));
+        removed(&self.services, &new.services).for_each(Service::close);
+        for site in removed(&self.sites, &new.sites) {
+            site.close();
+            site.acceptor.close();
+        }
+        for export in removed(&self.exports, &new.exports) {
+            export.close();
+            export.acceptor.close();
+        }
+        self.importer.iter().filter(|_| new.importer.is_none()).for_each(|importer| importer.close());
     }
 }
 
-impl Tunnels {
-    fn commit(plan: &Plan, old: Option<&Self>, process: &ProcessState, access: &Arc<Access>) -> Self {
-        let (Plan { config, keys, resolver, steps, .. }, refusals) = (plan, &process.proxy.refusals);
-        let configure_export = |name: &Name, running: Option<Arc<Export>>| {
-            let policy = Policy::new(config.exports[name].clone(), config, resolver.clone());
-            let settings = ExportSettings {
-                policy,
-                keys: keys.clone(),
-                access: access.clone(),
-                capacity: plan.capacity,
-            };
-            let Some(export) = running else {
-                return Export::start(
-                    settings,
-                    refusals.clone(),
-                    process.connections.clone(),
-                    process.forwards.clone(),
-                );
-            };
-            export.reconfigure(settings);
-            export
-        };
-        let exports =
-            take_steps(&steps.exports, old.map(|old| &old.exports), configure_export, Export::close);
-        let ports = plan.export_port_plans.iter().map(|ExportPortPlan { tls, exports: names }| {
-            let exports = names.iter().map(|name| (name.clone(), exports[name].clone())).collect();
-            Arc::new(ExportPort { tls: tls.clone(), keys: keys.clone(), exports })
-        });
-        let start_import = |name: &Name, _| {
-            Import::start(
-                config.imports[name].link.clone(),
-                plan.import_tls[name].clone(),
-                resolver,
-                refusals.clone(),
-            )
-        };
-        // An import ends when the old generation is dropped.
-        let imports = take_steps(&steps.imports, old.map(|old| &old.imports), start_import, |_| {});
-        let importer = match (old.and_then(|old| old.importer.clone()), config.importer.clone()) {
-            (running, Some(new)) => Some(Importer::configure(running, new, config, &imports, refusals)),
-            (running, None) => running.and_then(|importer| {
-                importer.close();
-                None
-            }),
-        };
-        Self { ports: ports.collect(), exports, imports, importer }
-    }
-}
-
-/// Returns what runs afterwards. `configure` is given the one to reconfigure, or `None` to start one.
-fn take_steps<T>(
-    steps: &BTreeMap<Name, Step>,
+/// Returns what runs for each of `wanted`. `reconfigure` is given what ran under that name, if anything did.
+fn carry_over<'a, C: 'a, T>(
+    wanted: impl IntoIterator<Item = (&'a Name, &'a C)>,
     old: Option<&BTreeMap<Name, Arc<T>>>,
-    configure: impl Fn(&Name, Option<Arc<T>>) -> Arc<T>,
-    stop: impl Fn(&T),
+    reconfigure: impl Fn(&Name, &C, Option<Arc<T>>) -> Arc<T>,
 ) -> BTreeMap<Name, Arc<T>> {
-    let take = |(name, step): (&Name, &Step)| {
-        let running = old.and_then(|old| old.get(name)).cloned();
-        let next = match step {
-            Step::Keep => running?,
-            Step::Start => configure(name, None),
-            Step::Reconfigure => configure(name, running),
-            Step::Stop => {
-                stop(&*running?);
-                return None;
-            }
-        };
-        Some((name.clone(), next))
-    };
-    steps.iter().filter_map(take).collect()
+    let running = |name| old.and_then(|old| old.get(name)).cloned();
+    wanted
+        .into_iter()
+        .map(|(name, settings)| (name.clone(), reconfigure(name, settings, running(name))))
+        .collect()
+}
+
+fn removed<'a, T>(
+    old: &'a BTreeMap<Name, Arc<T>>,
+    new: &BTreeMap<Name, Arc<T>>,
+) -> impl Iterator<Item = &'a T> {
+    old.iter().filter(|(name, _)| !new.contains_key(*name)).map(|(_, running)| &**running)
 }

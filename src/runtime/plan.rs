@@ -15,8 +15,8 @@ use crate::config::{self, Config, Name};
 use crate::dial::Resolver;
 use crate::keys::Keys;
 use crate::keys::tls::{self, TlsError};
-use crate::link::{self, Hub};
-use crate::net::{Capacity, Host, Networks};
+use crate::link::{self, Roles};
+use crate::net::{Capacity, Host, HostPort, Networks};
 
 /// What a plan must know of the process.
 pub struct Machine {
@@ -30,42 +30,19 @@ pub struct Plan {
     pub keys: Arc<Keys>,
     pub resolver: Resolver,
     pub capacity: Capacity,
-    pub steps: Steps,
-    /// For dialling, by controller and by link.
+    /// The sockets to open, and those that are no longer wanted, by the address as configured.
+    pub bind: Vec<SocketAddr>,
+    pub close: Vec<SocketAddr>,
+    /// For dialling, by controller and by the CA in an invitation.
     pub controller_tls: BTreeMap<Name, Arc<ClientConfig>>,
-    pub link_tls: BTreeMap<Name, Arc<ClientConfig>>,
-    pub import_tls: BTreeMap<Name, Arc<ClientConfig>>,
-    pub hub_tls: Option<Arc<ServerConfig>>,
+    pub link_tls: BTreeMap<String, Arc<ClientConfig>>,
     pub port_plans: Vec<PortPlan>,
-    pub export_port_plans: Vec<ExportPortPlan>,
+    pub link_port_plans: Vec<LinkPortPlan>,
     /// By the address as configured.
     pub listeners: BTreeMap<SocketAddr, Listener>,
     /// What links may ask for, by link and name.
     pub linked: BTreeMap<Name, BTreeMap<Name, AcceptTarget>>,
     stored: StoredAddresses,
-}
-
-/// The way from the old plan to this one.
-#[derive(Debug, Default, PartialEq)]
-pub struct Steps {
-    pub controllers: BTreeMap<Name, Step>,
-    pub services: BTreeMap<Name, Step>,
-    pub links: BTreeMap<Name, Step>,
-    pub exports: BTreeMap<Name, Step>,
-    /// For their links. Their hosts are the importer's to follow.
-    pub imports: BTreeMap<Name, Step>,
-    pub bind: Vec<SocketAddr>,
-    pub close: Vec<SocketAddr>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
-    Keep,
-    /// One of the same name that is running ends with its generation.
-    Start,
-    /// It keeps the connections that the new settings allow.
-    Reconfigure,
-    Stop,
 }
 
 /// The controllers that share one socket, or the one behind a name on a link.
@@ -75,10 +52,11 @@ pub struct PortPlan {
     pub controllers: Vec<Arc<config::Controller>>,
 }
 
-/// The exports that share one socket, or the one behind a name on a link.
-pub struct ExportPortPlan {
+/// A hub's sites, the exports that share one socket, or the export behind a name on a link.
+pub struct LinkPortPlan {
+    pub roles: Roles,
     pub tls: Arc<ServerConfig>,
-    pub exports: Vec<Name>,
+    pub names: Vec<Name>,
 }
 
 pub struct Listener {
@@ -96,15 +74,15 @@ pub enum AcceptTarget {
         index: usize,
     },
     Service(Name),
-    /// `index` is into [`Plan::export_port_plans`].
-    Exports {
+    /// A hub's own port, or an export's. `index` is into [`Plan::link_port_plans`].
+    Links {
+        role: &'static str,
         label: Name,
         index: usize,
     },
     Importer,
     /// The importer's, on UDP too.
     Dns,
-    Hub,
     SitePort {
         site: Name,
         name: Name,
@@ -118,10 +96,9 @@ impl AcceptTarget {
             Self::Admin => ("admin", "admin"),
             Self::Controllers { label, .. } => ("controller", label),
             Self::Service(name) => ("service", name),
-            Self::Exports { label, .. } => ("export", label),
+            Self::Links { role, label, .. } => (role, label),
             Self::Importer => ("importer", "importer"),
             Self::Dns => ("dns", "importer"),
-            Self::Hub => ("hub", "hub"),
             Self::SitePort { site, .. } => ("site", site),
         }
     }
@@ -149,14 +126,13 @@ impl Plan {
                 per_source: config.limits.max_connections_per_source,
                 strangers: config.limits.max_strangers,
             },
-            steps: Steps::between(old.map(|old| &*old.config), &config),
+            bind: Vec::new(),
+            close: Vec::new(),
             stored: StoredAddresses::after(old.map(|old| &old.stored), &config),
             config: Arc::new(config),
             controller_tls: BTreeMap::new(),
             link_tls: BTreeMap::new(),
-            import_tls: BTreeMap::new(),
-            hub_tls: None,
-            export_port_plans: Vec::new(),
+            link_port_plans: Vec::new(),
             port_plans: Vec::new(),
             listeners: BTreeMap::new(),
             linked: BTreeMap::new(),
@@ -165,33 +141,42 @@ impl Plan {
         plan.add_listener(config.admin_listen, AcceptTarget::Admin, &Networks::default());
         plan.add_controllers(&config, old)?;
         for (name, service) in &config.services {
-            let (target, entrances) = (AcceptTarget::Service(name.clone()), &service.entrances);
-            plan.add_linked(name, entrances, &target);
-            if let Some(listen) = entrances.listen {
-                plan.add_listener(listen, target, &entrances.proxy_protocol_from);
+            let target = AcceptTarget::Service(name.clone());
+            plan.add_entrance(name, &service.entrances, None, target.clone());
+            plan.add_entrance(name, &service.entrances, service.entrances.listen, target);
+        }
+        for (label, listen, exports) in by_entrance(&config.exports, |export| &export.entrances) {
+            let names = exports.iter().map(|export| export.name.clone()).collect();
+            let advertised = exports.iter().flat_map(|export| &export.advertise);
+            let index = plan.add_link_port(Roles::TUNNEL, advertised, names)?;
+            let target = AcceptTarget::Links { role: "export", label: label.clone(), index };
+            plan.add_entrance(&label, &exports[0].entrances, listen, target);
+        }
+        if let Some(importer) = &config.importer {
+            plan.add_listener(importer.listen, AcceptTarget::Importer, &Networks::default());
+            if let Some(listen) = importer.dns_listen {
+                plan.add_listener(listen, AcceptTarget::Dns, &Networks::default());
             }
         }
-        plan.add_exports(&config)?;
-        plan.add_importer(&config)?;
         plan.add_hub(&config)?;
-        for (name, link) in &config.links {
-            plan.link_tls.insert(name.clone(), link::client_config(&link.invitation.ca_pem)?);
+        for link in config.links.values().chain(config.imports.values().map(|import| &import.link)) {
+            let ca_pem = &link.invitation.ca_pem;
+            plan.link_tls.insert(ca_pem.clone(), link::client_config(ca_pem)?);
         }
         let (wanted, bound) = (&plan.listeners, &machine.bound);
-        plan.steps.bind = wanted.keys().copied().filter(|address| !bound.contains(address)).collect();
-        plan.steps.close = bound.iter().copied().filter(|address| !wanted.contains_key(address)).collect();
+        plan.bind = wanted.keys().copied().filter(|address| !bound.contains(address)).collect();
+        plan.close = bound.iter().copied().filter(|address| !wanted.contains_key(address)).collect();
         // A socket that comes to serve DNS is opened anew, because it has no UDP.
         let dns = |config: &Config| config.importer.as_ref()?.dns_listen;
         let new_dns = dns(&config).filter(|&address| old.and_then(|old| dns(&old.config)) != Some(address));
         if let Some(address) = new_dns.filter(|address| bound.contains(address)) {
-            plan.steps.bind.push(address);
-            plan.steps.close.push(address);
+            plan.bind.push(address);
+            plan.close.push(address);
         }
         Ok(plan)
     }
 
     fn add_controllers(&mut self, config: &Config, old: Option<&Self>) -> Result<(), TlsError> {
-        let mut by_socket = BTreeMap::<SocketAddr, Vec<Arc<config::Controller>>>::new();
         for (name, controller) in &config.controllers {
             let same_ca = old.filter(|old| {
                 old.config.controllers.get(name).is_some_and(|old| old.ca_cert == controller.ca_cert)
@@ -201,86 +186,47 @@ impl Plan {
                 None => tls::client_config(&controller.ca_cert)?,
             };
             self.controller_tls.insert(name.clone(), tls);
-            if let Some(listen) = controller.entrances.listen {
-                by_socket.entry(listen).or_default().push(controller.clone());
-            }
-            if !controller.entrances.links.is_empty() {
-                let target = self.add_port(name.clone(), vec![controller.clone()])?;
-                self.add_linked(name, &controller.entrances, &target);
-            }
         }
-        for (listen, controllers) in by_socket {
-            let first = controllers[0].clone();
-            let label = if controllers.len() == 1 { first.name.clone() } else { listen.to_string().into() };
-            let target = self.add_port(label, controllers)?;
-            self.add_listener(listen, target, &first.entrances.proxy_protocol_from);
+        for (label, listen, controllers) in
+            by_entrance(&config.controllers, |controller| &controller.entrances)
+        {
+            let tls = match controllers.iter().find_map(|controller| controller.tls.as_ref()) {
+                Some(supplied) => tls::operator_server_config(supplied)?,
+                None => self
+                    .server_config(controllers.iter().flat_map(|controller| controller.public_addresses()))?,
+            };
+            let target = AcceptTarget::Controllers { label: label.clone(), index: self.port_plans.len() };
+            self.add_entrance(&label, &controllers[0].entrances, listen, target);
+            self.port_plans.push(PortPlan { label, tls, controllers });
         }
         Ok(())
     }
 
-    fn add_port(
-        &mut self,
-        label: Name,
-        controllers: Vec<Arc<config::Controller>>,
-    ) -> Result<AcceptTarget, TlsError> {
-        let addresses = controllers.iter().flat_map(|controller| controller.public_addresses());
+    fn server_config<'a>(
+        &self,
+        addresses: impl Iterator<Item = &'a HostPort>,
+    ) -> Result<Arc<ServerConfig>, TlsError> {
         let names: Vec<Host> = addresses.map(|address| address.host.clone()).collect();
-        let tls = match controllers.iter().find_map(|controller| controller.tls.as_ref()) {
-            Some(supplied) => tls::operator_server_config(supplied)?,
-            None => tls::server_config(&self.keys, &names)?,
-        };
-        self.port_plans.push(PortPlan { label: label.clone(), tls, controllers });
-        Ok(AcceptTarget::Controllers { label, index: self.port_plans.len() - 1 })
+        tls::server_config(&self.keys, &names)
     }
 
-    fn add_exports(&mut self, config: &Config) -> Result<(), TlsError> {
-        let mut by_socket = BTreeMap::<SocketAddr, Vec<&config::Export>>::new();
-        for (name, export) in &config.exports {
-            if let Some(listen) = export.entrances.listen {
-                by_socket.entry(listen).or_default().push(export);
-            }
-            if !export.entrances.links.is_empty() {
-                let target = self.add_export_port(name.clone(), &[export])?;
-                self.add_linked(name, &export.entrances, &target);
-            }
-        }
-        for (listen, exports) in by_socket {
-            let label = if let [only] = exports[..] { only.name.clone() } else { listen.to_string().into() };
-            let target = self.add_export_port(label, &exports)?;
-            self.add_listener(listen, target, &exports[0].entrances.proxy_protocol_from);
-        }
-        Ok(())
-    }
-
-    fn add_export_port(
+    /// Returns its index.
+    fn add_link_port<'a>(
         &mut self,
-        label: Name,
-        exports: &[&config::Export],
-    ) -> Result<AcceptTarget, TlsError> {
-        let addresses = exports.iter().flat_map(|export| &export.advertise);
-        let tls =
-            tls::server_config(&self.keys, &Vec::from_iter(addresses.map(|address| address.host.clone())))?;
-        let exports = exports.iter().map(|export| export.name.clone()).collect();
-        self.export_port_plans.push(ExportPortPlan { tls, exports });
-        Ok(AcceptTarget::Exports { label, index: self.export_port_plans.len() - 1 })
-    }
-
-    fn add_importer(&mut self, config: &Config) -> Result<(), TlsError> {
-        let Some(importer) = &config.importer else { return Ok(()) };
-        self.add_listener(importer.listen, AcceptTarget::Importer, &Networks::default());
-        if let Some(listen) = importer.dns_listen {
-            self.add_listener(listen, AcceptTarget::Dns, &Networks::default());
-        }
-        for (name, import) in &config.imports {
-            self.import_tls.insert(name.clone(), link::client_config(&import.link.invitation.ca_pem)?);
-        }
-        Ok(())
+        roles: Roles,
+        advertised: impl Iterator<Item = &'a HostPort>,
+        names: Vec<Name>,
+    ) -> Result<usize, TlsError> {
+        self.link_port_plans.push(LinkPortPlan { roles, tls: self.server_config(advertised)?, names });
+        Ok(self.link_port_plans.len() - 1)
     }
 
     fn add_hub(&mut self, config: &Config) -> Result<(), TlsError> {
         let Some(hub) = &config.hub else { return Ok(()) };
-        self.hub_tls = Some(Hub::server_config(hub, &self.keys)?);
-        self.add_listener(hub.listen, AcceptTarget::Hub, &hub.proxy_protocol_from);
+        let index =
+            self.add_link_port(Roles::HUB, hub.advertise.iter(), hub.sites.keys().cloned().collect())?;
+        let target = AcceptTarget::Links { role: "hub", label: "hub".into(), index };
+        self.add_listener(hub.listen, target, &hub.proxy_protocol_from);
         for (site, ports) in &hub.sites {
             for (name, &listen) in ports {
                 let target = AcceptTarget::SitePort { site: site.clone(), name: name.clone() };
@@ -294,7 +240,17 @@ impl Plan {
         self.listeners.insert(listen, Listener { target, proxy_protocol_from: proxy_protocol_from.clone() });
     }
 
-    fn add_linked(&mut self, name: &Name, entrances: &config::Entrances, target: &AcceptTarget) {
+    /// Leads the socket `listen` to `target`, or with no socket `name` on each of the links.
+    fn add_entrance(
+        &mut self,
+        name: &Name,
+        entrances: &config::Entrances,
+        listen: Option<SocketAddr>,
+        target: AcceptTarget,
+    ) {
+        if let Some(listen) = listen {
+            return self.add_listener(listen, target, &entrances.proxy_protocol_from);
+        }
         for link in &entrances.links {
             self.linked.entry(link.clone()).or_default().insert(name.clone(), target.clone());
         }
@@ -315,48 +271,22 @@ impl Plan {
     }
 }
 
-impl Steps {
-    fn between(old: Option<&Config>, new: &Config) -> Self {
-        let same_dns = old.is_some_and(|old| old.dns_servers == new.dns_servers);
-        let same_checks = same_dns && old.is_some_and(|old| old.health == new.health);
-        let links_of_imports = |config: &Config| -> BTreeMap<_, _> {
-            config.imports.iter().map(|(name, import)| (name.clone(), import.link.clone())).collect()
-        };
-        Self {
-            // Never kept as it is: its rules also hold the keys, limits, revocations and rewrites.
-            controllers: compare(old.map(|old| &old.controllers), &new.controllers, false, Step::Reconfigure),
-            services: compare(old.map(|old| &old.services), &new.services, same_checks, Step::Reconfigure),
-            links: compare(old.map(|old| &old.links), &new.links, same_dns, Step::Start),
-            exports: compare(old.map(|old| &old.exports), &new.exports, false, Step::Reconfigure),
-            imports: compare(
-                old.map(links_of_imports).as_ref(),
-                &links_of_imports(new),
-                same_dns,
-                Step::Start,
-            ),
-            ..Self::default()
+/// A label, the socket if it is one, and what is behind it.
+type Group<T> = (Name, Option<SocketAddr>, Vec<Arc<T>>);
+
+/// One group for each socket, and one for each entry that has links. A shared socket is labelled by its address.
+fn by_entrance<T>(all: &BTreeMap<Name, Arc<T>>, entrances: fn(&T) -> &config::Entrances) -> Vec<Group<T>> {
+    let (mut linked, mut by_socket) = (Vec::new(), BTreeMap::<SocketAddr, Group<T>>::new());
+    for (name, entry) in all {
+        if let Some(listen) = entrances(entry).listen {
+            let group = by_socket.entry(listen).and_modify(|(label, ..)| *label = listen.to_string().into());
+            group.or_insert_with(|| (name.clone(), Some(listen), Vec::new())).2.push(entry.clone());
+        }
+        if !entrances(entry).links.is_empty() {
+            linked.push((name.clone(), None, vec![entry.clone()]));
         }
     }
-}
-
-/// The step for each name in either table. `may_keep` is false if a setting outside them affects every entry.
-fn compare<T: PartialEq>(
-    old: Option<&BTreeMap<Name, T>>,
-    new: &BTreeMap<Name, T>,
-    may_keep: bool,
-    if_changed: Step,
-) -> BTreeMap<Name, Step> {
-    let step = |name| match (old.and_then(|old| old.get(name)), new.get(name)) {
-        (None, _) => Step::Start,
-        (_, None) => Step::Stop,
-        (old, new) if may_keep && old == new => Step::Keep,
-        _ => if_changed,
-    };
-    old.into_iter()
-        .flat_map(BTreeMap::keys)
-        .chain(new.keys())
-        .map(|name| (name.clone(), step(name)))
-        .collect()
+    linked.into_iter().chain(by_socket.into_values()).collect()
 }
 
 /// Consumers pin the CA's subject and key, so a certificate made again from that key is the same CA. Their

@@ -67,11 +67,11 @@ impl Sockets {
     /// Binds the plan's new sockets. After an error, [`Sockets::resume`] undoes it.
     pub async fn open(&self, plan: &Plan) -> Result<Opened, ApplyError> {
         let mut opened = Vec::new();
-        for &address in &plan.steps.bind {
+        for &address in &plan.bind {
             let mut socket = Bound::to(address, plan);
             // Between a wildcard and a single address of one port, our own old socket is in the way.
             if socket.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
-                self.close_where(|old| old.port() == address.port() && plan.steps.close.contains(&old)).await;
+                self.close_where(|old| old.port() == address.port() && plan.close.contains(&old)).await;
                 socket = Bound::to(address, plan);
             }
             let (kind, name) = plan.listeners[&address].target.role();

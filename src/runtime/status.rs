@@ -11,6 +11,7 @@ use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::credentials::{History, Kind, List, Record};
 use crate::keys::Keys;
+use crate::link::HubStatus;
 use crate::status::{ControllerStatus, FindingStatus, ListenerStatus, Status, StatusProvider, Trust};
 use crate::telemetry::{Refusals, dropped_audit_lines, dropped_log_lines};
 
@@ -42,7 +43,7 @@ impl StatusProvider for Running {
         let controllers = generation.backends.values().map(|backend| {
             ControllerStatus::new(&backend.rules().controller, backend.upstream.status(), backend.traffic())
         });
-        let imports = generation.tunnels.imports.iter();
+        let imports = generation.imports.iter();
         let findings = self.process.proxy.findings.status(&generation.config, SystemTime::now()).into_iter();
         let findings = findings
             .map(|finding| FindingStatus { offer_url: self.history().offer_url(finding.offer), finding });
@@ -53,13 +54,15 @@ impl StatusProvider for Running {
             warnings: generation.warnings(),
             controllers: controllers.collect(),
             services: generation.services.values().map(|service| service.status()).collect(),
-            exports: generation.tunnels.exports.values().map(|export| export.status()).collect(),
+            exports: generation.exports.values().map(|export| export.status()).collect(),
             imports: imports
                 .map(|(name, import)| import.status(&generation.config.imports[name].destinations))
                 .collect(),
-            importer: generation.tunnels.importer.as_ref().map(|importer| importer.status()),
-            links: generation.sites.values().map(|site| site.status()).collect(),
-            hub: generation.hub.as_ref().map(|hub| hub.status()),
+            importer: generation.importer.as_ref().map(|importer| importer.status()),
+            links: generation.links.values().map(|link| link.status()).collect(),
+            hub: generation.config.hub.as_ref().map(|_| HubStatus {
+                sites: generation.sites.iter().map(|(name, site)| site.status(name)).collect(),
+            }),
             findings: findings.collect(),
             started: unix_seconds(self.started),
             recent_refusals: self.process.proxy.refusals.recent(),
@@ -111,15 +114,12 @@ impl credentials::Source for Running {
     }
 
     fn linked_invitations(&self) -> Vec<Record> {
-        let (generation, mut records) = (self.current(), Vec::new());
-        let sites = generation.hub.iter().flat_map(|hub| hub.status().sites);
-        let sites = sites.map(|site| (Kind::Site, site.name, site.links));
-        let exports = generation.tunnels.exports.values().map(|export| export.status());
-        for (kind, name, links) in
-            sites.chain(exports.map(|export| (Kind::Export, export.name, export.importers)))
-        {
-            records.extend(links.iter().map(|link| Record::new(kind, &link.token_id, Some(&name))));
-        }
-        records
+        let generation = self.current();
+        let sites = generation.sites.iter().map(|(name, site)| (Kind::Site, name, &site.acceptor));
+        let exports = generation.exports.iter().map(|(name, export)| (Kind::Export, name, &export.acceptor));
+        let records = sites.chain(exports).flat_map(|(kind, name, acceptor)| {
+            acceptor.status().links.into_iter().map(move |link| Record::new(kind, &link.token_id, Some(name)))
+        });
+        records.collect()
     }
 }

@@ -1,6 +1,5 @@
 //! Plans, and reloads on a paused clock.
 
-use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,9 +9,9 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-use super::plan::{Machine, Plan, Step, Steps};
+use super::plan::{Machine, Plan};
 use super::{ApplyError, Gateway};
-use crate::config::{self, Name};
+use crate::config;
 use crate::keys::Keys;
 
 struct Folder(TempDir);
@@ -61,43 +60,21 @@ fn port(port: u16) -> SocketAddr {
     ([127, 0, 0, 1], port).into()
 }
 
-fn named<const N: usize>(steps: [(&str, Step); N]) -> BTreeMap<Name, Step> {
-    steps.into_iter().map(|(name, step)| (name.into(), step)).collect()
-}
-
 /// With no runtime, so starting a task or binding a socket would panic.
 #[test]
-fn a_plan_names_each_difference_and_starts_nothing() {
+fn a_plan_names_the_sockets_that_change_and_starts_nothing() {
     let folder = Folder::new();
-    let plan = |old, services: [(&str, u16, u16); 3], extra: &str| {
+    let plan = |old, services: [(&str, u16, u16); 3]| {
         let services = services.map(|(name, listen, target)| service(name, port(listen), port(target)));
-        folder.plan(old, &(folder.controller(port(1), port(9)) + &services.concat() + extra)).unwrap()
+        folder.plan(old, &(folder.controller(port(1), port(9)) + &services.concat())).unwrap()
     };
-    let old = plan(None, [("same", 2, 9), ("edited", 3, 9), ("removed", 4, 9)], "");
-    assert_eq!(old.steps.bind, [0, 1, 2, 3, 4].map(port));
+    let old = plan(None, [("same", 2, 9), ("edited", 3, 9), ("removed", 4, 9)]);
+    assert_eq!(old.bind, [0, 1, 2, 3, 4].map(port));
 
     let services = [("same", 2, 9), ("edited", 3, 8), ("added", 5, 9)];
-    let new = plan(Some(&old), services, "");
-    let expected = Steps {
-        controllers: named([("prod", Step::Reconfigure)]),
-        services: named([
-            ("same", Step::Keep),
-            ("edited", Step::Reconfigure),
-            ("removed", Step::Stop),
-            ("added", Step::Start),
-        ]),
-        links: named([]),
-        exports: named([]),
-        imports: named([]),
-        bind: vec![port(5)],
-        close: vec![port(4)],
-    };
-    assert_eq!(new.steps, expected);
+    let new = plan(Some(&old), services);
+    assert_eq!((&new.bind, &new.close), (&vec![port(5)], &vec![port(4)]));
     assert!(Arc::ptr_eq(&old.controller_tls["prod"], &new.controller_tls["prod"]));
-    assert_eq!(
-        plan(Some(&new), services, "[health]\ninterval = '9s'").steps.services["same"],
-        Step::Reconfigure
-    );
 }
 
 #[test]

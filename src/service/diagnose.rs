@@ -4,46 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
 
 use super::pool::why_refused;
 use crate::config;
-use crate::dial::{self, Failure, LookupError, Resolver};
+use crate::dial::{self, Check, CheckStage, Failure, Fault, LookupError, Resolver};
 use crate::juju::kubernetes::{PLACEHOLDER_PORT, headless_sibling};
 use crate::net::{Host, HostPort};
 
-/// One IP of a configured target, or a name that has none.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TargetDiagnosis {
-    pub configured: HostPort,
-    pub address: Option<SocketAddr>,
-    /// `None` if the target answers.
-    pub fault: Option<Fault>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
-    pub cause: Cause,
-    pub detail: String,
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    Unresolved,
-    Refused,
-    /// A Kubernetes Service that does not forward the port to its pods.
-    PlaceholderPort,
-    ApplicationDown,
-    Unreachable,
-}
-
-pub async fn diagnose(
-    service: &config::Service,
-    health: config::Health,
-    resolver: &Resolver,
-) -> Vec<TargetDiagnosis> {
+/// One check for each IP of a configured target, and for each name that has none.
+pub async fn diagnose(service: &config::Service, health: config::Health, resolver: &Resolver) -> Vec<Check> {
     let probes = join_all(service.targets.iter().map(|target| probe(target, health.timeout, resolver))).await;
     judge(&probes)
 }
@@ -86,42 +55,43 @@ async fn probe(target: &HostPort, timeout: Duration, resolver: &Resolver) -> Pro
     Probe { configured: target.clone(), dials, pods }
 }
 
-fn judge(probes: &[Probe]) -> Vec<TargetDiagnosis> {
+fn judge(probes: &[Probe]) -> Vec<Check> {
     let mut rows = Vec::new();
     for probe in probes {
-        let row = |address, fault| TargetDiagnosis { configured: probe.configured.clone(), address, fault };
+        let check = |address| Check { address, ..Check::new(CheckStage::Target, &probe.configured) };
         match &probe.dials {
-            Err(error) => rows.push(row(None, Some(unresolved(&probe.configured.host, error)))),
+            Err(error) => rows.push(unresolved(check(None), &probe.configured.host, error)),
             Ok(dials) => rows.extend(dials.iter().map(|(address, dial)| {
-                let fault = match dial {
-                    Dial::Answered => None,
-                    Dial::Forbidden(why) => {
-                        Some(fault(Cause::Refused, why, "give the workload's own name or address"))
-                    }
-                    Dial::Failed(error) => Some(explain(probe, error, probes)),
-                };
-                row(Some(*address), fault)
+                match dial {
+                    Dial::Answered => check(Some(*address)),
+                    Dial::Forbidden(why) => check(Some(*address))
+                        .failed(Fault::Refused, why)
+                        .with_remedy("give the workload's own name or address"),
+                    Dial::Failed(error) => explain(check(Some(*address)), probe, error, probes),
+                }
             })),
         }
     }
     rows
 }
 
-fn unresolved(host: &Host, error: &LookupError) -> Fault {
+fn unresolved(check: Check, host: &Host, error: &LookupError) -> Check {
     let remedy = match error {
         LookupError::NoSuchName if host.is_cluster_internal() => {
             "check that the application has pods, and that the gateway uses the cluster's DNS ([dns] servers)"
         }
         _ => "check the name, and the DNS servers that the gateway uses ([dns] servers)",
     };
-    fault(Cause::Unresolved, error.to_string(), remedy)
+    check.failed(Fault::Unresolved, error).with_remedy(remedy)
 }
 
-fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
+fn explain(check: Check, probe: &Probe, failure: &Failure, all: &[Probe]) -> Check {
+    let fault =
+        |fault, detail: String, remedy: String| check.clone().failed(fault, detail).with_remedy(remedy);
     let (error, port) = (&failure.detail, probe.configured.port);
     let down = |detail: String| {
         fault(
-            Cause::ApplicationDown,
+            Fault::ApplicationDown,
             detail,
             format!("check with `juju status` that it runs, and on port {port}"),
         )
@@ -130,7 +100,7 @@ fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
     if port == PLACEHOLDER_PORT {
         let pods = probe.pods.as_ref().map_or(any_pods.to_owned(), |(name, _)| name.to_string());
         return fault(
-            Cause::PlaceholderPort,
+            Fault::PlaceholderPort,
             format!("{error}: {port} is Juju's placeholder port, which nothing serves"),
             format!(r#"name the pods and their real port: targets = ["{pods}:PORT"]"#),
         );
@@ -157,7 +127,7 @@ fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
                 )
             };
             fault(
-                Cause::PlaceholderPort,
+                Fault::PlaceholderPort,
                 format!("{error}, but {likelihood} only Juju's placeholder port {PLACEHOLDER_PORT}"),
                 format!(r#"name the pods instead: targets = ["{sibling}:{port}"]{caveat}"#),
             )
@@ -166,7 +136,7 @@ fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
             down(format!("{error}: the host is up, but the application does not listen"))
         }
         None => fault(
-            Cause::Unreachable,
+            Fault::Unreachable,
             error.to_string(),
             format!(
                 "check the route and firewalls. A Kubernetes ClusterIP is silent like this when its Service has \
@@ -175,10 +145,6 @@ fn explain(probe: &Probe, failure: &Failure, all: &[Probe]) -> Fault {
             ),
         ),
     }
-}
-
-fn fault(cause: Cause, detail: impl Into<String>, remedy: impl Into<String>) -> Fault {
-    Fault { cause, detail: detail.into(), remedy: remedy.into() }
 }
 
 #[cfg(test)]
@@ -210,19 +176,22 @@ mod tests {
         for (probes, cause, words) in [
             (
                 vec![cluster_ip(&[POD])],
-                Cause::PlaceholderPort,
+                Fault::PlaceholderPort,
                 r#"targets = ["pg-endpoints.db.svc:5432"]; if"#,
             ),
-            (vec![cluster_ip(&[POD]), pod(None)], Cause::PlaceholderPort, "the pods answer"),
-            (vec![cluster_ip(&[POD]), pod(Some(ConnectionRefused))], Cause::ApplicationDown, "either"),
-            (vec![cluster_ip(&[])], Cause::ApplicationDown, "lists no pods"),
-            (vec![pod(Some(ConnectionRefused))], Cause::ApplicationDown, "does not listen"),
-            (vec![by_ip("10.152.183.12:65535", ConnectionRefused)], Cause::PlaceholderPort, "real port"),
-            (vec![by_ip("10.152.183.12:5432", TimedOut)], Cause::Unreachable, "ClusterIP"),
+            (vec![cluster_ip(&[POD]), pod(None)], Fault::PlaceholderPort, "the pods answer"),
+            (vec![cluster_ip(&[POD]), pod(Some(ConnectionRefused))], Fault::ApplicationDown, "either"),
+            (vec![cluster_ip(&[])], Fault::ApplicationDown, "lists no pods"),
+            (vec![pod(Some(ConnectionRefused))], Fault::ApplicationDown, "does not listen"),
+            (vec![by_ip("10.152.183.12:65535", ConnectionRefused)], Fault::PlaceholderPort, "real port"),
+            (vec![by_ip("10.152.183.12:5432", TimedOut)], Fault::Unreachable, "ClusterIP"),
         ] {
-            let fault = judge(&probes).remove(0).fault.unwrap();
-            assert_eq!(fault.cause, cause, "{fault:?}");
-            assert!(format!("{} {}", fault.detail, fault.remedy).contains(words), "{fault:?}");
+            let check = judge(&probes).remove(0);
+            assert_eq!(check.fault, Some(cause), "{check:?}");
+            assert!(
+                format!("{} {}", check.detail.unwrap(), check.remedy.unwrap()).contains(words),
+                "{words}"
+            );
         }
         assert_eq!(judge(&[pod(None)])[0].fault, None);
     }

@@ -4,32 +4,29 @@ mod checks;
 mod diagnose;
 mod dial;
 mod pool;
-mod status;
 #[cfg(test)]
 mod tests;
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use serde::{Deserialize, Serialize};
 
-pub use diagnose::{TargetDiagnosis, diagnose};
-pub use status::{ServiceStatus, TargetState, TargetStatus};
+pub use diagnose::diagnose;
 
 use self::checks::Checks;
 use self::pool::Pool;
 use crate::config;
 use crate::dial::Resolver;
-use crate::net::{Carrier, HostPort, Stream, WorkloadConnection, copy};
-use crate::telemetry::{Reason, Refusals};
+use crate::net::{Carrier, Entrance, HostPort, Origin, Stream, WorkloadConnection, copy};
+use crate::telemetry::{Reason, Refusal};
 
 pub struct Service {
-    /// Every open connection follows these, to learn whether it may stay.
-    settings: watch::Sender<Settings>,
+    entrance: Entrance<Settings>,
     pool: Arc<Mutex<Pool>>,
-    refusals: Refusals,
     joined: AtomicU64,
     failed: AtomicU64,
     traffic: copy::Traffic,
@@ -38,101 +35,84 @@ pub struct Service {
 struct Settings {
     config: Arc<config::Service>,
     health: config::Health,
-    /// `None` once the service is closed.
-    checks: Option<Checks>,
+    checks: Arc<Checks>,
 }
 
 impl Settings {
-    fn allows(&self, peer: SocketAddr) -> bool {
-        self.checks.is_some() && self.config.allow_from.contains(peer.ip())
+    fn check(&self, origin: &Origin) -> Result<(), Refusal> {
+        origin.check(Some(&self.config.allow_from), &self.config.entrances.links).map_err(|refusal| {
+            match refusal.reason {
+                Reason::SourceNotAllowed => {
+                    Refusal::new(Reason::AllowFrom, "the caller is not in the service's allow_from")
+                }
+                _ => refusal,
+            }
+        })
     }
 }
 
 impl Service {
-    /// Starts resolving and checking the targets, until the service is closed or dropped.
-    pub fn start(
+    /// Starts a service, or gives `running` these settings. Open connections stay, even to a target that is gone,
+    /// unless `allow_from` or `links` now forbids them. The targets are checked until the service is dropped.
+    pub fn reconfigure(
+        running: Option<Arc<Self>>,
         config: Arc<config::Service>,
         health: config::Health,
-        resolver: Resolver,
-        refusals: Refusals,
+        resolver: &Resolver,
     ) -> Arc<Self> {
-        let pool = Arc::new(Mutex::new(Pool::new(config.name.clone())));
-        let checks = Some(Checks::start(&pool, &config.targets, health, resolver));
-        Arc::new(Self {
-            settings: watch::Sender::new(Settings { config, health, checks }),
-            pool,
-            refusals,
-            joined: AtomicU64::new(0),
-            failed: AtomicU64::new(0),
-            traffic: copy::Traffic::default(),
-        })
-    }
-
-    /// Open connections stay, even to a target that is gone, unless `allow_from` now forbids them.
-    pub fn reconfigure(&self, config: Arc<config::Service>, health: config::Health, resolver: Resolver) {
-        self.settings.send_if_modified(|settings| {
-            let same_resolver = settings.checks.as_ref().is_some_and(|checks| checks.resolver == resolver);
-            if !same_resolver || settings.health != health || settings.config.targets != config.targets {
-                settings.checks = Some(Checks::start(&self.pool, &config.targets, health, resolver));
-            }
-            let may_forbid = settings.config.allow_from != config.allow_from;
-            (settings.config, settings.health) = (config, health);
-            may_forbid
-        });
+        let pool = running.as_ref().map_or_else(
+            || Arc::new(Mutex::new(Pool::new(config.name.clone()))),
+            |service| service.pool.clone(),
+        );
+        let old = running.as_ref().map(|service| service.entrance.settings());
+        let checks = match old.filter(|old| {
+            old.checks.resolver == *resolver && old.health == health && old.config.targets == config.targets
+        }) {
+            Some(old) => old.checks.clone(),
+            None => Arc::new(Checks::start(&pool, &config.targets, health, resolver.clone())),
+        };
+        let settings = Settings { config, health, checks };
+        let Some(service) = running else {
+            let (joined, failed, traffic) = Default::default();
+            return Arc::new(Self { entrance: Entrance::new(settings), pool, joined, failed, traffic });
+        };
+        service.entrance.reconfigure(settings);
+        service
     }
 
     /// Resets every connection, and refuses new ones.
     pub fn close(&self) {
-        self.settings.send_modify(|settings| settings.checks = None);
+        self.entrance.close();
+    }
+
+    pub fn check_origin(&self, origin: &Origin) -> Result<(), Refusal> {
+        self.entrance.settings().check(origin)
     }
 
     /// Serves one caller to the end.
-    pub async fn serve(&self, caller: Stream, peer: SocketAddr) {
-        let mut settings = self.settings.subscribe();
-        let (name, timeout, resolved) = {
-            let settings = settings.borrow();
-            let resolved = settings.checks.as_ref().filter(|_| settings.allows(peer)).map(Checks::resolved);
-            (settings.config.name.clone(), settings.health.timeout, resolved)
-        };
-        let refuse = |reason, detail: &str| {
-            self.refusals.record(&name, reason, Some(peer.ip().to_canonical()), detail);
-        };
-        let Some(resolved) = resolved else {
-            match settings.borrow().checks {
-                Some(_) => refuse(Reason::AllowFrom, "the caller is not in the service's allow_from"),
-                None => refuse(Reason::Draining, "the service has ended"),
-            }
-            return reset(caller);
-        };
-        let forward = async {
+    pub async fn serve(&self, caller: Stream, origin: &Origin) -> Result<(), Refusal> {
+        let forward = pin!(async {
+            let (name, timeout, resolved) = {
+                let Settings { config, health, checks } = &*self.entrance.settings();
+                (config.name.clone(), health.timeout, checks.resolved())
+            };
             let _ = tokio::time::timeout(timeout, resolved).await;
             // Boxed, so that the attempts take no room in a connection's task afterwards.
-            let (target, lease) = match Box::pin(dial::race(&self.pool, timeout)).await {
-                Ok(won) => won,
-                Err(why) => {
-                    self.failed.fetch_add(1, Relaxed);
-                    refuse(Reason::NoTarget, &why);
-                    return reset(caller);
-                }
-            };
+            let (target, lease) = Box::pin(dial::race(&self.pool, timeout)).await.map_err(|why| {
+                self.failed.fetch_add(1, Relaxed);
+                Refusal::new(Reason::NoTarget, why)
+            })?;
             self.joined.fetch_add(1, Relaxed);
             let address = HostPort::from(lease.address);
-            let audit = WorkloadConnection::begin(Carrier::Service(&name), peer.ip(), &address);
-            let error =
-                copy::both_ways(caller, Stream::Tcp(target), &[&self.traffic, &audit.traffic]).await.err();
-            let error = error.map(tracing::field::display);
-            tracing::debug!(service = %name, %peer, to = %lease.address, error, "a connection ended");
-        };
-        tokio::select! {
-            () = forward => {}
-            () = async { drop(settings.wait_for(|settings| !settings.allows(peer)).await) } => {
-                tracing::info!(service = %name, %peer, "closed a connection that is no longer allowed");
-            }
-        }
+            let audit = WorkloadConnection::begin(Carrier::Service(&name), origin.peer.ip(), &address);
+            copy::carry(caller, Stream::Tcp(target), &[&self.traffic, &audit.traffic]).await;
+            Ok(())
+        });
+        self.entrance.guard(|settings| settings.check(origin), forward).await
     }
 
     pub fn status(&self) -> ServiceStatus {
-        let config = self.settings.borrow().config.clone();
+        let config = self.entrance.settings().config.clone();
         let pool = self.pool.lock();
         let targets = pool.status();
         ServiceStatus {
@@ -149,9 +129,42 @@ impl Service {
     }
 }
 
-/// A clean close would look like an empty answer from the workload.
-fn reset(caller: Stream) {
-    if let Stream::Tcp(socket) = caller {
-        let _ = socket.set_zero_linger();
-    }
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub name: String,
+    pub advertise: HostPort,
+    /// At least one target is healthy.
+    pub healthy: bool,
+    /// Open now.
+    pub connections: u64,
+    /// Callers that were joined to a target.
+    pub connections_total: u64,
+    /// Callers that were allowed, but for whom no target answered.
+    pub failures_total: u64,
+    pub bytes_from_callers: u64,
+    pub bytes_to_callers: u64,
+    pub targets: Vec<TargetStatus>,
+}
+
+/// One IP of a configured target, or a name that has none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TargetStatus {
+    pub configured: HostPort,
+    pub address: Option<SocketAddr>,
+    pub state: TargetState,
+    /// Why it is not healthy.
+    pub detail: Option<String>,
+    pub connections: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TargetState {
+    Healthy,
+    Unhealthy,
+    /// Its first check has not ended.
+    Unchecked,
+    Unresolved,
+    /// Link-local, unspecified or multicast, so never dialled.
+    Refused,
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::status::{TargetState, TargetStatus};
+use super::{TargetState, TargetStatus};
 use crate::config::Name;
 use crate::dial::{HealthState, Resolution, Streak};
 use crate::net::{HostPort, forbidden};

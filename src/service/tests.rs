@@ -39,14 +39,16 @@ fn configuration(targets: &[SocketAddr], allow_from: &str) -> Arc<config::Servic
 
 fn start(targets: &[SocketAddr]) -> Arc<Service> {
     let config = configuration(targets, "192.0.2.0/24");
-    Service::start(config, config::Health::default(), Resolver::new(&[]), Refusals::default())
+    Service::reconfigure(None, config, config::Health::default(), &Resolver::new(&[]))
 }
 
 /// Returns the caller's end and the workload's greeting.
 async fn call(service: &Arc<Service>, from: &str) -> Option<(DuplexStream, u8)> {
     let (mut near, far) = tokio::io::duplex(64);
     let (service, peer) = (service.clone(), SocketAddr::new(from.parse().unwrap(), 1));
-    tokio::spawn(async move { service.serve(Stream::Other(Box::new(far)), peer).await });
+    tokio::spawn(
+        async move { service.serve(Stream::Other(Box::new(far)), &Origin { peer, link: None }).await },
+    );
     let greeting = near.read_u8().await.ok()?;
     Some((near, greeting))
 }
@@ -69,12 +71,14 @@ async fn a_dead_target_costs_no_caller() {
 }
 
 #[tokio::test]
-async fn refusals_are_recorded_with_their_reasons() {
+async fn refusals_have_their_reasons() {
     let (dead, _held) = dead();
     let service = start(&[dead]);
-    assert!(call(&service, "198.51.100.1").await.is_none() && call(&service, "192.0.2.1").await.is_none());
-    let reasons: Vec<_> = service.refusals.recent().into_iter().map(|refusal| refusal.reason).collect();
-    assert_eq!(reasons, ["no_target", "allow_from"]);
+    for (from, reason) in [([198, 51, 100, 1], Reason::AllowFrom), ([192, 0, 2, 1], Reason::NoTarget)] {
+        let (caller, origin) =
+            (Stream::Other(Box::new(tokio::io::empty())), Origin { peer: (from, 1).into(), link: None });
+        assert_eq!(service.serve(caller, &origin).await.unwrap_err().reason, reason);
+    }
     assert_eq!((service.status().failures_total, service.status().healthy), (1, false));
 }
 
@@ -84,7 +88,7 @@ async fn a_reload_ends_only_the_connections_that_it_forbids_and_closing_ends_all
     let (mut kept, _) = call(&service, "192.0.2.1").await.unwrap();
     let (mut forbidden, _) = call(&service, "192.0.2.200").await.unwrap();
     let narrower = configuration(&[workload(2).await], "192.0.2.0/25");
-    service.reconfigure(narrower, config::Health::default(), Resolver::new(&[]));
+    Service::reconfigure(Some(service.clone()), narrower, config::Health::default(), &Resolver::new(&[]));
     assert!(forbidden.read_u8().await.is_err());
     assert!(echoes(&mut kept).await);
     assert_eq!(call(&service, "192.0.2.1").await.unwrap().1, 2);

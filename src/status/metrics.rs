@@ -10,10 +10,10 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
+use super::link_ends::EndKind;
 use super::model::Status;
 use crate::controller::upstream::{CandidateStatus, Eligibility};
 use crate::dial::HealthState;
-use crate::link::{SessionStatus, Totals};
 use crate::service::TargetState;
 
 pub fn render(status: Status) -> Result<String, fmt::Error> {
@@ -136,43 +136,15 @@ fn services(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("sent_bytes", "To callers", |service| service.bytes_to_callers)
 }
 
-/// A site's link, a hub's site, an import or an export, which are counted alike.
-struct LinkEnd<'a> {
-    name: &'a str,
-    sessions: Vec<&'a SessionStatus>,
-    totals: Totals,
-}
-
 fn links(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
-    let links = status.links.iter().map(|link| {
-        let sessions = link.hubs.iter().filter_map(|hub| hub.session.as_ref()).collect();
-        LinkEnd { name: &link.name, sessions, totals: link.totals }
-    });
-    let sites = status.sites().map(|site| {
-        let sessions = site.links.iter().map(|link| &link.session).collect();
-        LinkEnd { name: &site.name, sessions, totals: site.totals }
-    });
-    let imports = status.imports.iter().map(|import| {
-        let sessions = import.exporters.iter().filter_map(|exporter| exporter.session.as_ref()).collect();
-        LinkEnd { name: &import.name, sessions, totals: import.totals }
-    });
-    let exports = status.exports.iter().map(|export| {
-        let sessions = export.importers.iter().map(|link| &link.session).collect();
-        LinkEnd { name: &export.name, sessions, totals: export.totals }
-    });
-    for (prefix, label, ends) in [
-        ("link_", "link", Vec::from_iter(links)),
-        ("site_", "site", sites.collect()),
-        ("import_", "import", imports.collect()),
-        ("export_", "export", exports.collect()),
-    ] {
-        let mut all = Series::new(out, prefix, &ends, |end| vec![(label, end.name)]);
+    for kind in EndKind::ALL {
+        let (ends, prefix) = (status.link_ends(kind), format!("{}_", kind.name));
+        let mut all = Series::new(out, &prefix, &ends, |end| vec![(kind.name, end.name)]);
         all.gauge("open_sessions", "Connections between the two gateways that are up", |end| {
-            end.sessions.len()
+            end.sessions().count()
         })?;
         all.counter("sessions", "Times that one came up", |end| end.totals.links_total)?;
-        let streams = |end: &LinkEnd| end.sessions.iter().map(|session| session.streams).sum::<u64>();
-        all.gauge("open_streams", "Callers carried now", streams)?;
+        all.gauge("open_streams", "Callers carried now", |end| end.streams())?;
         all.counter("streams", "Callers carried", |end| end.totals.streams_total)?;
         all.counter("sent_bytes", "Callers' bytes sent", |end| end.totals.sent_bytes_total)?;
         all.counter("received_bytes", "Callers' bytes received", |end| end.totals.received_bytes_total)?;
@@ -211,14 +183,14 @@ type Labels<'a> = Vec<(&'static str, &'a str)>;
 /// Items with their labels. Each metric that is written has one series for each item.
 struct Series<'a, 'out, T> {
     out: &'a mut DescriptorEncoder<'out>,
-    prefix: &'static str,
+    prefix: &'a str,
     items: Vec<(Labels<'a>, T)>,
 }
 
 impl<'a, 'out, T: Copy> Series<'a, 'out, T> {
     fn new(
         out: &'a mut DescriptorEncoder<'out>,
-        prefix: &'static str,
+        prefix: &'a str,
         items: impl IntoIterator<Item = T>,
         labels: impl Fn(T) -> Labels<'a>,
     ) -> Self {

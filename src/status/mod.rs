@@ -8,6 +8,7 @@ mod certificates;
 mod client;
 pub mod credentials;
 pub mod findings;
+mod link_ends;
 mod metrics;
 mod model;
 mod page;
@@ -18,8 +19,9 @@ pub mod sections;
 pub mod table;
 mod trust;
 
-pub use certificates::certificates;
+pub use certificates::{CertificateStatus, certificates};
 pub use client::{Endpoint, FetchError};
+pub use link_ends::EndKind;
 pub use model::*;
 pub use problems::Assessment;
 pub use routes::{StatusProvider, serve};

@@ -65,9 +65,6 @@ pub struct Status {
     /// Only for the page. There may be thousands, so they have a route of their own.
     #[serde(skip)]
     pub credentials: Vec<Listed>,
-    /// Made by `doctor` from one check of each address, so it has no traffic and no history.
-    #[serde(skip)]
-    pub is_from_doctor: bool,
     /// How it differs from a replica that `status` asked too.
     #[serde(skip)]
     pub differences: Vec<String>,
@@ -126,18 +123,24 @@ pub struct Entrances {
     pub links: Vec<String>,
 }
 
+impl Config {
+    /// Of each controller, service and export.
+    pub fn entrances(&self) -> impl Iterator<Item = (&config::Name, &config::Entrances)> {
+        let controllers = self.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
+        let services = self.services.iter().map(|(name, service)| (name, &service.entrances));
+        controllers.chain(services).chain(self.exports.iter().map(|(name, export)| (name, &export.entrances)))
+    }
+}
+
 impl Status {
-    /// What follows from the configuration and the keys. The caller adds what is running, or what it checked.
+    /// What follows from the configuration and the keys. The caller adds what is running.
     pub fn new(config: &Config, keys: Option<&Keys>) -> Self {
-        let controllers = config.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
-        let services = config.services.iter().map(|(name, service)| (name, &service.entrances));
-        let exports = config.exports.iter().map(|(name, export)| (name, &export.entrances));
-        let entrances = controllers.chain(services).chain(exports).map(
-            |(name, config::Entrances { listen, links, .. })| {
-                let links = links.iter().map(ToString::to_string).collect();
-                (name.to_string(), Entrances { listen: *listen, links })
-            },
-        );
+        let entrances = config.entrances().map(|(name, config::Entrances { listen, links, .. })| {
+            (
+                name.to_string(),
+                Entrances { listen: *listen, links: links.iter().map(ToString::to_string).collect() },
+            )
+        });
         Self {
             format_version: FORMAT_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),

@@ -1,7 +1,8 @@
 //! Which tables a status has, and what is in them.
 
 pub use super::findings::findings;
-use super::model::Status;
+use super::link_ends::{self, EndKind};
+use super::model::{ControllerStatus, Status};
 use super::problems::Assessment;
 use super::table::{Cell, State, Table, Tone, code, joined, milliseconds, text};
 use crate::config::Auth;
@@ -9,27 +10,25 @@ use crate::controller::UnadmittedStatus;
 use crate::controller::upstream::{AddressOrigin, CandidateStatus, Eligibility};
 use crate::dial::{HealthState, Stage};
 use crate::juju::OfferUuid;
-use crate::link::SessionStatus;
-use crate::net::Destinations;
 use crate::service::TargetState;
 
 const REFUSALS_SHOWN: usize = 20;
 
 /// Those that have something to show, and first those that show something wrong.
 pub fn all(status: &Status) -> impl Iterator<Item = Table> {
-    let all = [
+    let all: [fn(&Status) -> Table; _] = [
         controllers,
-        addresses,
+        |status| addresses(&status.controllers),
         consumers,
         lost_access,
         unadmitted,
         migrations,
         services,
-        exports,
-        imports,
+        |status| link_ends::table(status, EndKind::EXPORT),
+        |status| link_ends::table(status, EndKind::IMPORT),
         importer,
-        links,
-        sites,
+        |status| link_ends::table(status, EndKind::LINK),
+        |status| link_ends::table(status, EndKind::SITE),
         findings,
         refusals,
         credentials,
@@ -48,7 +47,7 @@ pub fn headline(status: &Status, assessment: &Assessment) -> (State, String) {
     (state, format!("version {}, gateway id {}, up for {uptime}", status.version, status.gateway_id))
 }
 
-pub fn controllers(status: &Status) -> Table {
+fn controllers(status: &Status) -> Table {
     Table::new("Controllers", &status.controllers, |controller| {
         let auth = match controller.auth {
             Auth::Enforce => "enforce",
@@ -67,8 +66,10 @@ pub fn controllers(status: &Status) -> Table {
     })
 }
 
-pub fn addresses(status: &Status) -> Table {
-    let all = status.per_controller(|controller| &controller.upstream.candidates);
+pub fn addresses(controllers: &[ControllerStatus]) -> Table {
+    let all =
+        controllers.iter().flat_map(|it| it.upstream.candidates.iter().map(move |address| (it, address)));
+    let all = Vec::from_iter(all);
     let advice = all.iter().filter_map(|(controller, address)| {
         // A learned address that is never dialled needs no remedy while another one works.
         let is_unused = address.verdict == Eligibility::Never && address.source == AddressOrigin::Learned;
@@ -176,7 +177,7 @@ fn migrations(status: &Status) -> Table {
     }))
 }
 
-pub fn services(status: &Status) -> Table {
+fn services(status: &Status) -> Table {
     let all = status.services.iter().flat_map(|service| service.targets.iter().map(move |t| (service, t)));
     Table::new("Services", all, |(service, target)| {
         [
@@ -200,56 +201,6 @@ pub fn target_state(state: TargetState) -> State {
     }
 }
 
-pub fn links(status: &Status) -> Table {
-    let all = status.links.iter().flat_map(|link| link.hubs.iter().map(move |hub| (link, hub)));
-    Table::new("Links", all, |(link, hub)| {
-        let [state, since, round_trip, streams] = session_cells(status, hub.session.as_ref());
-        let (name, site) = (("Link", text(&link.name)), ("As site", text(&link.site)));
-        let why = ("Why", text(joined(&hub.error)));
-        [name, site, ("Hub", code(&hub.address)), state, since, round_trip, streams, why]
-    })
-}
-
-fn sites(status: &Status) -> Table {
-    let all = status.sites().flat_map(|site| {
-        let unlinked = site.links.is_empty().then_some(None);
-        site.links.iter().map(Some).chain(unlinked).map(move |link| (site, link))
-    });
-    Table::new("Sites", all, |(site, link)| {
-        let [state, since, round_trip, streams] = session_cells(status, link.map(|link| &link.session));
-        let ports = text(joined(site.ports.iter().map(|port| format!("{} on {}", port.target, port.listen))));
-        let from = ("From", code(joined(link.map(|link| link.source))));
-        let why = ("Token, or why", link.map_or(text(joined(&site.last_error)), |link| code(&link.token_id)));
-        [("Site", text(&site.name)), ("Ports", ports), from, state, since, round_trip, streams, why]
-    })
-}
-
-fn exports(status: &Status) -> Table {
-    let all = status.exports.iter().flat_map(|export| {
-        let unlinked = export.importers.is_empty().then_some(None);
-        export.importers.iter().map(Some).chain(unlinked).map(move |link| (export, link))
-    });
-    Table::new("Exports", all, |(export, link)| {
-        let [state, since, round_trip, streams] = session_cells(status, link.map(|link| &link.session));
-        let [hosts, ports] = destination_cells(&export.destinations);
-        let from = ("Importer", code(joined(link.map(|link| link.source))));
-        let why =
-            ("Token, or why", link.map_or(text(joined(&export.last_error)), |link| code(&link.token_id)));
-        [("Export", text(&export.name)), from, state, since, round_trip, streams, ports, hosts, why]
-    })
-}
-
-fn imports(status: &Status) -> Table {
-    let all =
-        status.imports.iter().flat_map(|import| import.exporters.iter().map(move |link| (import, link)));
-    Table::new("Imports", all, |(import, link)| {
-        let [state, since, round_trip, streams] = session_cells(status, link.session.as_ref());
-        let [hosts, ports] = destination_cells(&import.destinations);
-        let (exporter, why) = (("Exporter", code(&link.address)), ("Why", text(joined(&link.error))));
-        [("Import", text(&import.name)), exporter, state, since, round_trip, streams, ports, hosts, why]
-    })
-}
-
 fn importer(status: &Status) -> Table {
     Table::new(
         "Imported names",
@@ -266,28 +217,6 @@ fn importer(status: &Status) -> Table {
             ]
         },
     )
-}
-
-fn destination_cells(Destinations { hosts, ports }: &Destinations) -> [(&'static str, Cell); 2] {
-    [("Hosts", text(joined(hosts))), ("Ports", text(joined(ports)))]
-}
-
-fn session_cells(status: &Status, session: Option<&SessionStatus>) -> [(&'static str, Cell); 4] {
-    [
-        ("State", Cell::State(link_state(session))),
-        ("Since", text(joined(session.map(|session| ago(status, session.since))))),
-        ("Round trip", text(milliseconds(session.and_then(|session| session.round_trip_ms)))),
-        ("Streams", text(joined(session.map(|session| session.streams)))),
-    ]
-}
-
-pub fn link_state(session: Option<&SessionStatus>) -> State {
-    match session {
-        None => State("down", Tone::Bad),
-        Some(session) if !session.responsive => State("silent", Tone::Doubtful),
-        Some(session) if session.peer_draining => State("draining", Tone::Doubtful),
-        Some(_) => State("up", Tone::Good),
-    }
 }
 
 fn refusals(status: &Status) -> Table {

@@ -4,7 +4,6 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use serde::Serialize;
 use socket2::SockRef;
 use tokio::net::TcpSocket;
 use tokio::time::timeout;
@@ -13,40 +12,14 @@ use super::Policy;
 use super::importer::{CHECK_PORT, Import};
 use super::probe::{Outcome, Probe, Reply};
 use crate::config;
-use crate::dial::Resolver;
+use crate::dial::{Check, CheckStage, Fault, Resolver};
 use crate::keys::tls::TlsError;
 use crate::link::{self, Roles};
 use crate::net::{Host, HostPort};
-use crate::telemetry::Refusals;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The rule leads to this very machine.
 const REDIRECT_TIMEOUT: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Check {
-    /// `link`, `token`, `export`, `dns`, `redirect` or `target`.
-    pub stage: &'static str,
-    /// What was dialled or asked for.
-    pub subject: String,
-    /// Absent if the stage passed.
-    pub error: Option<String>,
-    pub remedy: Option<String>,
-}
-
-impl Check {
-    fn passed(stage: &'static str, subject: impl ToString) -> Self {
-        Self { stage, subject: subject.to_string(), error: None, remedy: None }
-    }
-
-    fn failed(stage: &'static str, subject: impl ToString, error: impl ToString, remedy: &str) -> Self {
-        Self {
-            error: Some(error.to_string()),
-            remedy: Some(remedy.to_owned()),
-            ..Self::passed(stage, subject)
-        }
-    }
-}
 
 /// With no `target`, the stages that need one are left out.
 pub async fn diagnose_import(
@@ -56,29 +29,27 @@ pub async fn diagnose_import(
     resolver: &Resolver,
 ) -> Result<Vec<Check>, TlsError> {
     let (mut checks, mut is_linked) = (Vec::new(), false);
-    for hello in link::diagnose(import.link.clone(), resolver.clone(), Roles::TUNNEL).await? {
-        let address = &hello.address;
-        is_linked |= hello.outcome.is_ok();
-        checks.extend(match hello.outcome {
-            Ok(_) => vec![Check::passed("link", address), Check::passed("token", address)],
-            Err(why) if why.is_refusal => {
-                vec![Check::passed("link", address), Check::failed("token", address, why.error, &why.remedy)]
-            }
-            Err(why) => vec![Check::failed("link", address, why.error, &why.remedy)],
-        });
+    for hello in link::diagnose(import.link.clone(), resolver, Roles::TUNNEL).await? {
+        is_linked |= hello.has_passed();
+        let was_answered = hello.has_passed() || hello.fault == Some(Fault::Refused);
+        checks.extend(
+            was_answered
+                .then(|| Check { address: hello.address, ..Check::new(CheckStage::Link, &hello.subject) }),
+        );
+        checks
+            .push(Check { stage: if was_answered { CheckStage::Token } else { CheckStage::Link }, ..hello });
     }
-    let mut reply = None;
+    let mut remote = Vec::new();
     if let Some(target) = target.filter(|_| is_linked) {
         let tls = link::client_config(&import.link.invitation.ca_pem)?;
-        let links = Import::start(import.link.clone(), tls, resolver, Refusals::default());
-        let answered = timeout(2 * TIMEOUT, links.probe(&Probe::Connect(target.clone()), TIMEOUT)).await;
-        reply = Some((
+        let links = Import::start(import.link.clone(), tls, resolver, &Default::default());
+        let reply = timeout(2 * TIMEOUT, links.probe(&Probe::Connect(target.clone()), TIMEOUT)).await;
+        remote = exporters_checks(
             target,
-            answered.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer")),
-        ));
+            reply.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer")),
+        );
     }
-    let mut remote = reply.map(|(target, reply)| exporters_checks(target, reply)).unwrap_or_default();
-    let at_target = remote.pop_if(|check| check.stage == "target");
+    let at_target = remote.pop_if(|check| check.stage == CheckStage::Target);
     checks.append(&mut remote);
 
     let mut address = match target.map(|target| &target.host) {
@@ -105,29 +76,28 @@ pub async fn diagnose_export(policy: &Policy, target: &HostPort) -> Vec<Check> {
 
 /// The stages on the exporter, up to the one that failed.
 fn exporters_checks(target: &HostPort, reply: Reply) -> Vec<Check> {
-    let (failed, remedy) = match reply.outcome {
-        Outcome::Found => ("", ""),
-        Outcome::NotExported => ("export", "Add the host and port to the export, on the exporter."),
-        Outcome::NoSuchName => {
-            ("dns", "Check the name, and on the exporter its `search` and `servers` under [dns].")
-        }
-        Outcome::Unknown => ("dns", "Check the exporter's DNS servers, and see its log."),
-        Outcome::Unreachable => {
-            ("target", "Check that the workload listens there, and that its firewall admits the exporter.")
-        }
+    let mut checks = vec![
+        Check::new(CheckStage::Export, target),
+        Check::new(CheckStage::Dns, format!("{} at the exporter", target.host)),
+        Check::new(CheckStage::Target, target),
+    ];
+    let (failed, fault, remedy) = match reply.outcome {
+        Outcome::Found => return checks,
+        Outcome::NotExported => (0, Fault::Refused, "Add the host and port to the export, on the exporter."),
+        Outcome::NoSuchName => (
+            1,
+            Fault::Unresolved,
+            "Check the name, and on the exporter its `search` and `servers` under [dns].",
+        ),
+        Outcome::Unknown => (1, Fault::Unresolved, "Check the exporter's DNS servers, and see its log."),
+        Outcome::Unreachable => (
+            2,
+            Fault::Unreachable,
+            "Check that the workload listens there, and that its firewall admits the exporter.",
+        ),
     };
-    let mut checks = Vec::new();
-    for (stage, subject) in [
-        ("export", target.to_string()),
-        ("dns", format!("{} at the exporter", target.host)),
-        ("target", target.to_string()),
-    ] {
-        if stage == failed {
-            checks.push(Check::failed(stage, subject, &reply.detail, remedy));
-            break;
-        }
-        checks.push(Check::passed(stage, subject));
-    }
+    let failed = checks.drain(failed..).next();
+    checks.extend(failed.map(|check| check.failed(fault, reply.detail).with_remedy(remedy)));
     checks
 }
 
@@ -136,15 +106,15 @@ async fn ask_importer(name: &str, mut server: SocketAddr) -> (Check, Option<IpAd
     if server.ip().is_unspecified() {
         server.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let subject = format!("{name} at {server}");
+    let check = Check::new(CheckStage::Dns, format!("{name} at {server}"));
     match Resolver::new(&[server]).lookup(&format!("{name}.")).await {
-        Ok(ips) => (Check::passed("dns", subject), ips.first().copied()),
+        Ok(ips) => (check, ips.first().copied()),
         Err(error) => {
             let remedy = format!(
                 "Check that the gateway runs, and see `cmr-gateway status`. It answers this check only if {} is in importer.allow_from.",
                 server.ip()
             );
-            (Check::failed("dns", subject, error, &remedy), None)
+            (check.failed(Fault::Unresolved, error).with_remedy(remedy), None)
         }
     }
 }
@@ -163,18 +133,21 @@ async fn check_redirect(address: IpAddr) -> Check {
     };
     let outcome =
         timeout(REDIRECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-    let remedy = match outcome.as_ref().map_err(std::io::Error::kind) {
+    let check = Check::new(CheckStage::Redirect, address);
+    let Err(error) = outcome else { return check };
+    let remedy = match error.kind() {
         // The importer resets this port at once.
-        Ok(_) | Err(ErrorKind::ConnectionReset) => return Check::passed("redirect", address),
-        Err(ErrorKind::ConnectionRefused) => {
+        ErrorKind::ConnectionReset => return check,
+        ErrorKind::ConnectionRefused => {
             "Start the gateway. If it runs, apply the rule: `cmr-gateway routes --format nft | sudo nft -f -`."
         }
-        Err(ErrorKind::NetworkUnreachable) => {
+        ErrorKind::NetworkUnreachable => {
             "Give this machine a route for the imported addresses; a default route will do. Then apply the rule: \
              `cmr-gateway routes --format nft | sudo nft -f -`."
         }
-        Err(_) => "Apply the rule on this machine: `cmr-gateway routes --format nft | sudo nft -f -`.",
+        _ => "Apply the rule on this machine: `cmr-gateway routes --format nft | sudo nft -f -`.",
     };
-    let error = outcome.err().map(|error| format!("a connection to it does not reach the importer: {error}"));
-    Check::failed("redirect", address, error.unwrap_or_default(), remedy)
+    check
+        .failed(Fault::Unreachable, format!("a connection to it does not reach the importer: {error}"))
+        .with_remedy(remedy)
 }

@@ -4,7 +4,7 @@
 //! and each DNS question. The exporter alone decides what is dialled.
 
 mod diagnosis;
-mod exporter;
+mod export;
 mod importer;
 mod policy;
 pub mod probe;
@@ -12,8 +12,8 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-pub use diagnosis::{Check, diagnose_export, diagnose_import};
-pub use exporter::{Export, ExportPort, ExportSettings};
+pub use diagnosis::{diagnose_export, diagnose_import};
+pub use export::{Export, ExportSettings};
 #[cfg(any(test, fuzzing))]
 pub use importer::question;
 pub use importer::{Import, Importer, MAX_QUESTION};

@@ -20,11 +20,10 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Of one name, no more are dialled.
 const MAX_IPS: usize = 32;
 
-#[derive(Clone)]
 pub struct Policy {
     pub export: Arc<config::Export>,
     /// Besides the [`forbidden`] kinds.
-    pub(in crate::tunnel) never: Networks,
+    pub(super) never: Networks,
     resolver: Resolver,
     timeout: Duration,
 }

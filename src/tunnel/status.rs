@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::link::{HubAddressStatus, SiteLinkStatus, Totals};
+use crate::link::{AcceptedLinkStatus, DialledLinkStatus, Totals};
 use crate::net::{Destinations, HostPort};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ pub struct ExportStatus {
     pub destinations: Destinations,
     #[serde(default)]
     pub advertise: Vec<HostPort>,
-    pub importers: Vec<SiteLinkStatus>,
+    pub importers: Vec<AcceptedLinkStatus>,
     /// Why a link last ended or was refused.
     pub last_error: Option<String>,
     /// Connections whose target did not resolve or answer.
@@ -31,15 +31,9 @@ pub struct ImportStatus {
     pub export: String,
     #[serde(flatten)]
     pub destinations: Destinations,
-    pub exporters: Vec<HubAddressStatus>,
+    pub exporters: Vec<DialledLinkStatus>,
     #[serde(flatten)]
     pub totals: Totals,
-}
-
-impl ImportStatus {
-    pub fn is_up(&self) -> bool {
-        self.exporters.iter().any(|exporter| exporter.session.is_some())
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

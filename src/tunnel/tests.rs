@@ -14,11 +14,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 
 use super::*;
+use crate::access::Access;
 use crate::config::{self, Config, ExportInvitation, Invitation};
 use crate::dial::Resolver;
 use crate::dial::name_server::name_server;
 use crate::keys::{ExportToken, Keys, SiteToken, tls};
-use crate::net::{Capacity, Networks, Stream};
+use crate::link::{LinkContext, LinkPort, Roles};
+use crate::net::{Capacity, Networks, Origin, Stream};
 use crate::secret::Secret;
 use crate::sim::eventually;
 use crate::telemetry::Refusals;
@@ -38,14 +40,15 @@ struct Clouds {
     refusals: Refusals,
 }
 
-fn export_settings(
+fn reconfigure(
+    (running, context): (Option<Arc<Export>>, &LinkContext),
     folder: &TempDir,
     keys: &Arc<Keys>,
     dns: SocketAddr,
     hosts: &str,
     port: u16,
     revoked: &str,
-) -> ExportSettings {
+) -> Arc<Export> {
     let text = format!(
         "revoked_ids = [{revoked}]\n[exports.db]\nhosts = {hosts}\nports = [{port}]\nsearch = [\"db.test\"]\n\
          advertise = [\"gw.example.com:17071\"]\nlisten = \"127.0.0.1:0\"\n"
@@ -54,7 +57,9 @@ fn export_settings(
     let mut policy = Policy::new(config.exports["db"].clone(), &config, Resolver::new(&[dns]));
     policy.never = Networks(vec!["127.0.0.9/32".parse().unwrap()]);
     let capacity = Capacity { total: 100, per_source: 100, strangers: 100 };
-    ExportSettings { policy, keys: keys.clone(), access: crate::access::Access::listed(&config), capacity }
+    let settings =
+        ExportSettings { policy, capacity, slots: Default::default(), forwards: Default::default() };
+    Export::reconfigure(running, settings, keys, &Access::listed(&config), context)
 }
 
 fn parse(folder: &TempDir, text: &str) -> Config {
@@ -101,23 +106,24 @@ impl Clouds {
             })
         });
         let (dns, port, refusals) = (dns.await, echo().await, Refusals::default());
-        let settings = export_settings(&folder, &keys, dns, ALL_HOSTS, port, "");
-        let destinations = settings.policy.export.destinations.clone();
-        let export = Export::start(settings, refusals.clone(), Default::default(), Default::default());
+        let context = LinkContext { refusals: refusals.clone(), ..LinkContext::default() };
+        let export = reconfigure((None, &context), &folder, &keys, dns, ALL_HOSTS, port, "");
+        let destinations = export.status().destinations;
 
         let listener = TcpListener::bind("127.0.1.1:0").await.unwrap();
         let addresses = vec![listener.local_addr().unwrap().into()];
-        let exports = BTreeMap::from([("db".into(), export.clone())]);
-        let entrance = Arc::new(ExportPort {
+        let acceptors = BTreeMap::from([("db".into(), export.acceptor.clone())]);
+        let entrance = Arc::new(LinkPort {
+            roles: Roles::TUNNEL,
             tls: tls::server_config(&keys, &[]).unwrap(),
             keys: keys.clone(),
-            exports,
+            acceptors,
         });
         tokio::spawn(async move {
             while let Ok((socket, peer)) = listener.accept().await {
                 let (entrance, deadline) = (entrance.clone(), Instant::now() + Duration::from_secs(60));
                 tokio::spawn(async move {
-                    entrance.serve(Stream::Tcp(socket), peer, None, deadline, || {}).await
+                    entrance.serve(Stream::Tcp(socket), &Origin { peer, link: None }, deadline, || {}).await
                 });
             }
         });
@@ -139,31 +145,32 @@ impl Clouds {
              [imports.db]\ninvitation = \"db.invite\"\n",
         );
         let tls = crate::link::client_config(keys.ca_pem()).unwrap();
-        let import =
-            Import::start(config.imports["db"].link.clone(), tls, &Resolver::new(&[dns]), refusals.clone());
+        let import = Import::start(config.imports["db"].link.clone(), tls, &Resolver::new(&[dns]), &context);
         let imports = BTreeMap::from([("db".into(), import.clone())]);
         let importer =
-            Importer::configure(None, config.importer.clone().unwrap(), &config, &imports, &refusals);
+            Importer::reconfigure(None, config.importer.clone().unwrap(), &config, &imports, &refusals);
         Self { folder, keys, dns, port, export, import, importer, refusals }
     }
 
     async fn await_link(&self, is_up: bool) {
         let has_settled = || {
-            self.import.status(&Default::default()).is_up() == is_up
+            self.import.status(&Default::default()).exporters.iter().any(|link| link.session.is_some())
+                == is_up
                 && self.export.status().importers.is_empty() != is_up
         };
         eventually("the link", || has_settled().then_some(())).await.unwrap();
     }
 
     fn reload(&self, hosts: &str, revoked: &str) {
-        self.export.reconfigure(export_settings(
+        reconfigure(
+            (Some(self.export.clone()), &LinkContext::default()),
             &self.folder,
             &self.keys,
             self.dns,
             hosts,
             self.port,
             revoked,
-        ));
+        );
     }
 
     async fn ask_from(&self, source: IpAddr, name: &str) -> Result<IpAddr, ResponseCode> {

@@ -63,7 +63,7 @@ async fn a_controller_with_no_usable_address_exits_with_1_and_bad_usage_with_2()
         config["dns"]["servers"][0] = dns.address.to_string().into();
     });
     let found = report(&folder, 1).await;
-    assert_eq!(found["problems"], serde_json::json!(["controller bad has no usable address"]));
+    assert_eq!(found["problems"], serde_json::json!(["controller bad has no healthy address"]));
     assert_eq!(column(&found["controllers"][0]["candidates"], "failed_stage"), ["identity"]);
     assert_eq!(column(&found["advertised"], "outcome"), ["unresolved", "unresolved"]);
 
@@ -154,13 +154,13 @@ async fn hubs_links_and_services_are_examined_too() {
     let config = [link, service("pg", workload.address()), service("down", closed.address()), dns.table()];
     let site = Folder::new(&config.concat()).await;
     let found = report(&site, 1).await;
-    assert_eq!(found["problems"], serde_json::json!(["service down has no target that answers"]));
+    assert_eq!(found["problems"], serde_json::json!(["service down has no healthy target"]));
     assert_eq!(found["links"][0]["without_port"], serde_json::json!(["down"]));
 
     let mut hub = hub;
     hub.process.kill().await.unwrap();
     let output = site.run(&["doctor", "public"]).await;
-    assert!(output.code == Some(1) && output.stdout.contains("no hub accepts link public"), "{output:?}");
+    assert!(output.code == Some(1) && output.stdout.contains("link public is down"), "{output:?}");
 }
 
 #[tokio::test]

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use serde::Serialize;
 use tokio::time::timeout;
 
 use super::AT_ONCE;
+use super::checks::Checked;
 use crate::config::Config;
-use crate::dial::{self, Cause, Dialer, Failure, Resolver};
+use crate::dial::{self, Cause, Check, CheckStage, Dialer, Failure, Fault, Resolver};
 use crate::juju::ControllerUuid;
 use crate::juju::client::{Client, ClientError, Credentials};
 use crate::keys::{self, ExportToken, Keys, SiteToken, tls};
@@ -19,43 +19,16 @@ use crate::net::{HostPort, Networks, Stream, Tls, forbidden};
 use crate::secret::Secret;
 use crate::telemetry::Reason;
 
-#[derive(Clone, Debug, Serialize)]
-pub struct AdvertiseCheck {
-    /// `controller`, `service`, `export` or `hub`.
-    pub kind: &'static str,
-    /// Empty for the hub.
-    pub name: String,
-    pub address: HostPort,
-    pub ip: Option<IpAddr>,
-    pub outcome: Outcome,
-    pub detail: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    /// This gateway answers there, or a replica with the same keys.
-    Reached,
-    /// It has an IP, and nothing more could be checked.
-    Resolved,
-    Unresolved,
-    NoAnswer,
-    /// The connection was accepted and closed, and `allow_from` leaves this machine out.
-    NotAllowed,
-    /// Something answers that consumers would refuse, or that is another controller.
-    Elsewhere,
-}
-
-impl Outcome {
-    pub fn words(self) -> &'static str {
-        match self {
-            Self::Reached => "reaches this gateway",
-            Self::Resolved => "resolves",
-            Self::Unresolved => "does not resolve",
-            Self::NoAnswer => "does not answer",
-            Self::NotAllowed => "turns this machine away",
-            Self::Elsewhere => "leads somewhere else",
-        }
+/// For the JSON, and for people.
+pub fn outcome(check: &Check) -> (&'static str, &'static str) {
+    match check.fault {
+        None if check.stage == CheckStage::Dns => ("resolved", "resolves"),
+        // Or a replica with the same keys.
+        None => ("reached", "reaches this gateway"),
+        Some(Fault::Unresolved) => ("unresolved", "does not resolve"),
+        Some(Fault::Refused) => ("not_allowed", "turns this machine away"),
+        Some(Fault::Elsewhere) => ("elsewhere", "leads somewhere else"),
+        Some(_) => ("no_answer", "does not answer"),
     }
 }
 
@@ -72,7 +45,7 @@ enum Expected {
     Link(Secret),
 }
 
-pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver) -> Vec<AdvertiseCheck> {
+pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver) -> Vec<Checked> {
     let link_visit = |token: Option<String>, allow_from| {
         Some(Visit { ca_pem: keys?.ca_pem(), allow_from, expected: Expected::Link(Secret::new(token?)) })
     };
@@ -104,44 +77,40 @@ pub async fn check_all(config: &Config, keys: Option<&Keys>, resolver: &Resolver
     let all = stream::iter(controllers.chain(services).chain(hub).chain(exports));
     let checks = all.map(async |(kind, name, addresses, visit)| {
         let check = async |address: &HostPort| {
-            let row = |ip, (outcome, detail)| AdvertiseCheck {
-                kind,
-                name: name.into(),
-                address: address.clone(),
-                ip,
-                outcome,
-                detail,
-            };
-            let check_ip = async |ip| match &visit {
-                Some(visit) => {
-                    row(Some(ip), visit.call(address, ip, resolver, 2 * config.health.timeout).await)
-                }
-                None => row(Some(ip), (Outcome::Resolved, None)),
+            let check_ip = async |ip| {
+                let check = Check {
+                    address: Some(SocketAddr::new(ip, address.port)),
+                    ..Check::new(CheckStage::Dns, address)
+                };
+                let Some(visit) = &visit else { return check };
+                let (fault, detail) = visit.call(address, ip, resolver, 2 * config.health.timeout).await;
+                Check { stage: CheckStage::Hello, fault, detail, ..check }
             };
             match resolver.lookup_host(&address.host).await {
                 Ok(ips) => join_all(ips.into_iter().map(check_ip)).await,
-                Err(error) => vec![row(None, says(Outcome::Unresolved, error))],
+                Err(error) => vec![Check::new(CheckStage::Dns, address).failed(Fault::Unresolved, error)],
             }
         };
-        join_all(addresses.iter().map(check)).await.concat()
+        Checked::new(kind, name, join_all(addresses.iter().map(check)).await.concat())
     });
-    checks.buffered(AT_ONCE).concat().await
+    checks.buffered(AT_ONCE).collect().await
 }
 
-type Verdict = (Outcome, Option<String>);
+/// The fault and the detail of a [`Check`].
+type Verdict = (Option<Fault>, Option<String>);
 
-fn says(outcome: Outcome, detail: impl ToString) -> Verdict {
-    (outcome, Some(detail.to_string()))
+fn says(fault: impl Into<Option<Fault>>, detail: impl ToString) -> Verdict {
+    (fault.into(), Some(detail.to_string()))
 }
 
 impl Visit<'_> {
     async fn call(&self, address: &HostPort, ip: IpAddr, resolver: &Resolver, limit: Duration) -> Verdict {
         if forbidden(ip).is_some() {
-            return says(Outcome::Elsewhere, "the IP is unspecified, link-local or multicast");
+            return says(Fault::Elsewhere, "the IP is unspecified, link-local or multicast");
         }
         let (config, ca) = match tls::pinned(self.ca_pem).and_then(|ca| Ok((tls::client_config(&ca)?, ca))) {
             Ok(found) => found,
-            Err(error) => return says(Outcome::NoAnswer, error),
+            Err(error) => return says(Fault::Unreachable, error),
         };
         let mut source = None;
         let handshake = async {
@@ -156,7 +125,7 @@ impl Visit<'_> {
             // The certificate has settled that it is this gateway.
             Ok(stream) => timeout(limit, self.expected.ask(stream, address))
                 .await
-                .unwrap_or_else(|_| says(Outcome::Reached, "a request through it timed out")),
+                .unwrap_or_else(|_| says(None, "a request through it timed out")),
             Err(failure) => self.explain(failure, source),
         }
     }
@@ -165,20 +134,20 @@ impl Visit<'_> {
     fn explain(&self, Failure { cause, detail, .. }: Failure, source: Option<IpAddr>) -> Verdict {
         match source.zip(self.allow_from) {
             _ if cause.is_tls() => {
-                says(Outcome::Elsewhere, format!("it has no certificate from this gateway's CA: {detail}"))
+                says(Fault::Elsewhere, format!("it has no certificate from this gateway's CA: {detail}"))
             }
-            _ if cause == Cause::Timeout => says(Outcome::NoAnswer, "timed out"),
+            _ if cause == Cause::Timeout => says(Fault::Unreachable, "timed out"),
             // The gateway closes on a source that it does not allow, before TLS.
             Some((source, allowed)) if !allowed.contains(source) => {
-                says(Outcome::NotAllowed, format!("{source} is not in its `allow_from`"))
+                says(Fault::Refused, format!("{source} is not in its `allow_from`"))
             }
             Some((source, _)) => says(
-                Outcome::NoAnswer,
+                Fault::Unreachable,
                 format!(
                     "it closed the connection ({detail}), as `allow_from` would if NAT changes {source} on the way"
                 ),
             ),
-            None => says(Outcome::NoAnswer, detail),
+            None => says(Fault::Unreachable, detail),
         }
     }
 }
@@ -196,26 +165,26 @@ impl Expected {
                         .await
                 };
                 match login.await {
-                    Ok(login) if login.controller == *uuid => (Outcome::Reached, None),
+                    Ok(login) if login.controller == *uuid => (None, None),
                     Ok(login) => {
-                        says(Outcome::Elsewhere, format!("that port serves controller {}", login.controller))
+                        says(Fault::Elsewhere, format!("that port serves controller {}", login.controller))
                     }
                     Err(ClientError::UpgradeRefused { status: 421, .. }) => {
-                        says(Outcome::Elsewhere, WRONG_PORT)
+                        says(Fault::Elsewhere, WRONG_PORT)
                     }
-                    Err(error) => says(Outcome::Reached, error),
+                    Err(error) => says(None, error),
                 }
             }
             Self::Link(token) => {
                 let head = Hello::new(address, Purpose::Check, token.clone()).send(&mut stream).await;
                 match head.map(|head| Answer::parse(&head)) {
-                    Ok(Ok(Answer::Welcome(_))) => (Outcome::Reached, None),
+                    Ok(Ok(Answer::Welcome(_))) => (None, None),
                     Ok(Ok(Answer::Refusal { code, detail, .. })) if code == Reason::UnknownExport.label() => {
-                        says(Outcome::Elsewhere, detail)
+                        says(Fault::Elsewhere, detail)
                     }
-                    Ok(Ok(Answer::Refusal { detail, .. })) => says(Outcome::Reached, detail),
-                    Ok(Err(_)) => says(Outcome::Elsewhere, WRONG_PORT),
-                    Err(error) => says(Outcome::Reached, error),
+                    Ok(Ok(Answer::Refusal { detail, .. })) => says(None, detail),
+                    Ok(Err(_)) => says(Fault::Elsewhere, WRONG_PORT),
+                    Err(error) => says(None, error),
                 }
             }
         }

@@ -1,36 +1,65 @@
-//! Checks everything once, puts the results in the status model, and judges what only `doctor` knows.
+//! Checks everything once, and judges the results.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::SystemTime;
 
+use anyhow::bail;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::AT_ONCE;
-use super::advertise::{self, AdvertiseCheck, Outcome};
-use super::tunnels::{self, TunnelCheck};
+use super::{AT_ONCE, advertise};
+use crate::cli::Usage;
 use crate::cli::status::Answer;
-use crate::config::{self, Config};
-use crate::controller::upstream;
-use crate::controller::upstream::UpstreamStatus;
-use crate::dial::Resolver;
+use crate::clock::unix_seconds;
+use crate::config::Config;
+use crate::controller::upstream::{self, UpstreamStatus};
+use crate::dial::{Check, CheckStage, Fault, Resolver};
 use crate::keys::Keys;
-use crate::link::{self, HubAddressStatus, LinkStatus, SessionStatus};
-use crate::net::HostPort;
-use crate::service::{self, ServiceStatus, TargetDiagnosis, TargetState, TargetStatus};
-use crate::status::{Assessment, ControllerStatus, Status};
+use crate::net::{Destinations, HostPort};
+use crate::status::table::joined;
+use crate::status::{Assessment, CertificateStatus, ControllerStatus, EndKind, certificates};
+use crate::tunnel::Policy;
+use crate::{link, service, tunnel};
+
+/// The checks of one thing that the configuration names.
+pub struct Checked {
+    /// `controller`, `service`, `link`, `hub`, `import` or `export`.
+    pub kind: &'static str,
+    /// Empty for the hub.
+    pub name: String,
+    pub checks: Vec<Check>,
+}
 
 pub struct Checks {
-    /// What a gateway would report after one check of each address.
-    pub status: Status,
-    /// More about each of `status.links`, in the same order.
-    pub hubs: Vec<Vec<link::Diagnosis>>,
-    /// More about each of `status.services`, in the same order.
-    pub targets: Vec<Vec<TargetDiagnosis>>,
-    pub tunnels: Vec<TunnelCheck>,
-    pub advertised: Vec<AdvertiseCheck>,
+    pub controllers: Vec<ControllerStatus>,
+    /// Each with the controllers, services and exports that name it, and to which none of its hubs gives a port.
+    pub links: Vec<(Checked, Vec<String>)>,
+    pub services: Vec<Checked>,
+    pub tunnels: Vec<Checked>,
+    pub advertised: Vec<Checked>,
+    pub certificates: Vec<CertificateStatus>,
     /// What the running gateways say of the controllers that were checked.
     pub gateways: Vec<Answer>,
+    warnings: Vec<String>,
     notes: Vec<String>,
+}
+
+impl Checked {
+    pub fn new(kind: &'static str, name: &str, checks: Vec<Check>) -> Self {
+        Self { kind, name: name.to_owned(), checks }
+    }
+
+    /// One address of a hub or an exporter is enough, and so is one target of a service.
+    pub fn is_healthy(&self) -> bool {
+        if ["link", "service"].contains(&self.kind) {
+            return self.checks.iter().any(Check::has_passed);
+        }
+        let is_linked =
+            self.checks.iter().any(|check| check.stage == CheckStage::Token && check.has_passed());
+        let is_spare =
+            |check: &Check| is_linked && [CheckStage::Link, CheckStage::Token].contains(&check.stage);
+        self.checks.iter().all(|check| check.has_passed() || is_spare(check))
+    }
 }
 
 impl Checks {
@@ -49,28 +78,43 @@ impl Checks {
             anyhow::Ok(ControllerStatus::new(controller, upstream_status(found), Default::default()))
         });
         let links = stream::iter(config.links.values()).map(async |link| {
-            let hubs = link::diagnose(link.clone(), resolver.clone(), link::Roles::HUB).await?;
+            let hubs = Checked::new(
+                "link",
+                &link.name,
+                link::diagnose(link.clone(), resolver, link::Roles::HUB).await?,
+            );
             tick("link", &link.name);
-            anyhow::Ok((link_status(link, &hubs), hubs))
+            let without_port = without_port(config, &hubs);
+            anyhow::Ok((hubs, without_port))
         });
         let services = stream::iter(config.services.values()).map(async |service| {
             let targets = service::diagnose(service, config.health, resolver).await;
             tick("service", &service.name);
-            anyhow::Ok((service_status(service, &targets), targets))
+            anyhow::Ok(Checked::new("service", &service.name, targets))
         });
-        let (controllers, (links, hubs), (services, targets), tunnels) = tokio::try_join!(
+        let (controllers, links, services, tunnels) = tokio::try_join!(
             controllers.buffered(AT_ONCE).try_collect(),
-            links.buffered(AT_ONCE).try_collect::<(Vec<_>, Vec<_>)>(),
-            services.buffered(AT_ONCE).try_collect::<(Vec<_>, Vec<_>)>(),
-            tunnels::check_all(config, whole, target, resolver),
+            links.buffered(AT_ONCE).try_collect(),
+            services.buffered(AT_ONCE).try_collect(),
+            check_tunnels(config, whole, target, resolver),
         )?;
         progress("Checking the advertised addresses...");
-        let advertised = advertise::check_all(config, keys.as_ref().ok(), resolver).await;
-
-        let from_files = Status::new(config, keys.as_ref().ok());
-        let mut status = Status { is_from_doctor: true, controllers, links, services, ..from_files };
-        status.warnings.extend(keys.err().map(|error| error.to_string()));
-        Ok(Self { status, hubs, targets, tunnels, advertised, gateways: Vec::new(), notes: Vec::new() })
+        Ok(Self {
+            controllers,
+            links,
+            services,
+            tunnels,
+            advertised: advertise::check_all(config, keys.as_ref().ok(), resolver).await,
+            certificates: certificates(config, keys.as_ref().ok()),
+            gateways: Vec::new(),
+            warnings: config
+                .warnings
+                .iter()
+                .cloned()
+                .chain(keys.err().map(|error| error.to_string()))
+                .collect(),
+            notes: Vec::new(),
+        })
     }
 
     pub fn add_gateways(&mut self, answers: anyhow::Result<Vec<Answer>>, config: &Config) {
@@ -84,54 +128,113 @@ impl Checks {
         }
     }
 
-    /// Controllers and services that name a working link, and to which none of its hubs gives a port.
-    pub fn without_port(&self, link: &LinkStatus, hubs: &[link::Diagnosis]) -> Vec<&String> {
-        let with_port = Vec::from_iter(hubs.iter().flat_map(|hub| &hub.outcome).flat_map(|ok| &ok.targets));
-        let named =
-            self.status.entrances.iter().filter(|(_, entrances)| entrances.links.contains(&link.name));
-        named.map(|(name, _)| name).filter(|name| link.is_up() && !with_port.contains(name)).collect()
-    }
-
-    /// The rule that `status` has too, and then what only `doctor` knows.
+    /// In the words that `status` has too, and then what only `doctor` knows.
     pub fn assess(&self) -> Assessment {
-        let mut all = Assessment { notes: self.notes.clone(), ..Assessment::of(&self.status) };
-        for (link @ LinkStatus { name, .. }, hubs) in self.status.links.iter().zip(&self.hubs) {
+        let mut all =
+            Assessment { problems: Vec::new(), warnings: self.warnings.clone(), notes: self.notes.clone() };
+        let now = unix_seconds(SystemTime::now());
+        all.add_controllers(&self.controllers);
+        self.controllers.iter().for_each(|controller| all.add_addresses(controller, now));
+        self.services.iter().for_each(|service| all.add_service(&service.name, service.is_healthy()));
+        for (link @ Checked { name, .. }, without_port) in &self.links {
+            all.problems.extend((!link.is_healthy()).then(|| EndKind::LINK.problem(name)));
             let remedy = "add it to this site's `ports` on the hub";
-            for target in self.without_port(link, hubs) {
-                all.warnings.push(format!("the hub of link {name} gives {target} no port; {remedy}"));
+            all.warnings.extend(
+                without_port.iter().map(|it| format!("the hub of link {name} gives {it} no port; {remedy}")),
+            );
+        }
+        for checked @ Checked { kind, name, checks } in self.dialled() {
+            match checks.iter().rfind(|check| !check.has_passed()) {
+                Some(_) if checked.is_healthy() => {
+                    all.warnings.push(format!("{kind} {name} works, but not to every address"))
+                }
+                Some(Check { stage, detail, .. }) if ["import", "export"].contains(kind) => {
+                    all.problems.push(format!("{kind} {name} fails at {stage}: {}", joined(detail)));
+                }
+                _ => {}
             }
         }
-        self.tunnels.iter().for_each(|tunnel| tunnel.assess(&mut all));
+        all.add_certificates(&self.certificates, now);
         let is_running = self.gateways.iter().any(Answer::is_running);
-        self.advertised.iter().for_each(|check| assess_advertised(check, is_running, &mut all));
+        self.advertised
+            .iter()
+            .flat_map(|it| &it.checks)
+            .for_each(|check| assess_advertised(check, is_running, &mut all));
         self.gateways.iter().for_each(|answer| assess_gateway(answer, &mut all));
         all
     }
+
+    /// All that the gateway dials, apart from controllers.
+    pub fn dialled(&self) -> impl Iterator<Item = &Checked> {
+        self.services.iter().chain(self.links.iter().map(|(link, _)| link)).chain(&self.tunnels)
+    }
+}
+
+fn without_port(config: &Config, link: &Checked) -> Vec<String> {
+    let with_port =
+        Vec::from_iter(link.checks.iter().flat_map(|hub| &hub.answer).flat_map(|(_, targets)| targets));
+    let named = config.entrances().filter(|(_, entrances)| entrances.links.contains(link.name.as_str()));
+    named
+        .map(|(name, _)| name.to_string())
+        .filter(|name| link.is_healthy() && !with_port.contains(&name))
+        .collect()
+}
+
+/// `whole` is the configuration before it was narrowed to `config`: every controller's `never` spaces count.
+async fn check_tunnels(
+    config: &Config,
+    whole: &Config,
+    target: Option<&HostPort>,
+    resolver: &Resolver,
+) -> anyhow::Result<Vec<Checked>> {
+    let listed = |destinations: &Destinations| target.filter(|target| destinations.has_host(&target.host));
+    let imports = config
+        .importer
+        .iter()
+        .flat_map(|importer| config.imports.values().map(move |import| (importer, import)));
+    let imports = stream::iter(imports).map(async |(importer, import)| {
+        let checks =
+            tunnel::diagnose_import(importer, import, listed(&import.destinations), resolver).await?;
+        anyhow::Ok(Checked::new("import", &import.link.name, checks))
+    });
+    let exports = config.exports.values().filter_map(|export| Some((export, listed(&export.destinations)?)));
+    let is_imported = config.imports.values().any(|import| listed(&import.destinations).is_some());
+    if let Some(target) = target.filter(|_| !is_imported && exports.clone().next().is_none()) {
+        let host = &target.host;
+        bail!(Usage(format!(
+            "{host} is in the `hosts` of no import or export; check its spelling, or add it to one"
+        )));
+    }
+    let mut all: Vec<_> = imports.buffered(AT_ONCE).try_collect().await?;
+    for (export, target) in exports {
+        let policy = Policy::new(export.clone(), whole, resolver.clone());
+        all.push(Checked::new("export", &export.name, tunnel::diagnose_export(&policy, target).await));
+    }
+    Ok(all)
 }
 
 fn assess_advertised(
-    AdvertiseCheck { address, outcome, .. }: &AdvertiseCheck,
+    check: &Check,
     is_running: bool,
-    all: &mut Assessment,
+    Assessment { problems, warnings, notes }: &mut Assessment,
 ) {
-    let Assessment { problems, warnings, notes } = all;
-    let (list, remedy) = match outcome {
-        Outcome::Reached | Outcome::Resolved => return,
-        Outcome::Elsewhere => {
+    let (list, remedy) = match check.fault {
+        None => return,
+        Some(Fault::Elsewhere) => {
             (problems, "; point it at this gateway's port, with nothing between that ends TLS")
         }
-        Outcome::Unresolved => (warnings, " here; make sure that it does where it is dialled"),
-        Outcome::NotAllowed => {
+        Some(Fault::Unresolved) => (warnings, " here; make sure that it does where it is dialled"),
+        Some(Fault::Refused) => {
             (notes, ", because `allow_from` leaves it out; add it there to check the address from here")
         }
-        Outcome::NoAnswer if is_running => (
+        Some(_) if is_running => (
             warnings,
             " from here; check `listen`, the firewall and any load balancer or hub, or test from outside, \
              because many networks do not loop a public address back",
         ),
-        Outcome::NoAnswer => (notes, ", as expected while no gateway runs"),
+        Some(_) => (notes, ", as expected while no gateway runs"),
     };
-    let line = format!("the advertised address {address} {}{remedy}", outcome.words());
+    let line = format!("the advertised address {} {}{remedy}", check.subject, advertise::outcome(check).1);
     if !list.contains(&line) {
         list.push(line);
     }
@@ -159,42 +262,6 @@ fn assess_gateway(answer: &Answer, Assessment { warnings, notes, .. }: &mut Asse
 fn upstream_status(upstream::Diagnosis { candidates, cache_warning }: upstream::Diagnosis) -> UpstreamStatus {
     let best = candidates.iter().find(|address| address.is_healthy()).map(|address| address.label());
     UpstreamStatus { healthy: best.is_some(), best, candidates, cache_warning, ..Default::default() }
-}
-
-/// A hub that would accept the link counts as linked.
-fn link_status(link: &config::Link, hubs: &[link::Diagnosis]) -> LinkStatus {
-    let hubs = hubs.iter().map(|link::Diagnosis { hub, address, outcome }| HubAddressStatus {
-        hub: hub.clone(),
-        address: address.clone(),
-        session: outcome.is_ok().then(|| SessionStatus { responsive: true, ..Default::default() }),
-        error: outcome
-            .as_ref()
-            .err()
-            .map(|failure| format!("failed at {}: {}", failure.stage, failure.error)),
-    });
-    let (name, site) = (link.name.to_string(), link.invitation.name.to_string());
-    LinkStatus { name, site, hubs: hubs.collect(), totals: Default::default() }
-}
-
-fn service_status(service: &config::Service, targets: &[TargetDiagnosis]) -> ServiceStatus {
-    let statuses = targets.iter().map(|TargetDiagnosis { configured, address, fault }| TargetStatus {
-        configured: configured.clone(),
-        address: *address,
-        state: if fault.is_none() { TargetState::Healthy } else { TargetState::Unhealthy },
-        detail: fault.as_ref().map(|fault| fault.detail.clone()),
-        connections: 0,
-    });
-    ServiceStatus {
-        name: service.name.to_string(),
-        advertise: service.advertise.clone(),
-        healthy: targets.iter().any(|target| target.fault.is_none()),
-        connections: 0,
-        connections_total: 0,
-        failures_total: 0,
-        bytes_from_callers: 0,
-        bytes_to_callers: 0,
-        targets: statuses.collect(),
-    }
 }
 
 fn progress(line: &str) {

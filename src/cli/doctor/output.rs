@@ -5,38 +5,19 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use super::checks::Checks;
-use super::tunnels;
+use super::advertise;
+use super::checks::{Checked, Checks};
 use crate::cli::status::Answer;
-use crate::link;
-use crate::net::Host;
-use crate::status::table::{Table, code, joined, text, write_messages};
+use crate::dial::Check;
+use crate::status::table::{Cell, State, Table, Tone, code, joined, text, write_messages};
 use crate::status::{Assessment, ControllerStatus, Status, counted, sections};
 
 const FORMAT_VERSION: u32 = 1;
 
 pub fn write_tables(checks: &Checks, assessment: &Assessment, mut out: impl Write) -> io::Result<()> {
-    let Checks { status, hubs, targets, .. } = checks;
-    let hub_remedies = hubs.iter().flatten().filter_map(|hub| {
-        Some((format!("{}: {}", hub_label(hub), hub.outcome.as_ref().err()?.remedy), None))
-    });
-    let target_remedies = targets.iter().flatten().filter_map(|target| {
-        let label = target.configured.label(target.address.map(|address| address.ip()));
-        Some((format!("{label}: {}", target.fault.as_ref()?.remedy), None))
-    });
-    // The columns that are left out need a running gateway.
-    let tables = [
-        sections::controllers(status).without_columns(&["Connections", "Calls"]),
-        sections::addresses(status).without_columns(&["Checks"]),
-        sections::services(status).without_columns(&["Connections"]).with_advice(target_remedies),
-        sections::links(status)
-            .without_columns(&["Since", "Round trip", "Streams"])
-            .with_advice(hub_remedies),
-        tunnels::table(&checks.tunnels),
-        versions(checks),
-        advertised(checks),
-        certificates(status),
-    ];
+    // One check of each address makes no history.
+    let addresses = sections::addresses(&checks.controllers).without_columns(&["Checks"]);
+    let tables = [addresses, dialled(checks), versions(checks), advertised(checks), certificates(checks)];
     tables.iter().try_for_each(|table| table.write(&mut out))?;
     for answer in &checks.gateways {
         let Some(live) = answer.status() else { continue };
@@ -53,16 +34,36 @@ pub fn write_tables(checks: &Checks, assessment: &Assessment, mut out: impl Writ
     writeln!(out, "{}, {}.", counted(problems, "problem"), counted(warnings, "warning"))
 }
 
+fn rows<'a>(all: impl IntoIterator<Item = &'a Checked>) -> impl Iterator<Item = (String, &'a Check)> {
+    all.into_iter()
+        .flat_map(|it| it.checks.iter().map(move |check| (format!("{} {}", it.kind, it.name), check)))
+}
+
+fn dialled(checks: &Checks) -> Table {
+    let remedy =
+        |(_, check): (_, &Check)| Some((format!("{}: {}", check.label(), check.remedy.as_ref()?), None));
+    Table::new("Services, links, imports and exports", rows(checks.dialled()), |(name, check)| {
+        let state = if check.has_passed() { State("passed", Tone::Good) } else { State("failed", Tone::Bad) };
+        [
+            ("Name", text(name)),
+            ("Stage", text(check.stage)),
+            ("Subject", code(check.label())),
+            ("State", Cell::State(state)),
+            ("Why", text(joined(&check.detail))),
+        ]
+    })
+    .with_advice(rows(checks.dialled()).filter_map(remedy))
+}
+
 fn versions(checks: &Checks) -> Table {
     let controllers =
-        checks.status.controllers.iter().filter_map(|ControllerStatus { name, uuid, upstream, .. }| {
+        checks.controllers.iter().filter_map(|ControllerStatus { name, uuid, upstream, .. }| {
             let version = upstream.candidates.iter().find_map(|address| address.server_version.as_ref())?;
             Some((format!("controller {name}"), format!("Juju {version}"), format!("uuid {uuid}")))
         });
-    let hubs = checks.hubs.iter().flatten().filter_map(|hub| {
-        let accepted = hub.outcome.as_ref().ok()?;
-        let ports = format!("ports for [{}]", joined(&accepted.targets));
-        Some((format!("hub {}", hub_label(hub)), accepted.hub_version.clone(), ports))
+    let hubs = checks.links.iter().flat_map(|(link, _)| &link.checks).filter_map(|hub| {
+        let (version, targets) = hub.answer.as_ref()?;
+        Some((format!("hub {}", hub.label()), version.clone(), format!("ports for [{}]", joined(targets))))
     });
     Table::new("Who answered", controllers.chain(hubs), |(peer, version, detail)| {
         [("Peer", text(peer)), ("Version", text(version)), ("Detail", text(detail))]
@@ -70,19 +71,16 @@ fn versions(checks: &Checks) -> Table {
 }
 
 fn advertised(checks: &Checks) -> Table {
-    Table::new("Advertised addresses", &checks.advertised, |found| {
-        let detail = joined(found.detail.as_ref().map(|detail| format!(": {detail}")));
-        [
-            ("Address", code(found.address.label(found.ip))),
-            ("For", text(format!("{} {}", found.kind, found.name))),
-            ("Check", text(format!("{}{detail}", found.outcome.words()))),
-        ]
+    Table::new("Advertised addresses", rows(&checks.advertised), |(name, check)| {
+        let detail = joined(check.detail.as_ref().map(|detail| format!(": {detail}")));
+        let outcome = format!("{}{detail}", advertise::outcome(check).1);
+        [("Address", code(check.label())), ("For", text(name)), ("Check", text(outcome))]
     })
 }
 
-fn certificates(status: &Status) -> Table {
-    let configured = status.certificates.iter().map(|found| (found.to_string(), found.expires));
-    let served = status.controllers.iter().filter_map(|controller| {
+fn certificates(checks: &Checks) -> Table {
+    let configured = checks.certificates.iter().map(|found| (found.to_string(), found.expires));
+    let served = checks.controllers.iter().filter_map(|controller| {
         Some((format!("served by controller {}", controller.name), controller.certificate_expiry()?))
     });
     Table::new("Certificates", configured.chain(served), |(what, expires)| {
@@ -91,51 +89,62 @@ fn certificates(status: &Status) -> Table {
     })
 }
 
-fn hub_label(link::Diagnosis { hub, address, .. }: &link::Diagnosis) -> String {
-    hub.label(if let Host::Ip(ip) = address.host { Some(ip) } else { None })
-}
-
 pub fn json(checks: &Checks, Assessment { problems, warnings, notes }: &Assessment) -> Value {
-    let status = &checks.status;
-    let controllers = status.controllers.iter().map(|ControllerStatus { name, uuid, upstream, .. }| {
+    let controllers = checks.controllers.iter().map(|ControllerStatus { name, uuid, upstream, .. }| {
         json!({
             "name": name, "uuid": uuid, "healthy": upstream.healthy,
             "candidates": upstream.candidates, "cache_warning": upstream.cache_warning,
         })
     });
-    let links = status.links.iter().zip(&checks.hubs).map(|(link, hubs)| {
-        let (without_port, hubs) =
-            (checks.without_port(link, hubs), Value::from_iter(hubs.iter().map(hub_json)));
-        json!({ "name": link.name, "healthy": link.is_up(), "hubs": hubs, "without_port": without_port })
+    let entry = |it: &Checked, list: &str, item: fn(&Check) -> Value| json!({ "name": it.name, "healthy": it.is_healthy(), list: Value::from_iter(it.checks.iter().map(item)) });
+    let links = checks.links.iter().map(|(link, without_port)| {
+        let mut link = entry(link, "hubs", hub_json);
+        link["without_port"] = json!(without_port);
+        link
     });
-    let services = (status.services.iter().zip(&checks.targets)).map(
-        |(service, targets)| json!({ "name": service.name, "healthy": service.healthy, "targets": targets }),
-    );
-    let tunnels = |kind| Vec::from_iter(checks.tunnels.iter().filter(|tunnel| tunnel.kind == kind));
+    let tunnels = |kind| {
+        Value::from_iter(
+            checks.tunnels.iter().filter(|it| it.kind == kind).map(|it| entry(it, "stages", stage_json)),
+        )
+    };
+    let advertised = checks.advertised.iter().flat_map(|it| it.checks.iter().map(move |check| (it, check)));
+    let advertised = advertised.map(|(it, check)| {
+        json!({
+            "kind": it.kind, "name": it.name, "address": check.subject, "ip": check.address.map(|to| to.ip()),
+            "outcome": advertise::outcome(check).0, "detail": check.detail,
+        })
+    });
     json!({
         "format_version": FORMAT_VERSION, "healthy": problems.is_empty(),
         "problems": problems, "warnings": warnings, "notes": notes,
         "controllers": Value::from_iter(controllers),
         "links": Value::from_iter(links),
-        "services": Value::from_iter(services),
+        "services": Value::from_iter(checks.services.iter().map(|it| entry(it, "targets", target_json))),
         "imports": tunnels("import"),
         "exports": tunnels("export"),
-        "advertised": checks.advertised,
-        "certificates": status.certificates,
+        "advertised": Value::from_iter(advertised),
+        "certificates": checks.certificates,
         "gateways": Value::from_iter(checks.gateways.iter().map(gateway_json)),
     })
 }
 
-fn hub_json(hub: &link::Diagnosis) -> Value {
-    let (accepted, failure) = (hub.outcome.as_ref().ok(), hub.outcome.as_ref().err());
+fn hub_json(check: &Check) -> Value {
+    let (version, targets) = check.answer.clone().unzip();
     json!({
-        "address": hub_label(hub),
-        "version": accepted.map(|accepted| &accepted.hub_version),
-        "targets": accepted.map_or(&[][..], |accepted| &accepted.targets),
-        "failed_stage": failure.map(|failure| failure.stage),
-        "error": failure.map(|failure| &failure.error),
-        "remedy": failure.map(|failure| &failure.remedy),
+        "address": check.label(), "version": version, "targets": targets.unwrap_or_default(),
+        "failed_stage": check.fault.map(|_| check.stage), "error": check.detail, "remedy": check.remedy,
     })
+}
+
+fn target_json(check: &Check) -> Value {
+    let fault =
+        check.fault.map(|cause| json!({ "cause": cause, "detail": check.detail, "remedy": check.remedy }));
+    json!({ "configured": check.subject, "address": check.address, "fault": fault })
+}
+
+fn stage_json(check: &Check) -> Value {
+    let subject = check.address.map_or(check.subject.clone(), |address| address.to_string());
+    json!({ "stage": check.stage, "subject": subject, "error": check.detail, "remedy": check.remedy })
 }
 
 fn gateway_json(answer: &Answer) -> Value {

@@ -3,61 +3,71 @@
 //! A [`Channel`] only touches buffers. Its [`Pump`] runs as a task, like the kernel behind a socket:
 //! it empties the HTTP/2 stream whether or not anyone reads, so no reader can hold up the link.
 
+mod pump;
+
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::io;
-use std::pin::{Pin, pin};
+use std::net::Ipv4Addr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
+use std::task::{Context, Poll, Wake, Waker, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
-use h2::{RecvStream, SendStream};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::hello::Malformed;
 use super::meter::Meter;
-use super::record::{Decoder, HEADER, MAX_VALUE, Record};
+use super::queue::{MAX_PIECE, Turns};
+use super::record::{HEADER, MAX_VALUE, Record};
 use super::window::{self, Window};
-
-/// The most that waits for the pump, and so the largest data record.
-pub const MAX_OUTBOUND: usize = 64 << 10;
-/// Small records share buffers, so that their number does not decide the memory that they take.
-const MIN_INBOUND_BUFFER: usize = 2 << 10;
-/// A writer that pauses for this long gives back its spare credit, for other streams to use.
-const IDLE: Duration = Duration::from_secs(3);
+use crate::net::{LinkIo, MemoryShare, STREAM_ALLOWANCE, Stream};
+use crate::telemetry::{Reason, Refusal};
 
 /// Shutting down is a half-close. Dropping it without a shutdown delivers what was written and
 /// then a reset.
 pub struct Channel(Arc<Shared>);
 
-pub struct Pump(Arc<Shared>);
+pub struct Pump {
+    shared: Arc<Shared>,
+    /// Only callers count as traffic, and only they hold up a drain.
+    caller: Option<TaskTrackerToken>,
+}
 
 struct Shared {
     state: Mutex<State>,
     meter: Arc<Meter>,
-    spent: CancellationToken,
+    is_caller: bool,
+    stopped: CancellationToken,
+    abandoned: CancellationToken,
+    /// Cancels `abandoned`, for the memory budget.
+    evict: Waker,
 }
 
 struct State {
-    inbound: VecDeque<BytesMut>,
+    inbound: VecDeque<Vec<u8>>,
+    /// Of the first buffer in `inbound`.
+    already_read: usize,
+    /// The memory of `inbound`.
+    inbound_size: usize,
+    /// The latest read, which the reader is taken to hold until it reads again.
+    lent: usize,
     window: Window,
-    /// Credit not yet sent to the other end.
-    to_grant: usize,
+    /// Credit not yet sent to the other end. `Some(0)` is a heartbeat.
+    to_grant: Option<usize>,
     end_received: bool,
-    end_read: bool,
 
     /// Empty, or room for a header and then data for which credit is already taken.
     outbound: Vec<u8>,
+    turns: Turns,
     credit: usize,
     to_return: usize,
     last_write: Instant,
     writing: Writing,
 
+    memory: MemoryShare,
     channel_dropped: bool,
     pump_stopped: bool,
     is_reset: bool,
@@ -73,28 +83,32 @@ enum Writing {
     EndSent,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Broken {
-    #[error(transparent)]
-    Link(#[from] h2::Error),
-    #[error(transparent)]
-    Peer(#[from] Malformed),
+struct CancelOnWake(CancellationToken);
+
+impl Wake for CancelOnWake {
+    fn wake(self: Arc<Self>) {
+        self.0.cancel();
+    }
 }
 
 impl Channel {
-    pub fn new(meter: Arc<Meter>) -> (Self, Pump) {
-        let now = Instant::now();
+    pub fn new(meter: Arc<Meter>, is_caller: bool) -> (Self, Pump) {
+        let (now, budget) = (Instant::now(), &meter.context.budget);
         let state = State {
             inbound: VecDeque::new(),
-            window: Window::new(meter.counters.budget.clone(), now),
-            to_grant: 0,
+            already_read: 0,
+            inbound_size: 0,
+            lent: 0,
+            window: Window::new(meter.counters.budget.clone(), budget.for_streams() / 2, now),
+            to_grant: None,
             end_received: false,
-            end_read: false,
             outbound: Vec::new(),
+            turns: Turns::new(meter.queue.clone()),
             credit: window::INITIAL,
             to_return: 0,
             last_write: now,
             writing: Writing::Open,
+            memory: budget.share(meter.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into()).into()),
             channel_dropped: false,
             pump_stopped: false,
             is_reset: false,
@@ -102,45 +116,70 @@ impl Channel {
             writer: None,
             pump: None,
         };
-        meter.open_streams.fetch_add(1, Relaxed);
-        let shared = Arc::new(Shared { state: Mutex::new(state), meter, spent: CancellationToken::new() });
-        (Self(shared.clone()), Pump(shared))
+        meter.open_streams.fetch_add(is_caller.into(), Relaxed);
+        let (caller, abandoned) =
+            (is_caller.then(|| meter.context.streams.token()), CancellationToken::new());
+        let (evict, stopped) = (Arc::new(CancelOnWake(abandoned.clone())).into(), CancellationToken::new());
+        let shared =
+            Arc::new(Shared { state: Mutex::new(state), meter, is_caller, stopped, abandoned, evict });
+        (Self(shared.clone()), Pump { shared, caller })
     }
 
-    /// Cancelled once the other end is gone, unless it ended cleanly and that end is still unread.
-    pub fn spent(&self) -> CancellationToken {
-        self.0.spent.clone()
+    /// Returns what sends the other end a record that means nothing.
+    pub(super) fn heartbeat(&self) -> impl Fn() + use<> {
+        let shared = self.0.clone();
+        move || shared.state.lock().grant(0)
+    }
+}
+
+impl From<Channel> for Stream {
+    fn from(channel: Channel) -> Self {
+        Self::Link(Box::new(channel))
+    }
+}
+
+impl LinkIo for Channel {
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
+        self.0.state.lock().poll_room(cx)
+    }
+
+    fn stopped(&self) -> CancellationToken {
+        self.0.stopped.clone()
+    }
+
+    fn abandoned(&self) -> CancellationToken {
+        self.0.abandoned.clone()
     }
 }
 
 impl AsyncRead for Channel {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let state = &mut *self.0.state.lock();
+        let (state, room) = (&mut *self.0.state.lock(), buf.remaining());
         if state.is_reset {
             return Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset)));
         }
-        if state.inbound.is_empty() {
-            state.end_read = state.end_received;
-            if state.pump_stopped {
-                self.0.spent.cancel();
+        while let Some(front) = state.inbound.front().filter(|_| buf.remaining() > 0) {
+            let unread = &front[state.already_read..];
+            let count = unread.len().min(buf.remaining());
+            buf.put_slice(&unread[..count]);
+            state.already_read += count;
+            if let Some(used) = state.inbound.pop_front_if(|front| front.len() == state.already_read) {
+                (state.already_read, state.inbound_size) = (0, state.inbound_size - used.capacity());
             }
+        }
+        state.lent = room - buf.remaining();
+        self.0.account(state);
+        if state.lent == 0 && state.inbound.is_empty() {
             return match (state.end_received, state.pump_stopped) {
                 (true, _) => Poll::Ready(Ok(())),
                 (false, true) => Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset))),
                 (false, false) => wait(&mut state.reader, cx),
             };
         }
-        let room = buf.remaining();
-        while let Some(front) = state.inbound.front_mut().filter(|_| buf.remaining() > 0) {
-            let count = front.len().min(buf.remaining());
-            buf.put_slice(&front[..count]);
-            front.advance(count);
-            state.inbound.pop_front_if(|front| front.is_empty());
-        }
-        let read = room - buf.remaining();
-        state.to_grant += state.window.on_read(read, self.0.meter.round_trip(), Instant::now());
-        if state.to_grant > 0 {
-            wake(&mut state.pump);
+        if let bytes @ 1.. =
+            state.window.on_read(state.lent, self.0.meter.round_trips().least, Instant::now())
+        {
+            state.grant(bytes);
         }
         Poll::Ready(Ok(()))
     }
@@ -149,18 +188,14 @@ impl AsyncRead for Channel {
 impl AsyncWrite for Channel {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let state = &mut *self.0.state.lock();
-        if state.pump_stopped || state.is_reset || state.writing != Writing::Open {
+        if !state.is_writable() {
             return Poll::Ready(Err(gone(io::ErrorKind::BrokenPipe)));
         }
         if data.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let waiting = state.outbound.len().saturating_sub(HEADER);
-        let count = data.len().min(state.credit).min(MAX_OUTBOUND - waiting);
-        if count == 0 {
-            return wait(&mut state.writer, cx);
-        }
-        if waiting == 0 {
+        let count = data.len().min(ready!(state.poll_room(cx)));
+        if state.outbound.is_empty() {
             // With room for the records that may follow the data.
             state.outbound.reserve(count + 4 * HEADER);
             state.outbound.extend([0; HEADER]);
@@ -168,7 +203,8 @@ impl AsyncWrite for Channel {
         state.outbound.extend_from_slice(&data[..count]);
         state.credit -= count;
         state.last_write = Instant::now();
-        self.0.meter.counters.sent.fetch_add(count as u64, Relaxed);
+        self.0.meter.counters.sent.fetch_add(if self.0.is_caller { count as u64 } else { 0 }, Relaxed);
+        self.0.account(state);
         wake(&mut state.pump);
         Poll::Ready(Ok(count))
     }
@@ -179,7 +215,7 @@ impl AsyncWrite for Channel {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.0.state.lock();
-        if state.writing == Writing::Open && !state.is_reset {
+        if state.is_writable() {
             state.writing = Writing::ShutDown;
             wake(&mut state.pump);
         }
@@ -191,137 +227,57 @@ impl Drop for Channel {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
         state.channel_dropped = true;
-        state.inbound.clear();
+        state.reset();
         wake(&mut state.pump);
+        if !self.0.account(state) {
+            let Refusal { reason, detail } = Refusal::limit(Reason::MaxBuffered);
+            self.0.meter.context.refusals.record("links", reason, self.0.meter.peer, &detail);
+        }
     }
 }
 
-impl Pump {
-    pub fn is_wanted(&self) -> bool {
-        !self.0.state.lock().channel_dropped
-    }
-
-    /// Returns what makes the [`Channel`] fail as a reset socket does. What was written is still delivered.
-    pub fn resetter(&self) -> impl FnOnce() + use<> {
-        let shared = self.0.clone();
-        move || {
-            let state = &mut *shared.state.lock();
-            state.is_reset = true;
-            wake(&mut state.reader);
-            wake(&mut state.writer);
+impl Shared {
+    /// Tells the budget what the stream holds. Returns false once the stream must close to make room.
+    fn account(&self, state: &mut State) -> bool {
+        let bytes = state.inbound_size + state.lent + state.outbound.capacity();
+        let may_stay = state.memory.hold_stream(bytes, &self.evict, Instant::now());
+        if !may_stay {
+            self.abandoned.cancel();
         }
-    }
-
-    /// Runs until both ends have closed the stream, or it breaks.
-    pub async fn run(self, mut send: SendStream<Bytes>, mut receive: RecvStream) {
-        if let Err(error) = self.carry(&mut send, &mut receive).await {
-            tracing::debug!(%error, "a link's stream broke");
-            send.send_reset(h2::Reason::CANCEL);
-        }
-    }
-
-    async fn carry(&self, send: &mut SendStream<Bytes>, receive: &mut RecvStream) -> Result<(), Broken> {
-        let mut decoder = Decoder::default();
-        let mut idle = pin!(sleep(IDLE));
-        let mut has_left = false;
-        loop {
-            let has_spare_credit = self.0.state.lock().credit > window::INITIAL;
-            tokio::select! {
-                chunk = receive.data() => {
-                    let Some(chunk) = chunk.transpose()? else { break };
-                    receive.flow_control().release_capacity(chunk.len())?;
-                    self.accept(&mut decoder, &chunk)?;
-                }
-                (records, is_last) = poll_fn(|cx| self.poll_records(send, cx)), if !has_left => {
-                    send.send_data(records, is_last)?;
-                    has_left = is_last;
-                }
-                () = &mut idle, if has_spare_credit => idle.as_mut().reset(self.return_credit_if_idle()),
-            }
-            tokio::task::coop::consume_budget().await;
-        }
-        if !has_left {
-            send.send_data(Bytes::new(), true)?;
-        }
-        Ok(())
-    }
-
-    fn accept(&self, decoder: &mut Decoder, mut chunk: &[u8]) -> Result<(), Malformed> {
-        let state = &mut *self.0.state.lock();
-        while let Some(record) = decoder.next(&mut chunk) {
-            match record {
-                Record::Data(_) if state.end_received => return Err(Malformed("data followed the end")),
-                Record::Data(data) => {
-                    state.window.on_data(data.len())?;
-                    self.0.meter.counters.received.fetch_add(data.len() as u64, Relaxed);
-                    state.keep(data);
-                    wake(&mut state.reader);
-                }
-                Record::Credit(bytes) => {
-                    state.credit = state.credit.saturating_add(bytes);
-                    wake(&mut state.writer);
-                }
-                Record::Return(bytes) => state.window.on_return(bytes)?,
-                Record::End => {
-                    state.end_received = true;
-                    wake(&mut state.reader);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Waits until there is something to send and room for it. Also says whether it is the last.
-    fn poll_records(&self, send: &mut SendStream<Bytes>, cx: &mut Context<'_>) -> Poll<(Bytes, bool)> {
-        {
-            let state = &mut *self.0.state.lock();
-            let has_records = state.outbound.len() + state.to_grant + state.to_return > 0;
-            if !has_records && state.writing != Writing::ShutDown && !state.channel_dropped {
-                return wait(&mut state.pump, cx);
-            }
-        }
-        send.reserve_capacity(1);
-        if send.capacity() == 0 {
-            // If the stream has broken instead, sending says so.
-            ready!(send.poll_capacity(cx));
-        }
-        let state = &mut *self.0.state.lock();
-        let records = state.take_records();
-        wake(&mut state.writer);
-        Poll::Ready((records.into(), state.channel_dropped))
-    }
-
-    /// Returns when to look again.
-    fn return_credit_if_idle(&self) -> Instant {
-        let (state, now) = (&mut *self.0.state.lock(), Instant::now());
-        if now < state.last_write + IDLE {
-            return state.last_write + IDLE;
-        }
-        let spare = state.credit.saturating_sub(window::INITIAL).min(MAX_VALUE - state.to_return);
-        state.credit -= spare;
-        state.to_return += spare;
-        now + IDLE
-    }
-}
-
-impl Drop for Pump {
-    fn drop(&mut self) {
-        let state = &mut *self.0.state.lock();
-        state.pump_stopped = true;
-        state.outbound = Vec::new();
-        if !state.end_received || state.end_read {
-            self.0.spent.cancel();
-        }
-        wake(&mut state.reader);
-        wake(&mut state.writer);
-        self.0.meter.open_streams.fetch_sub(1, Relaxed);
+        may_stay
     }
 }
 
 impl State {
-    /// Copies, because a slice of HTTP/2's read buffer would keep all of that buffer alive.
+    fn is_writable(&self) -> bool {
+        !self.pump_stopped && !self.is_reset && self.writing == Writing::Open
+    }
+
+    /// A stream that cannot be written is always ready, so that a write can say so.
+    fn poll_room(&mut self, cx: &Context<'_>) -> Poll<usize> {
+        match self.credit.min(self.turns.piece.saturating_sub(self.outbound.len().saturating_sub(HEADER))) {
+            _ if !self.is_writable() => Poll::Ready(MAX_PIECE),
+            0 => wait(&mut self.writer, cx),
+            room => Poll::Ready(room),
+        }
+    }
+
+    fn grant(&mut self, bytes: usize) {
+        *self.to_grant.get_or_insert(0) += bytes;
+        wake(&mut self.pump);
+    }
+
+    /// Forgets what has arrived, and fails the reader and the writer.
+    fn reset(&mut self) {
+        (self.is_reset, self.inbound, self.inbound_size, self.lent) = (true, VecDeque::new(), 0, 0);
+        wake(&mut self.reader);
+        wake(&mut self.writer);
+    }
+
+    /// Copies, because a slice of HTTP/2's read buffer would keep all of that buffer alive. Small records share
+    /// buffers, so that their number does not decide the memory that they take.
     fn keep(&mut self, mut data: &[u8]) {
-        if self.channel_dropped {
+        if self.is_reset {
             return;
         }
         if let Some(last) = self.inbound.back_mut() {
@@ -330,8 +286,9 @@ impl State {
             data = rest;
         }
         if !data.is_empty() {
-            let mut buffer = BytesMut::with_capacity(data.len().max(MIN_INBOUND_BUFFER));
+            let mut buffer = Vec::with_capacity(data.len().max(STREAM_ALLOWANCE));
             buffer.extend_from_slice(data);
+            self.inbound_size += buffer.capacity();
             self.inbound.push_back(buffer);
         }
     }
@@ -341,10 +298,9 @@ impl State {
         if let Some((header, data)) = records.split_first_chunk_mut() {
             *header = Record::Data(data).header();
         }
-        while self.to_grant > 0 {
-            let bytes = self.to_grant.min(MAX_VALUE);
-            self.to_grant -= bytes;
-            records.extend(Record::Credit(bytes).header());
+        while let Some(bytes) = self.to_grant {
+            self.to_grant = bytes.checked_sub(MAX_VALUE);
+            records.extend(Record::Credit(bytes.min(MAX_VALUE)).header());
         }
         if self.to_return > 0 {
             // Ahead of any data that was written since, which the kept credit must still cover.

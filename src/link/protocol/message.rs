@@ -60,9 +60,9 @@ impl Opening {
 #[serde(default)]
 pub struct Notice {
     pub draining: bool,
-    /// From a site: it also has a link to a hub that is not draining.
+    /// Part of version 1, and of no effect beside `ends_relays`.
     pub other_hubs: bool,
-    /// From a site: when this hub drains, the site ends the relays that it carries and serves discharges.
+    /// From every site: when this hub drains, the site ends the relays that it carries and serves discharges.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ends_relays: bool,
     /// From a site: the controllers, services and exports that list this link. `None` says nothing about them.

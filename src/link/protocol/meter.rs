@@ -1,21 +1,37 @@
-//! The measurements that a link shares with its streams.
+//! What links share with each other and with their streams.
 
-use std::io;
-use std::pin::Pin;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::time::Instant;
+use tokio_util::io::InspectReader;
+use tokio_util::task::TaskTracker;
 
+use super::queue::SendQueue;
 use super::window::WindowBudget;
 use crate::link::Totals;
-use crate::net::Stream;
+use crate::net::{MemoryBudget, Stream, limit_unsent};
+use crate::telemetry::{Refusal, Refusals};
 
-/// What all the links between one site and one hub have in common.
+/// What all the links of a gateway share.
+#[derive(Clone, Default)]
+pub struct LinkContext {
+    pub refusals: Refusals,
+    pub budget: MemoryBudget,
+    /// Callers' streams, until the other end has all that was written to them.
+    pub streams: TaskTracker,
+}
+
+impl LinkContext {
+    pub fn refuse(&self, at: &str, refusal: &Refusal, peer: SocketAddr) {
+        self.refusals.record(at, refusal.reason, Some(peer.ip().to_canonical()), &refusal.detail);
+    }
+}
+
+/// What the links of one dialler or acceptor have in common.
 #[derive(Debug, Default)]
 pub struct LinkCounters {
     pub links: AtomicU64,
@@ -36,17 +52,46 @@ impl LinkCounters {
     }
 }
 
-/// One link's figures.
-#[derive(Debug, Default)]
+/// What one link shares with its streams.
 pub struct Meter {
+    pub context: LinkContext,
     pub counters: Arc<LinkCounters>,
-    pub round_trip: Mutex<Option<Duration>>,
+    /// The other end's address, unless a proxy hides it.
+    pub peer: Option<IpAddr>,
+    pub queue: Arc<SendQueue>,
+    pub round_trips: Mutex<Option<RoundTrips>>,
     pub open_streams: AtomicU64,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct RoundTrips {
+    pub latest: Duration,
+    /// The path's own, without the time spent in queues that the link has filled.
+    pub least: Duration,
+}
+
 impl Meter {
-    pub fn round_trip(&self) -> Duration {
-        self.round_trip.lock().unwrap_or_default()
+    pub fn new(context: &LinkContext, counters: &Arc<LinkCounters>, peer: Option<IpAddr>) -> Arc<Self> {
+        let (queue, round_trips, open_streams) = Default::default();
+        Arc::new(Self {
+            context: context.clone(),
+            counters: counters.clone(),
+            peer,
+            queue,
+            round_trips,
+            open_streams,
+        })
+    }
+
+    pub fn round_trips(&self) -> RoundTrips {
+        self.round_trips.lock().unwrap_or_default()
+    }
+
+    /// A quiet link has no queue, so its round trip replaces the least: the path may have grown longer.
+    pub fn record_round_trip(&self, latest: Duration, was_quiet: bool) {
+        let mut known = self.round_trips.lock();
+        let least = known.filter(|_| !was_quiet).map_or(latest, |known| known.least.min(latest));
+        *known = Some(RoundTrips { latest, least });
     }
 }
 
@@ -55,78 +100,25 @@ impl Meter {
 pub struct LastHeard(Arc<Mutex<Option<Instant>>>);
 
 impl LastHeard {
+    /// Prepares a link's socket. Any byte counts as a heartbeat, so a heartbeat that queues behind a bulk transfer
+    /// does not end the link.
+    pub fn watch(stream: Stream) -> (Stream, Self) {
+        if let Stream::Tcp(socket) = &stream {
+            let _ = socket.set_nodelay(true);
+            // In the kernel, streams cannot take turns.
+            limit_unsent(socket, 32 << 10);
+        }
+        let heard = Self::default();
+        let noted = heard.clone();
+        let note = move |bytes: &[u8]| {
+            if !bytes.is_empty() {
+                *noted.0.lock() = Some(Instant::now());
+            }
+        };
+        (Stream::Other(Box::new(InspectReader::new(stream, note))), heard)
+    }
+
     pub fn get(&self) -> Option<Instant> {
         *self.0.lock()
-    }
-}
-
-/// A link's socket. Any byte counts as a heartbeat, so a heartbeat that queues behind a bulk transfer
-/// does not end the link.
-pub struct Wire {
-    stream: Stream,
-    heard: LastHeard,
-}
-
-impl Wire {
-    pub fn new(stream: Stream) -> (Self, LastHeard) {
-        shorten_queue(&stream);
-        let heard = LastHeard::default();
-        (Self { stream, heard: heard.clone() }, heard)
-    }
-
-    pub fn read_ahead(&mut self, bytes: usize) {
-        let socket = std::mem::replace(&mut self.stream, Stream::Other(Box::new(tokio::io::empty())));
-        self.stream = Stream::Other(Box::new(BufReader::with_capacity(bytes, socket)));
-    }
-}
-
-/// Keeps little unsent data in the kernel, where streams cannot take turns and where a stalled
-/// reader would look like a fast one for megabytes. A link works without it, only worse.
-pub fn shorten_queue(stream: &Stream) {
-    if let Stream::Tcp(socket) = stream {
-        let _ = socket.set_nodelay(true);
-        #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(128 << 10);
-    }
-}
-
-impl AsyncRead for Wire {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        let outcome = Pin::new(&mut self.stream).poll_read(cx, buf);
-        if buf.filled().len() > before {
-            *self.heard.0.lock() = Some(Instant::now());
-        }
-        outcome
-    }
-}
-
-impl AsyncWrite for Wire {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, data)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        data: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, data)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

@@ -8,6 +8,7 @@ pub mod hello;
 pub mod message;
 pub mod meter;
 pub mod opener;
+pub mod queue;
 pub mod record;
 pub mod responder;
 pub mod session;

@@ -6,33 +6,42 @@ use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use http::{Request, Response, StatusCode};
-use tokio::sync::{oneshot, watch};
-use tokio::time::timeout;
 
 use super::channel::{Channel, Pump};
-use super::hello::Malformed;
-use super::message::{Notice, Opening};
-use super::meter::LinkCounters;
-use super::session::{
-    LinkConnection, MAX_STREAMS, SETUP_TIMEOUT, Upgraded, configured, ended, with_room_for_frames,
-};
+use super::message::Opening;
+use super::session::{LinkConnection, MAX_STREAMS, Started, configured};
+use crate::net::Io;
+use crate::telemetry::{Reason, Refusal};
 
 /// A stream that the other end asks for. Dropping it declines.
 pub struct Incoming {
+    pub(in crate::link) link: Arc<LinkConnection>,
+    is_caller: bool,
     request: Option<Request<RecvStream>>,
     respond: SendResponse<Bytes>,
 }
 
 impl Incoming {
-    /// Returns the work of carrying the stream, to be spawned.
-    pub fn accept(mut self, pump: Pump) -> impl Future<Output = ()> + use<> {
+    pub fn accept(self) -> Channel {
+        let (channel, pump) = self.channel();
+        self.accept_with(pump, std::future::pending());
+        channel
+    }
+
+    /// For a stream that is handed on before it is known whether to accept it.
+    pub(in crate::link) fn channel(&self) -> (Channel, Pump) {
+        Channel::new(self.link.meter.clone(), self.is_caller)
+    }
+
+    /// See [`Pump::run`] for `reset`.
+    pub(in crate::link) fn accept_with(
+        mut self,
+        pump: Pump,
+        reset: impl Future<Output = ()> + Send + 'static,
+    ) {
         // If this fails, the other end has already given the caller to another link.
         let halves = self.respond.send_response(Response::new(()), false).ok().zip(self.request.take());
-        async move {
-            if let Some((send, request)) = halves {
-                pump.run(send, request.into_body()).await;
-            }
-        }
+        tokio::spawn(pump.run(halves.map(|(send, request)| (send, request.into_body())), reset));
     }
 }
 
@@ -46,59 +55,32 @@ impl Drop for Incoming {
     }
 }
 
-/// Keeps the link until it ends, and returns why it did. It is ready at the first call of `on_notice`.
-/// `on_stream` must not block.
-pub async fn respond(
-    Upgraded { tls, heard, version, peer_release }: Upgraded,
-    counters: Arc<LinkCounters>,
-    changes: watch::Receiver<()>,
-    own: impl Fn() -> Notice,
-    mut on_notice: impl FnMut(&Arc<LinkConnection>),
-    mut on_stream: impl FnMut(&Arc<LinkConnection>, Result<Opening, Malformed>, Incoming),
-) -> String {
-    // The opening end counts callers; the margin is for the control stream and those that are closing.
-    let handshake = configured!(h2::server::Builder::new())
-        .max_concurrent_streams(2 * MAX_STREAMS)
-        .handshake(with_room_for_frames(tls));
-    let mut driver = match timeout(SETUP_TIMEOUT, handshake).await {
-        Ok(Ok(driver)) => driver,
-        Ok(Err(error)) => return ended(Err(error)),
-        Err(_) => return "the other end did not start HTTP/2".to_owned(),
-    };
-    let (connection, pings) =
-        (LinkConnection::new(version, peer_release, heard, counters), driver.ping_pong());
-    let (control_opened, control) = oneshot::channel();
-    let streams = async {
-        let mut control_opened = Some(control_opened);
-        loop {
-            let (request, respond) = match driver.accept().await.transpose() {
-                Ok(Some(stream)) => stream,
-                outcome => return ended(outcome.map(drop)),
-            };
-            let (opening, incoming) =
-                (Opening::parse(&request), Incoming { request: Some(request), respond });
+impl LinkConnection {
+    /// Drives the connection until it ends.
+    pub(super) async fn answer_streams(
+        self: &Arc<Self>,
+        io: Box<dyn Io>,
+        started: Started,
+        on_stream: impl Fn(Result<Opening, Refusal>, Incoming),
+    ) -> Result<(), h2::Error> {
+        // The opening end counts callers; the margin is for the control stream and those that are closing.
+        let mut driver = configured!(h2::server::Builder::new())
+            .max_concurrent_streams(2 * MAX_STREAMS)
+            .handshake(io)
+            .await?;
+        let mut started = Some(started);
+        while let Some((request, respond)) = driver.accept().await.transpose()? {
+            let opening = Opening::parse(&request).map_err(|error| Refusal::new(Reason::LinkStream, error.0));
+            let is_caller = matches!(opening, Ok(Opening::Caller { .. }));
+            let incoming = Incoming { link: self.clone(), is_caller, request: Some(request), respond };
             if opening != Ok(Opening::Control) {
-                on_stream(&connection, opening, incoming);
-            } else if let Some(opened) = control_opened.take() {
-                let (channel, pump) = Channel::new(Arc::default());
-                let _ = opened.send(channel);
-                tokio::spawn(incoming.accept(pump));
+                on_stream(opening, incoming);
+            } else if let Some(started) = started.take() {
+                let _ = started.send((driver.ping_pong(), incoming.accept()));
             }
             // Streams that are waiting already need no read, so nothing else here would yield.
             tokio::task::coop::consume_budget().await;
         }
-    };
-    let notices = async {
-        let Ok(Ok(control)) = timeout(SETUP_TIMEOUT, control).await else {
-            return "the other end did not open the control stream".to_owned();
-        };
-        connection.exchange_notices(control, changes, own, || on_notice(&connection)).await
-    };
-    let work = async {
-        tokio::select! {
-            why = streams => why,
-            why = notices => why,
-        }
-    };
-    connection.supervise(pings, work).await
+        Ok(())
+    }
 }

@@ -14,20 +14,19 @@ use super::hello::Malformed;
 /// The credit with which each direction of a stream starts. Part of the protocol.
 pub const INITIAL: usize = 64 << 10;
 pub const MAX: usize = 16 << 20;
-/// What all the windows that share a [`WindowBudget`] may grow by.
-pub const BUDGET: usize = 512 << 20;
 /// On a shorter path the wait is for the scheduler, not the network.
-const MIN_ROUND_TRIP: Duration = Duration::from_millis(2);
+const MIN_ROUND_TRIP: Duration = Duration::from_millis(10);
 
+/// What the windows of one site, export, link or import have grown by.
 #[derive(Debug, Default)]
 pub struct WindowBudget {
     spent: AtomicUsize,
 }
 
 impl WindowBudget {
-    /// No window holds more than a sixteenth of what is free, so later streams can still grow.
-    fn take(&self, wanted: usize, held: usize) -> usize {
-        let share = |spent: usize| wanted.min(((BUDGET - spent) / 16).saturating_sub(held));
+    /// No window holds more than a sixth of what is free of `total`, so later streams can still grow.
+    fn take(&self, wanted: usize, held: usize, total: usize) -> usize {
+        let share = |spent: usize| wanted.min((total.saturating_sub(spent) / 6).saturating_sub(held));
         self.spent.fetch_update(Relaxed, Relaxed, |spent| Some(spent + share(spent))).map_or(0, share)
     }
 }
@@ -42,11 +41,13 @@ pub struct Window {
     read: usize,
     last_grant: Instant,
     budget: Arc<WindowBudget>,
+    /// What all the windows that share `budget` may grow by.
+    total: usize,
 }
 
 impl Window {
-    pub fn new(budget: Arc<WindowBudget>, now: Instant) -> Self {
-        Self { size: INITIAL, credit: INITIAL, read: 0, last_grant: now, budget }
+    pub fn new(budget: Arc<WindowBudget>, total: usize, now: Instant) -> Self {
+        Self { size: INITIAL, credit: INITIAL, read: 0, last_grant: now, budget, total }
     }
 
     pub fn on_data(&mut self, bytes: usize) -> Result<(), Malformed> {
@@ -62,7 +63,8 @@ impl Window {
         Ok(())
     }
 
-    /// Returns the credit to send, which is mostly none.
+    /// Returns the credit to send, which is mostly none. `round_trip` must leave out the time in queues, or the
+    /// window would grow to fill them, and they with it.
     pub fn on_read(&mut self, bytes: usize, round_trip: Duration, now: Instant) -> usize {
         self.read += bytes;
         if self.read < self.size / 4 {
@@ -81,7 +83,7 @@ impl Window {
     }
 
     fn grow(&mut self, wanted: usize) -> usize {
-        let bytes = self.budget.take(wanted.min(MAX - self.size), self.size - INITIAL);
+        let bytes = self.budget.take(wanted.min(MAX - self.size), self.size - INITIAL, self.total);
         self.size += bytes;
         bytes
     }
@@ -106,6 +108,7 @@ mod tests {
 
     use super::*;
 
+    const BUDGET: usize = 128 << 20;
     const ROUND_TRIP: Duration = Duration::from_millis(100);
 
     /// The sender uses all its credit, and the reader takes it one `interval` later.
@@ -116,7 +119,7 @@ mod tests {
     }
 
     fn grown(budget: &Arc<WindowBudget>) -> Window {
-        let mut window = Window::new(budget.clone(), Instant::now());
+        let mut window = Window::new(budget.clone(), BUDGET, Instant::now());
         (0..8).for_each(|_| cycle(&mut window, ROUND_TRIP));
         window
     }
@@ -154,7 +157,7 @@ mod tests {
         #[test]
         fn no_history_loses_credit(steps in prop::collection::vec((0..3u8, 1..MAX, 0..5000u64), 0..200)) {
             let mut now = Instant::now();
-            let (mut window, mut waiting) = (Window::new(Arc::default(), now), 0);
+            let (mut window, mut waiting) = (Window::new(Arc::default(), BUDGET, now), 0);
             for (step, bytes, millis) in steps {
                 now += Duration::from_millis(millis / 50 * (millis % 3));
                 match step {

@@ -1,24 +1,25 @@
 //! Who gets a link, who loses one, and what each end says about it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::Instant;
 use tokio_rustls::TlsConnector;
 
 use super::world::*;
+use crate::dial::{CheckStage, Fault};
 use crate::keys::{AdminToken, tls};
-use crate::link::diagnose;
 use crate::link::hello::{Answer, read_head};
-use crate::net::{Host, HostPort, Proxy, Stream};
+use crate::link::{Roles, diagnose};
+use crate::net::{Host, HostPort, Origin, Proxy, Stream};
 use crate::secret::Secret;
 
 #[tokio::test]
 async fn each_site_gets_its_own_callers_with_their_addresses() {
     let hub = TestHub::start(&new_keys()).await;
     assert!(hub.call("dc1", "prod").await.is_none());
-    assert!(refusal(&hub.refusals, "link_down").await.contains("no link of this site is up"));
+    assert!(refusal(&hub.refusals, "link_down").await.contains("no link to the site is up"));
 
     let sites = [TestSite::start("one", hub.invite("dc1")), TestSite::start("two", hub.invite("dc2"))];
     hub.await_links(2).await;
@@ -30,12 +31,12 @@ async fn each_site_gets_its_own_callers_with_their_addresses() {
     assert!(refusal(&hub.refusals, "link_declined").await.contains("unserved"));
 
     assert!(echoes(&mut stream).await);
-    let (at_hub, at_site) = (&hub.hub.status().sites[0], sites[0].site.status());
+    let (at_hub, at_site) = (&hub.status("dc1"), sites[0].site.status());
     assert_eq!((&*at_hub.links[0].token_id, at_hub.links[0].session.streams), ("id-dc1", 1));
     assert_eq!((&*at_hub.ports[0].target, at_hub.ports[0].connections), ("pg", 1));
     assert_eq!((at_hub.totals.sent_bytes_total, at_site.totals.received_bytes_total), (1, 1));
     assert_eq!((at_hub.totals.streams_total, at_site.totals.streams_total), (1, 1));
-    assert!(at_site.is_up());
+    assert!(sites[0].is_up());
 }
 
 #[tokio::test]
@@ -101,17 +102,15 @@ async fn garbage_and_other_versions_are_refused_but_a_health_check_is_not() {
     TcpStream::connect(hub.address).await.unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
     refusal(&hub.refusals, "link_tls").await;
     let (_mute, stream) = tokio::io::duplex(1);
-    hub.hub
-        .serve_link(Stream::Other(Box::new(stream)), hub.address, Duration::from_millis(1), || {
-            panic!("no token was shown")
-        })
-        .await;
-    refusal(&hub.refusals, "handshake_timeout").await;
+    let (stream, origin) = (Stream::Other(Box::new(stream)), Origin { peer: hub.address, link: None });
+    let outcome =
+        hub.current().port.serve(stream, &origin, Instant::now(), || panic!("no token was shown")).await;
+    assert_eq!(outcome.unwrap_err().reason.label(), "handshake_timeout");
 }
 
 #[tokio::test]
 async fn a_reload_closes_what_it_forbids_and_nothing_else() {
-    let hub = TestHub::start(&new_keys()).await;
+    let mut hub = TestHub::start(&new_keys()).await;
     let sites = [TestSite::start("", hub.invite("dc1")), TestSite::start("", hub.invite("dc2"))];
     hub.await_links(2).await;
     let mut prod = hub.call("dc1", "prod").await.unwrap().1;
@@ -125,33 +124,29 @@ async fn a_reload_closes_what_it_forbids_and_nothing_else() {
     hub.reconfigure(fewer_ports, &["id-dc2"]);
     assert_closed(other).await;
     assert!(refusal(&sites[1].refusals, "link_refused").await.contains("revoked"));
-    assert!(hub.hub.status().sites[1].last_error.as_ref().unwrap().contains("revoked"));
+    assert!(hub.status("dc2").last_error.as_ref().unwrap().contains("revoked"));
     assert!(echoes(&mut prod).await);
     assert_eq!(sites[0].site.status().totals.links_total, 1);
 
     hub.reconfigure(&fewer_ports[1..], &[]);
     assert_closed(prod).await;
     assert!(refusal(&sites[0].refusals, "link_refused").await.contains("no site dc1"));
-    eventually("the pardoned site", || sites[1].site.status().is_up()).await;
+    eventually("the pardoned site", || sites[1].is_up()).await;
 
-    let (config, keys) = (hub_config(fewer_ports), new_keys());
-    hub.hub.apply(&config, crate::link::Hub::server_config(&config, &keys).unwrap(), keys, Arc::default());
+    hub.keys = new_keys();
+    hub.reconfigure(fewer_ports, &[]);
     refusal(&sites[1].refusals, "link_hub_certificate").await;
 }
 
 #[tokio::test]
 async fn a_diagnosis_makes_no_link() {
     let hub = TestHub::start(&new_keys()).await;
-    let check = async |site| {
-        diagnose(Arc::new(hub.invite(site)), resolver(), crate::link::Roles::HUB)
-            .await
-            .unwrap()
-            .remove(0)
-            .outcome
-    };
-    assert_eq!(check("dc1").await.unwrap().targets, ["pg", "prod", "unserved"]);
-    assert_eq!(check("dc3").await.unwrap_err().stage, "hello");
-    assert_eq!(hub.hub.status().sites[0].totals.links_total, 0);
+    let check =
+        async |site| diagnose(Arc::new(hub.invite(site)), &resolver(), Roles::HUB).await.unwrap().remove(0);
+    assert_eq!(check("dc1").await.answer.unwrap().1, ["pg", "prod", "unserved"]);
+    let refused = check("dc3").await;
+    assert_eq!((refused.stage, refused.fault), (CheckStage::Hello, Some(Fault::Refused)));
+    assert_eq!(hub.status("dc1").totals.links_total, 0);
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 mod handshake;
 mod replicas;
+mod silence;
 mod streams;
 mod version_1;
 mod world;

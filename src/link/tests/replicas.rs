@@ -20,7 +20,7 @@ async fn a_caller_moves_on_from_a_link_that_has_gone_silent() {
     silence.cancel();
     // Of two idle links the older is asked first.
     assert_eq!(hub.answerer().await.unwrap(), "survivor");
-    let links = &hub.hub.status().sites[0].links;
+    let links = &hub.status("dc1").links;
     assert_eq!(links.iter().map(|link| link.session.responsive).collect::<Vec<_>>(), [false, true]);
 }
 
@@ -30,9 +30,8 @@ async fn a_draining_site_gets_callers_only_while_it_is_the_last() {
     let old = TestSite::start("old", hub.invite("dc1"));
     hub.await_links(1).await;
     old.site.drain();
-    eventually("the notice", || hub.hub.status().sites[0].links[0].session.peer_draining).await;
+    eventually("the notice", || hub.status("dc1").links[0].session.peer_draining).await;
     assert_eq!(hub.answerer().await.unwrap(), "old");
-    old.site.flush().await;
 
     let new = TestSite::start("new", hub.invite("dc1"));
     hub.await_links(2).await;
@@ -67,13 +66,13 @@ async fn a_site_can_decline_a_draining_hubs_callers_while_it_has_another() {
         };
         tokio::time::timeout(PATIENCE, settle).await.unwrap();
     };
-    old.hub.drain();
+    old.current().sites["dc1"].acceptor.drain();
     await_serving(false).await;
     refusal(&old.refusals, "link_declined").await;
     assert!(old.call("dc1", "pg").await.is_some());
     assert!(new.answerer().await.is_some() && echoes(&mut held).await);
 
-    new.hub.close();
+    new.current().sites["dc1"].acceptor.close();
     await_serving(true).await;
 }
 
@@ -98,7 +97,7 @@ async fn five_thousand_callers_share_one_link_and_may_all_leave_at_once() {
     for batch in streams.chunks_mut(100) {
         assert!(join_all(batch.iter_mut().map(echoes)).await.into_iter().all(|echoed| echoed));
     }
-    assert_eq!(hub.hub.status().sites[0].links[0].session.streams, 5000);
+    assert_eq!(hub.status("dc1").links[0].session.streams, 5000);
 
     let (mut reader, mut writer) = tokio::io::split(streams.pop().unwrap());
     drop(streams);

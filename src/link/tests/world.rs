@@ -1,18 +1,21 @@
 //! A hub and its sites on loopback. Callers are in-memory pipes, and every site echoes.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{self, Invitation};
+use crate::access::Access;
+use crate::config::{self, Invitation, Name};
 use crate::dial::Resolver;
-use crate::keys::{Keys, SiteToken};
-use crate::link::{Arrival, Hub, Site};
-use crate::net::Stream;
+use crate::keys::{Keys, SiteToken, tls};
+use crate::link::{Arrival, HubSite, LinkContext, LinkDialer, LinkPort, Roles, SiteStatus};
+use crate::net::{Origin, Stream};
 use crate::secret::Secret;
 use crate::telemetry::Refusals;
 
@@ -39,19 +42,14 @@ pub fn new_keys() -> Arc<Keys> {
     Arc::new(Keys::generate().unwrap())
 }
 
-pub fn hub_config(sites: &[(&str, &[&str])]) -> Arc<config::Hub> {
-    let unbound = SocketAddr::from(([127, 0, 0, 1], 0));
-    let ports = |targets: &[&str]| targets.iter().map(|&target| (target.into(), unbound)).collect();
-    Arc::new(config::Hub {
-        listen: unbound,
-        advertise: Vec::new(),
-        proxy_protocol_from: Default::default(),
-        sites: sites.iter().map(|&(site, targets)| (site.into(), ports(targets))).collect(),
-    })
+/// What one generation of a hub has.
+pub struct Hub {
+    pub port: LinkPort,
+    pub sites: BTreeMap<Name, Arc<HubSite>>,
 }
 
 pub struct TestHub {
-    pub hub: Arc<Hub>,
+    current: Arc<Mutex<Option<Arc<Hub>>>>,
     pub keys: Arc<Keys>,
     pub address: SocketAddr,
     pub refusals: Refusals,
@@ -62,28 +60,58 @@ impl TestHub {
 
     pub async fn start(keys: &Arc<Keys>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, refusals) = (listener.local_addr().unwrap(), Refusals::default());
-        let config = hub_config(Self::SITES);
-        let tls = Hub::server_config(&config, keys).unwrap();
-        let hub = Hub::start(&config, tls, keys.clone(), Arc::default(), refusals.clone());
-        let serving = hub.clone();
+        let (address, (current, refusals)) = (listener.local_addr().unwrap(), Default::default());
+        let hub = Self { current, keys: keys.clone(), address, refusals };
+        hub.reconfigure(Self::SITES, &[]);
+        let (current, context) = (hub.current.clone(), hub.context());
         tokio::spawn(async move {
             while let Ok((socket, peer)) = listener.accept().await {
-                let hub = serving.clone();
-                tokio::spawn(async move { hub.serve_link(Stream::Tcp(socket), peer, PATIENCE, || {}).await });
+                let (hub, context) = (current.lock().clone().unwrap(), context.clone());
+                tokio::spawn(async move {
+                    let (origin, deadline) =
+                        (Origin { peer, link: None }, tokio::time::Instant::now() + PATIENCE);
+                    let outcome = hub.port.serve(Stream::Tcp(socket), &origin, deadline, || {}).await;
+                    outcome.unwrap_or_else(|refusal| context.refuse("hub", &refusal, peer));
+                });
             }
         });
-        Self { hub, keys: keys.clone(), address, refusals }
+        hub
+    }
+
+    fn context(&self) -> LinkContext {
+        LinkContext { refusals: self.refusals.clone(), ..LinkContext::default() }
+    }
+
+    pub fn current(&self) -> Arc<Hub> {
+        self.current.lock().clone().unwrap()
+    }
+
+    pub fn status(&self, site: &str) -> SiteStatus {
+        self.current().sites[site].status(site)
     }
 
     pub fn reconfigure(&self, sites: &[(&str, &[&str])], revoked: &[&str]) {
-        let config = hub_config(sites);
-        self.hub.apply(
-            &config,
-            Hub::server_config(&config, &self.keys).unwrap(),
-            self.keys.clone(),
-            crate::access::Access::revoking(revoked),
-        );
+        let mut current = self.current.lock();
+        let mut old = current.as_ref().map(|hub| hub.sites.clone()).unwrap_or_default();
+        let sites = BTreeMap::from_iter(sites.iter().map(|&(name, targets)| {
+            let (name, ports) =
+                (Name::from(name), targets.iter().map(|&target| (target.into(), self.address)).collect());
+            let site = HubSite::reconfigure(
+                old.remove(&name),
+                (&name, &ports),
+                &self.keys,
+                &Access::revoking(revoked),
+                &self.context(),
+            );
+            (name, site)
+        }));
+        old.values().for_each(|site| site.acceptor.close());
+        let acceptors = sites.iter().map(|(name, site)| (name.clone(), site.acceptor.clone())).collect();
+        let tls = tls::server_config(&self.keys, &[]).unwrap();
+        *current = Some(Arc::new(Hub {
+            port: LinkPort { roles: Roles::HUB, tls, keys: self.keys.clone(), acceptors },
+            sites,
+        }));
     }
 
     /// The token's id is `id-SITE`.
@@ -98,16 +126,28 @@ impl TestHub {
         config::Link { name: "public".into(), invitation, proxy: None }
     }
 
+    /// Waits until so many links are complete.
     pub async fn await_links(&self, count: usize) {
-        let links = || self.hub.status().sites.iter().map(|site| site.links.len()).sum::<usize>();
+        let is_complete = |link: &crate::link::AcceptedLinkStatus| link.session.responsive;
+        let links = || {
+            self.current()
+                .sites
+                .values()
+                .flat_map(|site| site.acceptor.status().links)
+                .filter(is_complete)
+                .count()
+        };
         eventually("the hub's links", || links() == count).await;
     }
 
     /// Returns the site's greeting and the stream, or `None` if the hub closes the caller.
     pub async fn call(&self, site: &'static str, target: &'static str) -> Option<(String, DuplexStream)> {
-        let (hub, (mut near, far)) = (self.hub.clone(), tokio::io::duplex(1 << 16));
+        let (ports, context, (mut near, far)) =
+            (self.current().sites[site].clone(), self.context(), tokio::io::duplex(1 << 16));
         let (far, peer) = (Stream::Other(Box::new(far)), CALLER.parse().unwrap());
-        tokio::spawn(async move { hub.serve_caller(site, target, far, peer).await });
+        tokio::spawn(async move {
+            ports.serve(target, far, peer).await.map_err(|refusal| context.refuse(site, &refusal, peer))
+        });
         let mut greeting = vec![0; near.read_u8().await.ok()?.into()];
         near.read_exact(&mut greeting).await.unwrap();
         Some((String::from_utf8(greeting).unwrap(), near))
@@ -120,7 +160,7 @@ impl TestHub {
 }
 
 pub struct TestSite {
-    pub site: Site,
+    pub site: LinkDialer,
     pub refusals: Refusals,
 }
 
@@ -128,9 +168,9 @@ impl TestSite {
     /// Greets each caller with `REPLICA LINK TARGET PEER`, and declines the target `unserved`. Like
     /// a service, `prod` is also declined when its hub is draining and there is another.
     pub fn start(replica: &'static str, link: config::Link) -> Self {
-        let deliver = move |Arrival { link, target, peer, mut stream, hub }| {
-            if target != "unserved" && !(target == "prod" && hub.is_replaced()) {
-                let greeting = format!("{replica} {link} {target} {peer}");
+        let deliver = move |Arrival { origin: Origin { peer, link }, target, mut stream, hub }| {
+            if target != "unserved" && !(target == "prod" && hub.is_replaced) {
+                let greeting = format!("{replica} {} {target} {peer}", link.unwrap());
                 tokio::spawn(async move {
                     stream.write_all(&[&[greeting.len() as u8], greeting.as_bytes()].concat()).await?;
                     let (mut reader, mut writer) = tokio::io::split(stream);
@@ -139,10 +179,14 @@ impl TestSite {
                 });
             }
         };
-        let refusals = Refusals::default();
-        let tls = crate::link::client_config(&link.invitation.ca_pem).unwrap();
-        let site = Site::start(Arc::new(link), tls, resolver(), refusals.clone(), Arc::new(deliver));
-        Self { site, refusals }
+        let (context, tls) =
+            (LinkContext::default(), crate::link::client_config(&link.invitation.ca_pem).unwrap());
+        let site = LinkDialer::start(Arc::new(link), tls, &resolver(), &context, Some(Arc::new(deliver)));
+        Self { site, refusals: context.refusals }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.site.status().hubs.iter().any(|hub| hub.session.is_some())
     }
 }
 

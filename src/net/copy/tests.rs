@@ -142,7 +142,6 @@ async fn replies_pass_while_a_transfer_is_held_back() {
     tokio::join!(send, receive);
 }
 
-#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn an_unwatched_socket_misses_nothing() {
     let (mut peer, socket) = socket_pair().await;
@@ -154,4 +153,25 @@ async fn an_unwatched_socket_misses_nothing() {
     let in_use = socket.watched().unwrap();
     socket.unwatch();
     assert!(std::sync::Arc::ptr_eq(&in_use, &socket.watched().unwrap()));
+}
+
+#[tokio::test]
+async fn a_whole_answer_waits_for_its_reader_even_if_the_sender_is_reset_afterwards() {
+    let ((mut client, a), (b, mut server)) = (socket_pair().await, socket_pair().await);
+    SockRef::from(&client).set_recv_buffer_size(64 << 10).unwrap();
+    SockRef::from(&a).set_send_buffer_size(1 << 20).unwrap();
+    let (answer, traffic) = (vec![7; 200 << 10], Traffic::default());
+    let counts = [&traffic];
+    let read_late = async {
+        server.write_all(&answer).await.unwrap();
+        server.shutdown().await.unwrap();
+        while traffic.to_caller.load(Relaxed) < answer.len() as u64 {
+            tokio::task::yield_now().await;
+        }
+        reset(server);
+        // The copy sees the reset at its next turn.
+        tokio::task::yield_now().await;
+        rest_of(&mut client).await.unwrap()
+    };
+    assert!(tokio::join!(both_ways(Stream::Tcp(a), Stream::Tcp(b), &counts), read_late).1 == answer);
 }

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use crate::controller::{ConsumerStatus, TrafficStatus};
-use crate::link::{PortStatus, SiteStatus};
+use crate::link::PortStatus;
 use crate::service::ServiceStatus;
+use crate::status::link_ends::{EndKind, LinkEnd};
 use crate::status::model::{ControllerStatus, Status};
-use crate::status::sections::{address_state, link_state, target_state};
+use crate::status::sections::{address_state, target_state};
 use crate::status::table::{State, Tone, counted, joined, milliseconds};
-use crate::tunnel::{ExportStatus, ImportStatus};
+use crate::tunnel::ExportStatus;
 
 pub struct Path {
     pub callers: Vec<Node>,
@@ -55,9 +56,12 @@ impl Node {
 pub fn of(status: &Status) -> Vec<Path> {
     let controllers = status.controllers.iter().map(|controller| of_controller(status, controller));
     let services = status.services.iter().map(|service| of_service(status, service));
-    let ports = status.sites().flat_map(|site| site.ports.iter().map(|port| of_port(site, port)));
-    let exports = status.exports.iter().map(|export| of_export(status, export));
-    let imports = status.imports.iter().map(|import| of_import(status, import));
+    let [sites, exports, imports] =
+        [EndKind::SITE, EndKind::EXPORT, EndKind::IMPORT].map(|kind| status.link_ends(kind));
+    let ports =
+        status.sites().zip(&sites).flat_map(|(site, end)| site.ports.iter().map(|port| of_port(end, port)));
+    let exports = status.exports.iter().zip(&exports).map(|(export, end)| of_export(status, export, end));
+    let imports = imports.iter().map(|end| of_import(status, end));
     controllers.chain(services).chain(exports).chain(imports).chain(ports).collect()
 }
 
@@ -111,62 +115,46 @@ fn of_service(status: &Status, service: &ServiceStatus) -> Path {
     }
 }
 
-fn of_export(status: &Status, export: &ExportStatus) -> Path {
-    let connections = export.importers.iter().map(|link| link.session.streams).sum();
-    let mut callers = Vec::from_iter(export.importers.iter().map(|link| {
-        let session = &link.session;
-        Node::live(link.source.ip(), link_state(Some(session)), session.round_trip_ms, session.streams)
-    }));
-    if callers.is_empty() {
-        callers.push(Node::new("importers", "none is linked", Tone::Bad));
-    }
+/// The other end of each link.
+fn peers(end: &LinkEnd) -> Vec<Node> {
+    let nodes = end.links.iter().map(|link| {
+        let (round_trip, streams) =
+            link.session.map_or((None, 0), |session| (session.round_trip_ms, session.streams));
+        Node::live(link.peer.as_deref().unwrap_or("not linked"), link.state(), round_trip, streams)
+    });
+    nodes.collect()
+}
+
+fn of_export(status: &Status, export: &ExportStatus, end: &LinkEnd) -> Path {
     let ports = format!("on {}", joined(&export.destinations.ports));
     Path {
-        callers,
-        entrances: entrances(status, &export.name, connections),
-        route: Node::new(&export.name, "export", State::of_health(!export.importers.is_empty()).1),
+        callers: peers(end),
+        entrances: entrances(status, end.name, end.streams()),
+        route: Node::new(end.name, "export", State::of_health(end.is_up()).1),
         targets: export.destinations.hosts.iter().map(|hosts| Node::new(hosts, &ports, Tone::Idle)).collect(),
     }
 }
 
-fn of_import(status: &Status, import: &ImportStatus) -> Path {
-    let connections =
-        import.exporters.iter().flat_map(|link| &link.session).map(|session| session.streams).sum();
+fn of_import(status: &Status, end: &LinkEnd) -> Path {
     let sockets = status.listeners.iter().filter(|listener| listener.role == "importer");
-    let socket = |address| Node { is_busy: connections > 0, ..Node::new(address, "importer", Tone::Good) };
-    let targets = import.exporters.iter().map(|link| {
-        let session = link.session.as_ref();
-        let (round_trip, streams) =
-            session.map_or((None, 0), |session| (session.round_trip_ms, session.streams));
-        Node::live(&link.address, link_state(session), round_trip, streams)
-    });
+    let socket = |address| Node { is_busy: end.streams() > 0, ..Node::new(address, "importer", Tone::Good) };
     Path {
-        callers: vec![Node::caller("workloads", connections)],
+        callers: vec![Node::caller("workloads", end.streams())],
         entrances: sockets.map(|listener| socket(listener.address)).collect(),
-        route: Node::new(&import.name, "import", State::of_health(import.is_up()).1),
-        targets: targets.collect(),
+        route: Node::new(end.name, "import", State::of_health(end.is_up()).1),
+        targets: peers(end),
     }
 }
 
-fn of_port(site: &SiteStatus, port: &PortStatus) -> Path {
-    let mut targets: Vec<Node> = (site.links.iter())
-        .map(|link| {
-            let session = &link.session;
-            let title = format!("{} at {}", site.name, link.source.ip());
-            let node = Node::live(title, link_state(Some(session)), session.round_trip_ms, 0);
-            Node { is_busy: port.connections > 0 && session.streams > 0, ..node }
-        })
-        .collect();
-    if targets.is_empty() {
-        targets.push(Node::new(&site.name, "not linked", Tone::Bad));
-    }
-    let entrance = Node { is_busy: port.connections > 0, ..Node::new(port.listen, "hub port", Tone::Good) };
-    let State(_, tone) = State::of_health(!site.links.is_empty());
+fn of_port(site: &LinkEnd, port: &PortStatus) -> Path {
     Path {
         callers: vec![Node::caller("callers", port.connections)],
-        entrances: vec![entrance],
-        route: Node::new(&port.target, format!("of site {}", site.name), tone),
-        targets,
+        entrances: vec![Node {
+            is_busy: port.connections > 0,
+            ..Node::new(port.listen, "hub port", Tone::Good)
+        }],
+        route: Node::new(&port.target, format!("of site {}", site.name), State::of_health(site.is_up()).1),
+        targets: peers(site),
     }
 }
 
@@ -178,10 +166,10 @@ fn entrances(status: &Status, name: &str, connections: u64) -> Vec<Node> {
     });
     let links = status.links.iter().filter(|link| entrances.links.contains(&link.name)).map(|link| {
         let up = link.hubs.iter().filter(|hub| hub.session.is_some()).count();
-        let title = link.hubs.first().map_or(link.name.clone(), |first| first.hub.to_string());
+        let title = link.hubs.first().map_or(link.name.clone(), |first| first.listed.to_string());
         let note = format!("link {} · {up} of {} up", link.name, link.hubs.len());
-        let is_degraded = link.is_up() && up < link.hubs.len();
-        Node::new(title, note, if is_degraded { Tone::Doubtful } else { State::of_health(link.is_up()).1 })
+        let is_degraded = up > 0 && up < link.hubs.len();
+        Node::new(title, note, if is_degraded { Tone::Doubtful } else { State::of_health(up > 0).1 })
     });
     let with_load = |node: Node| Node { is_busy: connections > 0 && node.tone != Tone::Bad, ..node };
     socket.into_iter().chain(links).map(with_load).collect()

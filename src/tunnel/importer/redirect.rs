@@ -1,14 +1,14 @@
 //! A workload's connection, which the redirect rule has sent to the importer.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use super::state::{Importer, Settings};
-use crate::link;
-use crate::net::{Carrier, Host, HostPort, Stream, WorkloadConnection};
+use crate::net::{Carrier, Host, HostPort, Stream, WorkloadConnection, copy};
 use crate::telemetry::{Reason, Refusal};
 
 /// `doctor` dials this port, `discard`, to see whether the rule is in place. That is no refusal.
@@ -39,12 +39,7 @@ impl Importer {
         caller: SocketAddr,
         destination: SocketAddr,
     ) {
-        let refuse = |at: &str, refusal: Refusal| self.refuse(at, &refusal, caller.ip());
-        let mut changes = self.settings.subscribe();
-        let settings = changes.borrow_and_update().clone();
-        if let Err(refusal) = settings.check_source(caller.ip()) {
-            return refuse("importer", refusal);
-        }
+        let settings = self.settings();
         // Held to the end, so that the address is not given to another name.
         let name: Option<Arc<str>> = match destination.ip() {
             IpAddr::V4(address) => settings.names.name_at(address).await,
@@ -52,29 +47,35 @@ impl Importer {
         };
         let host = name.as_deref().map_or(Host::Ip(destination.ip()), |name| Host::Name(name.to_owned()));
         let target = HostPort { host, port: destination.port() };
-        let Some((at, import)) = settings.import_of(&target.host) else {
+        let not_imported = || {
             let detail =
                 format!("{} is in no import, and is no address that this importer gave for one", target.host);
-            return refuse("importer", Refusal::new(Reason::NotImported, detail));
+            Refusal::new(Reason::NotImported, detail)
         };
-        let channel = match Box::pin(import.connect(&target, caller)).await {
-            Ok(channel) => channel,
-            Err(refusal) => return refuse(at, refusal),
+        let Some((at, import)) =
+            settings.import_of(&target.host).map(|(at, import)| (at.clone(), import.clone()))
+        else {
+            return self.refuse("importer", &not_imported(), caller.ip());
         };
-        let (at, id) = (at.clone(), import.token_id.clone());
-        let audit =
-            WorkloadConnection::begin(Carrier::Import { name: &at, id: id.as_deref() }, caller.ip(), &target);
-        let counts = [&audit.traffic];
-        // The settings hold the imports, whose links must end when a reload replaces them.
+        // Neither the settings nor the import may be held for long: its links must end when a reload replaces it.
         drop(settings);
-        let is_allowed =
-            |new: &Settings| new.check_source(caller.ip()).is_ok() && new.import_of(&target.host).is_some();
-        tokio::select! {
-            biased;
-            () = async { drop(changes.wait_for(|new| !is_allowed(new)).await) } => {
-                tracing::info!(%caller, %target, "closed a connection that is no longer allowed");
-            }
-            () = link::carry(stream, channel, true, &counts) => {}
+        let carry = pin!(async {
+            let (channel, id) = (Box::pin(import.connect(&target, caller)).await?, import.token_id.clone());
+            drop(import);
+            let audit = WorkloadConnection::begin(
+                Carrier::Import { name: &at, id: id.as_deref() },
+                caller.ip(),
+                &target,
+            );
+            copy::carry(stream, channel.into(), &[&audit.traffic]).await;
+            Ok(())
+        });
+        let check = |settings: &Settings| {
+            settings.check_source(caller.ip())?;
+            settings.import_of(&target.host).map(drop).ok_or_else(not_imported)
+        };
+        if let Err(refusal) = self.entrance.guard(check, carry).await {
+            self.refuse(&at, &refusal, caller.ip());
         }
     }
 }

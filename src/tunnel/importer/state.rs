@@ -5,18 +5,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 use super::import::Import;
 use super::names::Names;
 use crate::config::{self, Config, Name};
-use crate::net::{Host, SlotTable};
+use crate::net::{Entrance, Host, SlotTable};
 use crate::telemetry::{Refusal, Refusals};
 use crate::tunnel::status::{DnsAnswers, ImporterStatus};
 
 /// It outlives reloads, which reach its connections through it.
 pub struct Importer {
-    pub(super) settings: watch::Sender<Arc<Settings>>,
+    pub(super) entrance: Entrance<Settings>,
     /// DNS questions that wait for an exporter.
     pub(super) questions: SlotTable,
     pub(super) answers: Mutex<DnsAnswers>,
@@ -26,7 +25,6 @@ pub struct Importer {
 pub(super) struct Settings {
     pub config: Arc<config::Importer>,
     pub names: Arc<Names>,
-    /// Empty once the importer is closed.
     imports: Vec<(Arc<config::Import>, Arc<Import>)>,
 }
 
@@ -47,7 +45,7 @@ impl Settings {
 
 impl Importer {
     /// Starts an importer, or gives `running` these settings. That closes only the connections that they forbid.
-    pub fn configure(
+    pub fn reconfigure(
         running: Option<Arc<Self>>,
         importer: Arc<config::Importer>,
         config: &Config,
@@ -61,28 +59,23 @@ impl Importer {
         tokio::spawn(async move { loading.load().await });
 
         let imports = config.imports.values().cloned().zip(imports.values().cloned()).collect();
-        let settings = Arc::new(Settings { config: importer, names, imports });
+        let settings = Settings { config: importer, names, imports };
         let Some(running) = running else {
             let (questions, answers) = Default::default();
             return Arc::new(Self {
-                settings: watch::Sender::new(settings),
+                entrance: Entrance::new(settings),
                 questions,
                 answers,
                 refusals: refusals.clone(),
             });
         };
-        running.settings.send_replace(settings);
+        running.entrance.reconfigure(settings);
         running
     }
 
     /// Resets every connection, and refuses new ones.
     pub fn close(&self) {
-        let Settings { config, names, .. } = &*self.settings();
-        self.settings.send_replace(Arc::new(Settings {
-            config: config.clone(),
-            names: names.clone(),
-            imports: Vec::new(),
-        }));
+        self.entrance.close();
     }
 
     pub fn check_source(&self, ip: IpAddr) -> Result<(), Refusal> {
@@ -90,7 +83,7 @@ impl Importer {
     }
 
     pub(super) fn settings(&self) -> Arc<Settings> {
-        self.settings.borrow().clone()
+        self.entrance.settings()
     }
 
     pub(super) fn refuse(&self, at: &str, refusal: &Refusal, source: IpAddr) {

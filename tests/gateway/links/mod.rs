@@ -97,7 +97,9 @@ async fn await_status(gateway: &Gateway, what: &str, condition: impl Fn(&Value) 
 }
 
 async fn await_links(hub: &Gateway, count: usize) {
-    let links = |site: &Value| site["links"].as_array().unwrap().len();
+    let links = |site: &Value| {
+        site["links"].as_array().unwrap().iter().filter(|link| link["responsive"] == true).count()
+    };
     let total = |status: &Value| status["hub"]["sites"].as_array().unwrap().iter().map(links).sum::<usize>();
     await_status(hub, "the hub's links", |status| total(status) == count).await;
 }
