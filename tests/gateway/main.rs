@@ -28,4 +28,5 @@ mod routing;
 mod secrets;
 mod services;
 mod soak;
+mod tunnels;
 mod users;

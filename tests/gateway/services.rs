@@ -209,3 +209,32 @@ async fn doctor_tells_a_placeholder_port_from_a_dead_application() {
     let says = |words: &str| placeholder.stdout.contains(words);
     assert!(says("\"placeholder_port\"") && says(&format!("{PODS}:{port}")), "{placeholder:?}");
 }
+
+#[tokio::test]
+async fn a_workload_connection_is_audited_even_when_a_reload_closes_it() {
+    let (dns, (_pods, port)) = (Dns::start().await, pods(["127.6.7.1"]));
+    let gateway = Gateway::start(&service(&dns, &format!("127.6.7.1:{port}"), "")).await;
+    let mut caller = Caller::to(&gateway).await;
+    assert!(caller.is_served().await);
+    gateway.folder.configure(&dns.table());
+    gateway.reload().await.unwrap();
+    let line = eventually("the audit line", || gateway.logged("workload connection").pop()).await.unwrap();
+    for (field, expected) in [("target", "audit::workload"), ("source", "127.0.0.1"), ("host", "127.6.7.1")] {
+        assert_eq!(line[field], expected, "{line}");
+    }
+    assert!(
+        line["port"] == port && line["bytes_in"] == 1 && line["bytes_out"] == caller.pod.len() + 2,
+        "{line}"
+    );
+}
+
+#[tokio::test]
+async fn idle_admin_connections_make_way_for_a_health_check() {
+    let (gateway, mut idle) = (Gateway::start("").await, Vec::new());
+    for _ in 0..100 {
+        idle.push(TcpStream::connect(gateway.admin_address()).await.unwrap());
+    }
+    assert_eq!(gateway.admin("/healthz").await.0, 200);
+    gateway.refusal("admin_busy").await;
+    assert!(idle[0].read_u8().await.is_err());
+}

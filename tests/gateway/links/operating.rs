@@ -120,3 +120,25 @@ async fn links_show_in_the_reports_and_doctor_leaves_them_alone() {
         assert!(gateway.folder.run(&["status"]).await.stdout.contains(name));
     }
 }
+
+#[tokio::test]
+async fn taking_a_link_out_of_a_service_closes_the_callers_that_came_by_it() {
+    let federation = Federation::start().await;
+    let (site, through_hub) = (&federation.site, federation.call_from("127.0.0.1").await.unwrap());
+    site.folder.edit(|config| config["services"]["pg"]["listen"] = value("127.0.0.4:0"));
+    site.reload().await.unwrap();
+    let mut direct = call("127.0.0.1", site.bound("127.0.0.4:0").unwrap()).await.unwrap();
+
+    site.folder.edit(|config| _ = config["services"]["pg"].as_table_mut().unwrap().remove("links"));
+    site.reload().await.unwrap();
+    assert_reset(through_hub).await;
+    assert_echoes(&mut direct).await;
+}
+
+#[tokio::test]
+async fn a_hub_resets_a_caller_that_no_site_serves() {
+    let port = reserve();
+    let hub = Gateway::start(&hub_table(&port, &[port.address().to_string()])).await;
+    let read = async { TcpStream::connect(hub.bound(PG).unwrap()).await?.read_u8().await };
+    assert_eq!(read.await.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+}
