@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::ConfigFile;
-pub use super::gateways::{Answer, Gateways};
+use super::gateways::{Answer, Gateways};
 use crate::status::table::write_messages;
 use crate::status::{Assessment, Status, replicas, sections};
 use crate::text::printable;

@@ -46,6 +46,15 @@ pub struct Config {
     pub warnings: Vec<String>,
 }
 
+impl Config {
+    /// Of each controller, service and export.
+    pub fn entrances(&self) -> impl Iterator<Item = (&Name, &Entrances)> {
+        let controllers = self.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
+        let services = self.services.iter().map(|(name, service)| (name, &service.entrances));
+        controllers.chain(services).chain(self.exports.iter().map(|(name, export)| (name, &export.entrances)))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Health {
     pub interval: Duration,
@@ -235,12 +244,6 @@ pub struct Export {
     pub entrances: Entrances,
     /// `None` allows all.
     pub allow_from: Option<Networks>,
-}
-
-impl Export {
-    pub fn allows_source(&self, ip: IpAddr) -> bool {
-        self.allow_from.as_ref().is_none_or(|networks| networks.contains(ip))
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,14 +8,13 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, timeout};
 
-use super::budget::{Held, MemoryShare};
 use super::exchange::{CloseCause, Exchange};
 use super::subrequests::Subrequests;
 use super::throttle::Throttle;
 use super::{BackendState, Caller, Phase, ProxyShared};
 use crate::inspect::Path;
-use crate::net::Tls;
 use crate::net::frames::{Outbox, Progress};
+use crate::net::{Held, MemoryShare, Tls};
 use crate::telemetry::{Reason, Refusal};
 
 const CLOSE_NORMALLY: u16 = 1000;

@@ -2,7 +2,6 @@
 
 mod backend;
 mod bakery;
-mod budget;
 mod caller;
 mod connection;
 mod exchange;

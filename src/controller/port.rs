@@ -42,14 +42,6 @@ impl ControllerPort {
         self.backends.iter().any(|backend| backend.rules().controller.allows_source(source))
     }
 
-    /// What can be refused before spending a handshake, or a slot, on the caller.
-    pub fn screen(&self, source: IpAddr) -> Result<(), Refusal> {
-        if !self.allows(source) {
-            return Err(Refusal::source_not_allowed());
-        }
-        self.proxy.count_handshake(source, &self.limits)
-    }
-
     /// Juju sends the same SNI to every controller, so only `Host` can tell them apart.
     pub(super) fn backend_for(&self, host: &HostPort) -> Option<&Arc<Backend>> {
         match &self.backends[..] {

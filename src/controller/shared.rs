@@ -8,8 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+use super::findings;
 use super::lockout::Lockouts;
-use super::{budget, findings};
 use crate::config::Limits;
 use crate::credentials::History;
 use crate::net::RateLimiter;
@@ -24,7 +24,7 @@ pub struct ProxyShared {
     pub relays: TaskTracker,
     /// Connections that are not relays. Even a silent connection may be about to ask for a discharge.
     pub requests: TaskTracker,
-    pub(super) budget: budget::MemoryBudget,
+    pub budget: crate::net::MemoryBudget,
     pub(super) rate_limiters: [Mutex<RateLimiter>; 3],
     pub(super) strangers_time: Mutex<RateLimiter>,
     pub(super) strangers_reads: Mutex<RateLimiter>,

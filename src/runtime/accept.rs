@@ -211,7 +211,7 @@ impl Running {
             }
             AcceptTarget::Controllers { index, .. } => {
                 let port = generation.ports[index].clone();
-                port.screen(peer.ip())?;
+                self.process.proxy.count_handshake(peer.ip(), &limits)?;
                 // The caller owns `trace`, because a relay outlives this task.
                 let (span, caller) =
                     (trace.span.clone(), Caller { peer, link: origin.link, slot: open_slot()?, trace });

@@ -8,7 +8,6 @@ use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::Semaphore;
 use tokio::task::JoinError;
 
 use super::access::{self, AccessState};
@@ -20,9 +19,6 @@ use crate::config::{self, Config};
 use crate::keys::Keys;
 use crate::net::{Forwards, SlotTable};
 use crate::status::{Status, StatusProvider};
-
-/// Admin connections are counted apart, so that health checks are answered when the gateway is full.
-const MAX_ADMIN_CONNECTIONS: usize = 64;
 
 /// A running gateway. Dropping it stops its listeners; [`Gateway::drain`] stops it gently.
 pub struct Gateway(pub(super) Arc<Running>);
@@ -58,7 +54,6 @@ impl Gateway {
                     reloads: Mutex::default(),
                     credential_files: Default::default(),
                     is_draining: AtomicBool::new(false),
-                    admin_slots: Arc::new(Semaphore::new(MAX_ADMIN_CONNECTIONS)),
                 }
             })
         })

@@ -56,7 +56,7 @@ impl Generation {
         let shared = SharedRules::new(config, keys.clone(), access.clone());
         let context = LinkContext {
             refusals: proxy.refusals.clone(),
-            budget: proxy.memory_budget().clone(),
+            budget: proxy.budget.clone(),
             streams: process.forwards.streams.clone(),
         };
         context.budget.set_limit(config.limits.max_buffered);

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Semaphore;
 
 use super::access::AccessState;
 use super::credentials::CredentialFiles;
@@ -26,7 +25,6 @@ pub struct Running {
     pub reloads: Mutex<ReloadStatus>,
     pub credential_files: CredentialFiles,
     pub is_draining: AtomicBool,
-    pub admin_slots: Arc<Semaphore>,
 }
 
 impl Running {

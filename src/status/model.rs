@@ -123,15 +123,6 @@ pub struct Entrances {
     pub links: Vec<String>,
 }
 
-impl Config {
-    /// Of each controller, service and export.
-    pub fn entrances(&self) -> impl Iterator<Item = (&config::Name, &config::Entrances)> {
-        let controllers = self.controllers.iter().map(|(name, controller)| (name, &controller.entrances));
-        let services = self.services.iter().map(|(name, service)| (name, &service.entrances));
-        controllers.chain(services).chain(self.exports.iter().map(|(name, export)| (name, &export.entrances)))
-    }
-}
-
 impl Status {
     /// What follows from the configuration and the keys. The caller adds what is running.
     pub fn new(config: &Config, keys: Option<&Keys>) -> Self {

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{AT_ONCE, advertise};
 use crate::cli::Usage;
-use crate::cli::status::Answer;
+use crate::cli::gateways::Answer;
 use crate::clock::unix_seconds;
 use crate::config::Config;
 use crate::controller::upstream::{self, UpstreamStatus};

@@ -12,8 +12,9 @@ use anyhow::Context;
 use futures_util::future::try_join_all;
 
 use self::checks::Checks;
+use crate::cli::gateways::Gateways;
 use crate::cli::login::{Account, LoginFlags};
-use crate::cli::status::{Gateways, exit_code};
+use crate::cli::status::exit_code;
 use crate::cli::{ConfigFile, Usage, offers};
 use crate::config::{self, Config, Name};
 use crate::net::HostPort;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::advertise;
 use super::checks::{Checked, Checks};
-use crate::cli::status::Answer;
+use crate::cli::gateways::Answer;
 use crate::dial::Check;
 use crate::status::table::{Cell, State, Table, Tone, code, joined, text, write_messages};
 use crate::status::{Assessment, ControllerStatus, Status, counted, sections};

@@ -91,7 +91,8 @@ fn consumers(traffic: &TrafficStatus) -> Vec<Node> {
     let node = |(source, (connections, names)): (IpAddr, (u64, BTreeSet<&str>))| {
         let mut node = Node::caller(source, connections);
         if !names.is_empty() {
-            node.note = format!("{connections} open · {}", Vec::from_iter(names).join(", "));
+            (node.title, node.note) =
+                (Vec::from_iter(names).join(", "), format!("{connections} open · {source}"));
         }
         node
     };
