@@ -15,7 +15,7 @@ use crate::clock::unix_seconds;
 use crate::config::{AdminUrl, Location};
 use crate::credentials::{History, List, Record, issued};
 use crate::files;
-use crate::keys::{self, AdminToken, Described, Keys};
+use crate::keys::{self, AdminToken, Keys, LabelledClaims};
 use crate::secret::Secret;
 use crate::status::{Endpoint, FetchError, Status};
 
@@ -202,7 +202,7 @@ impl Replicas {
     fn own_token(&self) -> Option<Secret> {
         let expires = Some(unix_seconds(SystemTime::now()) + OWN_TOKEN_SECONDS);
         let claims = AdminToken { id: keys::new_id(), expires };
-        let token = Described { claims, label: None, issued: None, is_own: true };
+        let token = LabelledClaims { claims, label: None, issued: None, is_own: true };
         Keys::load(self.keys_dir.as_ref()?).ok()?.sign(&token).ok().map(Secret::new)
     }
 }

@@ -1,6 +1,6 @@
 //! `grant`: an offer file, for `consume` to give to a consuming controller.
 
-mod access;
+mod can_consume;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -105,7 +105,8 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let original = OfferFile::parse(&offer_file::render(details.get(), name, true)?);
     let original = original.map_err(anyhow::Error::msg).context("the controller's reply")?;
     check_offer(&args, controller, &original)?;
-    let warning = access::warning(&account, &original, &serde_json::from_str(details.get())?, user).await;
+    let warning =
+        can_consume::warning(&account, &original, &serde_json::from_str(details.get())?, user).await;
 
     let mut result = Json::parse(details.get())?;
     let credential = match &keys {

@@ -11,11 +11,11 @@ use crate::access::Author;
 use crate::clock::unix_seconds;
 use crate::credentials::{Record, issued};
 use crate::files;
-use crate::keys::Described;
+use crate::keys::LabelledClaims;
 
 /// The claims of a token that is issued now.
-pub fn describe<C>(claims: C, label: Option<String>) -> Described<C> {
-    Described { claims, label, issued: Some(unix_seconds(SystemTime::now())), is_own: false }
+pub fn describe<C>(claims: C, label: Option<String>) -> LabelledClaims<C> {
+    LabelledClaims { claims, label, issued: Some(unix_seconds(SystemTime::now())), is_own: false }
 }
 
 /// The credential works without its record, so a failure is only a warning.

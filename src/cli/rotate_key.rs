@@ -14,7 +14,7 @@ use crate::clock::unix_seconds;
 use crate::config::Location;
 use crate::credentials::{Kind, Listed};
 use crate::keys::{KeyChange, Keys, Rotation};
-use crate::status::Trust;
+use crate::status::ReplicaFingerprint;
 use crate::text::{counted, printable};
 
 const EXAMPLES: &str = "\
@@ -143,7 +143,7 @@ fn announce(credentials: &[Listed], kid: &str, now: u64) -> BTreeSet<String> {
     kept
 }
 
-async fn wait_for(replicas: &Replicas, has: impl Fn(&Trust) -> bool) -> Result<usize, String> {
+async fn wait_for(replicas: &Replicas, has: impl Fn(&ReplicaFingerprint) -> bool) -> Result<usize, String> {
     replicas
         .wait_until(async |it, token| Ok(it.status(token).await?.0.trust.as_ref().is_some_and(&has)), COPY)
         .await

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::fair_queue::FairQueue;
 use super::lockout::Lockouts;
 use super::secrets::SecretFetcher;
-use super::shared::{ProxyShared, Rate};
+use super::shared::{Rate, Shared};
 use super::traffic::{self, TrafficStatus};
 use super::upstream::Upstream;
 use crate::clock::unix_seconds;
@@ -23,7 +23,7 @@ use crate::text::excerpt;
 pub struct Backend {
     pub(super) name: Name,
     pub upstream: Arc<Upstream>,
-    pub(super) proxy: Arc<ProxyShared>,
+    pub(super) proxy: Arc<Shared>,
     pub(super) state: watch::Sender<BackendState>,
     pub(super) traffic: traffic::Traffic,
     pub(super) renewals: Mutex<RenewalCache>,
@@ -46,7 +46,7 @@ pub enum Phase {
 }
 
 impl Backend {
-    pub fn new(rules: Rules, upstream: Arc<Upstream>, proxy: Arc<ProxyShared>) -> Arc<Self> {
+    pub fn new(rules: Rules, upstream: Arc<Upstream>, proxy: Arc<Shared>) -> Arc<Self> {
         let name = rules.controller.name.clone();
         let state = watch::Sender::new(BackendState { rules: Arc::new(rules), phase: Phase::Serving });
         Arc::new(Self {
@@ -66,7 +66,7 @@ impl Backend {
     }
 
     /// Every open connection checks itself against the new rules.
-    pub fn set_rules(&self, rules: Rules) {
+    pub fn reconfigure(&self, rules: Rules) {
         self.state.send_modify(|state| state.rules = Arc::new(rules));
     }
 

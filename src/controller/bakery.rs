@@ -16,7 +16,7 @@ use super::Backend;
 use super::fair_queue::Tenant;
 use super::routes::HttpResponse;
 use super::upgrade;
-use crate::controller::upstream::{Node, Reply, Upstream};
+use crate::controller::upstream::{Node, StatusClass, Upstream};
 use crate::juju::macaroon::ThirdPartyCaveat;
 use crate::telemetry::{Reason, Refusal};
 
@@ -145,7 +145,7 @@ pub async fn discharge(
 async fn ask(upstream: &Upstream, first: Option<&Node>, request: &Request<Full<Bytes>>) -> Response<Bytes> {
     let path = request.uri().path();
     // Boxed, so that a connection which may renew does not carry a TLS handshake's state while it idles.
-    let mut answer = Box::pin(upstream.request(first, request, |status| Reply::of(path, status))).await;
+    let mut answer = Box::pin(upstream.request(first, request, |status| StatusClass::of(path, status))).await;
     *answer.headers_mut() = only(RESPONSE_HEADERS, answer.headers());
     answer.extensions_mut().clear();
     answer

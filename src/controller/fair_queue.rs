@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::dial::{LifoSemaphore, QueueTime};
 use crate::inspect::Credential;
-use crate::net::{RateLimiter, Source};
+use crate::net::{ClientPrefix, RateLimiter};
 use crate::telemetry::{Reason, Refusal};
 
 /// One grant has at most this fraction of the requests in flight.
@@ -28,14 +28,14 @@ const BURST: Duration = Duration::from_secs(10);
 pub enum Tenant {
     Grant(String),
     /// With no grant, nothing that a caller claims can be trusted to tell it from others.
-    Source(Source),
+    ClientPrefix(ClientPrefix),
 }
 
 impl Tenant {
     pub fn of(credential: Option<&Credential>, source: IpAddr) -> Self {
         credential
             .and_then(Credential::grant)
-            .map_or(Self::Source(source.into()), |grant| Self::Grant(grant.id.clone()))
+            .map_or(Self::ClientPrefix(source.into()), |grant| Self::Grant(grant.id.clone()))
     }
 }
 

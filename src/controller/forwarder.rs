@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::exchange::{CloseCause, Exchange};
 use super::subrequests::Subrequests;
 use super::throttle::Throttle;
-use super::{BackendState, Caller, Phase, ProxyShared};
+use super::{BackendState, Caller, Phase, Shared};
 use crate::inspect::Path;
 use crate::net::frames::{Outbox, Progress};
 use crate::net::{Held, MemoryShare, Tls};
@@ -68,7 +68,7 @@ impl Forwarder {
         }
     }
 
-    pub fn proxy(&self) -> &Arc<ProxyShared> {
+    pub fn proxy(&self) -> &Arc<Shared> {
         &self.exchange.recorder.backend.proxy
     }
 

@@ -2,7 +2,6 @@
 
 mod backend;
 mod bakery;
-mod caller;
 mod connection;
 mod exchange;
 mod fair_queue;
@@ -25,8 +24,8 @@ pub mod upstream;
 use backend::BackendState;
 pub use backend::{Backend, Phase};
 pub use bakery::Outcome as DischargeOutcome;
-pub use caller::Caller;
+pub use port::Caller;
 pub use port::ControllerPort;
-pub use shared::ProxyShared;
 use shared::Rate;
+pub use shared::Shared;
 pub use traffic::{ConsumerStatus, TrafficStatus, UnadmittedStatus};

@@ -1,17 +1,17 @@
 //! One socket or link name, and the controllers behind it.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustls::ServerConfig;
 
-use super::{Backend, ProxyShared};
+use super::{Backend, Shared};
 use crate::clock::unix_seconds;
-use crate::config::{Limits, Name};
-use crate::net::HostPort;
-use crate::telemetry::{Reason, Refusal};
+use crate::config::{self, Limits, Name};
+use crate::net::{HostPort, Origin, Slot};
+use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 
 pub struct ControllerPort {
     /// For refusals that come before the controller is known.
@@ -20,7 +20,7 @@ pub struct ControllerPort {
     backends: Vec<Arc<Backend>>,
     by_host: HashMap<HostPort, Arc<Backend>>,
     pub(super) limits: Limits,
-    pub(super) proxy: Arc<ProxyShared>,
+    pub(super) proxy: Arc<Shared>,
 }
 
 impl ControllerPort {
@@ -29,7 +29,7 @@ impl ControllerPort {
         tls: Arc<ServerConfig>,
         backends: Vec<(Arc<Backend>, Vec<HostPort>)>,
         limits: Limits,
-        proxy: Arc<ProxyShared>,
+        proxy: Arc<Shared>,
     ) -> Arc<Self> {
         let by_host =
             backends.iter().flat_map(|(backend, hosts)| hosts.iter().map(|h| (h.clone(), backend.clone())));
@@ -58,5 +58,21 @@ impl ControllerPort {
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {
         self.proxy.refusals.record(&self.label, refusal.reason, Some(source), &refusal.detail);
+    }
+}
+
+/// One connection, however it arrived.
+pub struct Caller {
+    pub peer: SocketAddr,
+    /// The link that carries it, if any.
+    pub link: Option<Name>,
+    pub trace: ConnectionSpan,
+    pub slot: Slot,
+}
+
+impl Caller {
+    pub(super) fn check(&self, controller: &config::Controller) -> Result<(), Refusal> {
+        let origin = Origin { peer: self.peer, link: self.link.clone() };
+        origin.check(controller.allow_from.as_ref(), &controller.entrances.links)
     }
 }

@@ -17,7 +17,7 @@ use crate::telemetry::{Reason, Refusal, Refusals};
 
 /// What the proxies of all controllers share.
 #[derive(Default)]
-pub struct ProxyShared {
+pub struct Shared {
     pub refusals: Refusals,
     pub findings: findings::Store,
     pub credentials: Arc<History>,
@@ -49,7 +49,7 @@ impl Rate {
     }
 }
 
-impl ProxyShared {
+impl Shared {
     pub fn count_handshake(&self, source: IpAddr, limits: &Limits) -> Result<(), Refusal> {
         self.spend(Rate::Handshakes, source, limits)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::net::{RateLimiter, Source};
+use crate::net::{ClientPrefix, RateLimiter};
 
 /// One eighth of a core for each source. The documented quarter allows for kernel time that we cannot measure.
 const PARTS: u32 = 8;
@@ -22,14 +22,14 @@ const FREE_TURNS: u8 = 32;
 
 /// Charges one connection's CPU time to its source.
 pub struct Throttle {
-    source: Source,
+    source: ClientPrefix,
     bytes: usize,
     turns: u8,
     paused_until: Option<Instant>,
 }
 
 impl Throttle {
-    pub fn new(source: Source) -> Self {
+    pub fn new(source: ClientPrefix) -> Self {
         Self { source, bytes: 0, turns: 0, paused_until: None }
     }
 

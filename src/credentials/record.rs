@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Admitted;
 use crate::juju::OfferUuid;
-use crate::keys::{self, AdminToken, Described, Grant};
+use crate::keys::{self, AdminToken, Grant, LabelledClaims};
 use crate::text::excerpt;
 
 const MAX_TEXT_CHARS: usize = 200;
@@ -103,9 +103,9 @@ impl Record {
         }
     }
 
-    pub fn of_admin_token(token: &Described<AdminToken>) -> Self {
+    pub fn of_admin_token(token: &LabelledClaims<AdminToken>) -> Self {
         Self { expires: token.claims.expires, ..Self::new(Kind::Admin, &token.claims.id, None) }
-            .described_by(token)
+            .labelled_as(token)
     }
 
     pub fn signed(self, token: &str) -> Self {
@@ -113,7 +113,7 @@ impl Record {
         Self { key: keys::signing_key_id(token), digest, ..self }
     }
 
-    pub fn described_by<C>(self, token: &Described<C>) -> Self {
+    pub fn labelled_as<C>(self, token: &LabelledClaims<C>) -> Self {
         Self { label: token.label.clone(), issued: token.issued, ..self }
     }
 

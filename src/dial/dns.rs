@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hickory_resolver::proto::rr::Name;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -180,5 +182,31 @@ fn log_change(name: &str, old: &Resolution, new: &Resolution) {
         }
         (Some(_), None) => tracing::info!(name, addresses = ?new.addresses, "a name resolves again"),
         _ => {}
+    }
+}
+
+/// The names are looked up for as long as this, or a clone of it, lives.
+#[derive(Clone, Default)]
+pub struct HostWatcher(Vec<watch::Receiver<Resolution>>);
+
+impl HostWatcher {
+    pub fn new(resolver: &Resolver, hosts: impl IntoIterator<Item = Host>) -> Self {
+        Self(hosts.into_iter().map(|host| resolver.watch_host(&host)).collect())
+    }
+
+    /// One for each host, in their order.
+    pub fn latest(&mut self) -> Vec<Resolution> {
+        self.0.iter_mut().map(|host| host.borrow_and_update().clone()).collect()
+    }
+
+    /// Waits for an answer that this follower has not seen. With no names, that is for ever.
+    pub async fn changed(&mut self) {
+        let mut changes: FuturesUnordered<_> = self.0.iter_mut().map(watch::Receiver::changed).collect();
+        while let Some(change) = changes.next().await {
+            if change.is_ok() {
+                return;
+            }
+        }
+        std::future::pending().await
     }
 }

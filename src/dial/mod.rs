@@ -11,7 +11,6 @@ mod check;
 mod dialer;
 mod dns;
 mod failure;
-mod follower;
 mod lookup;
 #[cfg(test)]
 pub mod name_server;
@@ -24,9 +23,9 @@ mod streak;
 pub use backoff::{Backoff, jittered};
 pub use check::{Check, CheckStage, Fault};
 pub use dialer::{Dialer, Route, tcp, tcp_any, tls};
+pub use dns::HostWatcher;
 pub use dns::{Resolution, Resolver};
 pub use failure::{Cause, Failure, Stage, within};
-pub use follower::Follower;
 pub use lookup::LookupError;
 pub use peers::{Peers, Protocol};
 pub use race::{Attempt, Pace, race};

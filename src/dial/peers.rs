@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::backoff::{Backoff, shortened};
 use super::dialer::{Dialer, Route};
+use super::dns::HostWatcher;
 use super::failure::Failure;
-use super::follower::Follower;
 use crate::net::{Host, HostPort};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -77,7 +77,7 @@ impl<S: Clone + Send + Sync + 'static> Peers<S> {
     /// Follows `listed`, with a task for each route. It never returns, and dropping it ends the tasks.
     pub async fn keep<P: Protocol<Session = S>>(protocol: Arc<P>, dialer: Dialer, listed: Vec<HostPort>) {
         let hosts: Vec<_> = listed.iter().filter_map(|address| dialer.host_to_resolve(address)).collect();
-        let (mut follower, mut tasks) = (Follower::new(&dialer.resolver, hosts), JoinSet::new());
+        let (mut follower, mut tasks) = (HostWatcher::new(&dialer.resolver, hosts), JoinSet::new());
         loop {
             // With a proxy there are no answers, and none is needed.
             let mut answers = follower.latest().into_iter();

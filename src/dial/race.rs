@@ -34,8 +34,8 @@ impl<K, F> Attempt<K, F> {
         Self { key, head_start, queue_time: None, work }
     }
 
-    /// Adds what `queue_time` excuses to the head start.
-    pub fn excusing(self, queue_time: QueueTime) -> Self {
+    /// Adds the time that `queue_time` does not count to the head start.
+    pub fn not_counting(self, queue_time: QueueTime) -> Self {
         Self { queue_time: Some(queue_time), ..self }
     }
 }
@@ -66,9 +66,9 @@ pub async fn race<K: Clone, T, E, F: Future<Output = Result<T, E>>>(
             None if running.is_empty() => return Err(errors),
             None => {}
         }
-        let excused = || queued.as_ref().map_or(Duration::ZERO, QueueTime::excused);
+        let not_counted = || queued.as_ref().map_or(Duration::ZERO, QueueTime::not_counted);
         loop {
-            let deadline = if latest.is_some() { capped(due + excused()) } else { due };
+            let deadline = if latest.is_some() { capped(due + not_counted()) } else { due };
             tokio::select! {
                 biased;
                 Some((number, key, outcome)) = running.next() => match outcome {
@@ -82,7 +82,7 @@ pub async fn race<K: Clone, T, E, F: Future<Output = Result<T, E>>>(
                 },
                 () = sleep_until(deadline) => {
                     let now = Instant::now();
-                    if let Some(key) = latest.take_if(|_| now >= capped(due) + excused()) {
+                    if let Some(key) = latest.take_if(|_| now >= capped(due) + not_counted()) {
                         overdue(key);
                     }
                     if latest.is_none() || last_start.is_some_and(|last_start| now >= last_start) {

@@ -51,8 +51,8 @@ impl LifoSemaphore {
         };
         wait.0.lock().queue = Some((self.clone(), Instant::now()));
         let permit = handed_over.await.unwrap_or(Permit(None));
-        let excused = wait.excused();
-        *wait.0.lock() = Waited { excused, queue: None };
+        let not_counted = wait.not_counted();
+        *wait.0.lock() = Waited { not_counted, queue: None };
         permit
     }
 }
@@ -92,19 +92,19 @@ pub struct QueueTime(Arc<Mutex<Waited>>);
 
 #[derive(Default)]
 struct Waited {
-    excused: Duration,
+    not_counted: Duration,
     /// Where the attempt waits now, and since when.
     queue: Option<(LifoSemaphore, Instant)>,
 }
 
 impl QueueTime {
     /// The time spent behind others that succeeded, which says nothing against the address. Time behind
-    /// others that hang is not excused.
-    pub fn excused(&self) -> Duration {
+    /// others that hang is counted.
+    pub fn not_counted(&self) -> Duration {
         let waited = self.0.lock();
         let current = waited.queue.as_ref().and_then(|(semaphore, since)| {
             semaphore.0.lock().last_success.map(|success| success.saturating_duration_since(*since))
         });
-        waited.excused + current.unwrap_or_default()
+        waited.not_counted + current.unwrap_or_default()
     }
 }

@@ -84,7 +84,7 @@ impl Claims for AdminToken {
 
 /// An invitation's or admin token's claims, with those that are only for the list of credentials.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Described<C> {
+pub struct LabelledClaims<C> {
     #[serde(flatten)]
     pub claims: C,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -97,7 +97,7 @@ pub struct Described<C> {
     pub is_own: bool,
 }
 
-impl<C: Claims> Claims for Described<C> {
+impl<C: Claims> Claims for LabelledClaims<C> {
     const PURPOSE: &'static str = C::PURPOSE;
 }
 

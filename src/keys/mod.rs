@@ -7,7 +7,7 @@ mod keyring;
 pub mod tls;
 mod tokens;
 
-pub use claims::{AdminToken, Claims, Described, ExportToken, Grant, SiteToken, new_id};
+pub use claims::{AdminToken, Claims, ExportToken, Grant, LabelledClaims, SiteToken, new_id};
 pub use folder::{KeysError, Rotation};
 pub use keyring::{KeyChange, Keys};
 pub use tokens::{TokenError, signing_key_id, token_digest, unverified_id};

@@ -8,7 +8,7 @@ use std::task::Waker;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Source;
+use super::ClientPrefix;
 
 /// An ordinary call that arrives in pieces. It is not counted, so it is never refused and takes no lock.
 const ALWAYS_ALLOWED: usize = 16 << 10;
@@ -47,7 +47,7 @@ struct Table {
 }
 
 struct Holding {
-    source: Source,
+    source: ClientPrefix,
     bytes: usize,
     class: Class,
     since: Instant,
@@ -57,7 +57,7 @@ struct Holding {
 /// One connection's part of the budget.
 pub struct MemoryShare {
     table: Arc<Mutex<Table>>,
-    source: Source,
+    source: ClientPrefix,
     /// `Some` while it is counted. If the table no longer has it, the connection must close.
     id: Option<NonZeroU64>,
 }
@@ -70,7 +70,7 @@ pub struct Held {
 }
 
 impl MemoryBudget {
-    pub fn share(&self, source: Source) -> MemoryShare {
+    pub fn share(&self, source: ClientPrefix) -> MemoryShare {
         MemoryShare { table: self.0.clone(), source, id: None }
     }
 
@@ -169,7 +169,7 @@ impl Table {
         };
         let candidates =
             self.holdings.iter().filter(|(_, holding)| only.is_none_or(|class| holding.class == class));
-        let mut sources = HashMap::<Source, u128>::new();
+        let mut sources = HashMap::<ClientPrefix, u128>::new();
         for (_, holding) in candidates.clone() {
             *sources.entry(holding.source).or_default() += weight(holding);
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::Source;
+use super::ClientPrefix;
 use crate::telemetry::Reason;
 
 /// A source may hold this many connections without a grant before it is evicted first. Otherwise a flood of one
@@ -31,9 +31,9 @@ struct Table {
     open: usize,
     strangers: usize,
     last_id: u64,
-    sources: HashMap<Source, Counts>,
+    sources: HashMap<ClientPrefix, Counts>,
     /// The sources that have strangers. The last is evicted from first.
-    ranking: BTreeMap<Rank, Source>,
+    ranking: BTreeMap<Rank, ClientPrefix>,
 }
 
 /// A source's excess, then whether all its connections are strangers, then the age of its oldest stranger.
@@ -50,7 +50,7 @@ struct Counts {
 /// Counts one connection against the limits until it is dropped.
 pub struct Slot {
     connections: SlotTable,
-    source: Source,
+    source: ClientPrefix,
     id: u64,
     eviction: Arc<SetOnce<Reason>>,
     is_stranger: bool,
@@ -58,7 +58,7 @@ pub struct Slot {
 
 impl SlotTable {
     pub fn open_slot(&self, ip: IpAddr, capacity: Capacity) -> Result<Slot, Reason> {
-        let source = Source::from(ip);
+        let source = ClientPrefix::from(ip);
         let mut table = self.0.lock();
         let (open, excess) = table.sources.get(&source).map_or((0, 0), |own| (own.open, own.excess()));
         if open >= capacity.per_source {
@@ -101,7 +101,7 @@ impl Table {
     }
 
     /// Changes one source's counts, and all that follows from them.
-    fn update<T>(&mut self, source: Source, change: impl FnOnce(&mut Counts) -> T) -> T {
+    fn update<T>(&mut self, source: ClientPrefix, change: impl FnOnce(&mut Counts) -> T) -> T {
         let counts = self.sources.entry(source).or_default();
         self.open -= counts.open;
         self.strangers -= counts.strangers.len();

@@ -22,7 +22,7 @@ pub use destinations::{Destinations, HostSet, PortRange};
 pub use entrance::{Entrance, Origin};
 pub use forwards::{Carrier, Forwards, WorkloadConnection};
 pub use listener::{bind, bind_udp, close};
-pub use source::{RateLimiter, Source};
+pub use source::{ClientPrefix, RateLimiter};
 pub use stream::{Io, LinkIo, Stream, limit_unsent};
 pub use tls::Tls;
 #[cfg(any(test, fuzzing))]

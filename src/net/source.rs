@@ -12,9 +12,9 @@ const MAX_SOURCES: usize = 100_000;
 
 /// An IPv4 address or an IPv6 /64, since whoever has one address of a /64 has them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Source(IpAddr);
+pub struct ClientPrefix(IpAddr);
 
-impl From<IpAddr> for Source {
+impl From<IpAddr> for ClientPrefix {
     fn from(ip: IpAddr) -> Self {
         Self(match ip.to_canonical() {
             IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() & !u128::from(u64::MAX)).into(),
@@ -26,7 +26,7 @@ impl From<IpAddr> for Source {
 /// An allowance per minute for each source, all of which may be spent at once.
 ///
 /// Unlike the usual rate-limiting crates, this limiter can refund, which counting only failures needs.
-pub struct RateLimiter<K = Source> {
+pub struct RateLimiter<K = ClientPrefix> {
     /// When each source's allowance is whole again.
     whole_at: HashMap<K, Instant>,
     next_sweep: Option<Instant>,
@@ -83,7 +83,7 @@ fn cost(per_minute: u32) -> Duration {
 mod tests {
     use super::*;
 
-    fn source(text: &str) -> Source {
+    fn source(text: &str) -> ClientPrefix {
         text.parse::<IpAddr>().unwrap().into()
     }
 

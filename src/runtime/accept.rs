@@ -19,7 +19,7 @@ use super::plan::AcceptTarget;
 use super::sockets::{Accepted, OnAccept};
 use crate::controller::Caller;
 use crate::link::{Arrival, Deliver, HubDrain};
-use crate::net::{Origin, Source, Stream, proxy_header};
+use crate::net::{ClientPrefix, Origin, Stream, proxy_header};
 use crate::status;
 use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
@@ -297,7 +297,7 @@ fn admit_admin(peer: SocketAddr, task: AbortHandle) -> Option<SocketAddr> {
     if open.len() <= MAX_ADMIN_CONNECTIONS {
         return None;
     }
-    let source = |index: usize| Source::from(open[index].0.ip());
+    let source = |index: usize| ClientPrefix::from(open[index].0.ip());
     let count = |index: &usize| (0..open.len()).filter(|&other| source(other) == source(*index)).count();
     let oldest = (0..open.len()).rev().max_by_key(count)?;
     let (evicted, task) = open.remove(oldest)?;

@@ -17,7 +17,7 @@ const SETTLED_AFTER: Duration = Duration::from_secs(2);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What [`CredentialFiles`] needs of the running gateway.
-pub trait Source: StatusProvider + 'static {
+pub trait CredentialSource: StatusProvider + 'static {
     fn files(&self) -> &CredentialFiles;
     /// A link uses its invitation for as long as it is up.
     fn linked_invitations(&self) -> Vec<Record>;
@@ -38,14 +38,14 @@ struct Progress {
 }
 
 /// Runs for as long as the gateway exists.
-pub async fn follow(gateway: Weak<impl Source>) {
+pub async fn follow(gateway: Weak<impl CredentialSource>) {
     while let Some(gateway) = gateway.upgrade() {
         let _ = tokio::task::spawn_blocking(move || synchronise(&*gateway, false)).await;
         tokio::time::sleep(INTERVAL).await;
     }
 }
 
-pub async fn flush(gateway: Arc<impl Source>) {
+pub async fn flush(gateway: Arc<impl CredentialSource>) {
     let flushed = tokio::task::spawn_blocking(move || synchronise(&*gateway, true));
     if tokio::time::timeout(FLUSH_TIMEOUT, flushed).await.is_err() {
         tracing::warn!("state_dir is slow, so the latest uses of credentials may not be saved");
@@ -53,7 +53,7 @@ pub async fn flush(gateway: Arc<impl Source>) {
 }
 
 /// Reads no file.
-pub fn list(gateway: &impl Source) -> List {
+pub fn list(gateway: &impl CredentialSource) -> List {
     let files = gateway.files();
     let issued = files.issued.lock().clone();
     let records = issued.records.iter().cloned().chain(gateway.history().records());
@@ -61,7 +61,7 @@ pub fn list(gateway: &impl Source) -> List {
     List::new(Some(&gateway.access()), records, warnings.collect())
 }
 
-fn synchronise(gateway: &impl Source, is_last: bool) {
+fn synchronise(gateway: &impl CredentialSource, is_last: bool) {
     let (files, history) = (gateway.files(), gateway.history());
     let mut progress = files.progress.lock();
     let (config, now) = (gateway.config(), unix_seconds(SystemTime::now()));

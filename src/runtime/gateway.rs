@@ -1,7 +1,7 @@
 //! Starting and reloading: plan, bind, commit.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
@@ -11,14 +11,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinError;
 
 use super::access::{self, AccessState};
+use super::credentials::{self, CredentialFiles};
 use super::generation::{Generation, ProcessState};
-use super::plan::{Machine, Plan};
+use super::plan::{Plan, ProcessLimits};
 use super::sockets::Sockets;
-use super::{ApplyError, Running, accept, credentials};
+use super::{ApplyError, accept};
 use crate::config::{self, Config};
 use crate::keys::Keys;
 use crate::net::{Forwards, SlotTable};
-use crate::status::{Status, StatusProvider};
+use crate::status::{ReloadStatus, Status, StatusProvider};
 
 /// A running gateway. Dropping it stops its listeners; [`Gateway::drain`] stops it gently.
 pub struct Gateway(pub(super) Arc<Running>);
@@ -29,7 +30,12 @@ impl Gateway {
         let file = path.clone();
         let plan = blocking(move || {
             let (config, keys) = load(&file)?;
-            Plan::new(None, config, keys, &Machine { open_files: raise_open_file_limit(), bound: Vec::new() })
+            Plan::new(
+                None,
+                config,
+                keys,
+                &ProcessLimits { open_files: raise_open_file_limit(), bound: Vec::new() },
+            )
         })
         .await?;
         let opened = sockets.open(&plan).await?;
@@ -117,8 +123,8 @@ fn plan_reload(running: &Running) -> Result<Option<Plan>, ApplyError> {
     if config == *old.config && keys == *old.keys {
         return Ok(None);
     }
-    let machine = Machine { open_files: raise_open_file_limit(), bound: running.sockets.configured() };
-    Plan::new(Some(&old), config, keys, &machine).map(Some)
+    let process = ProcessLimits { open_files: raise_open_file_limit(), bound: running.sockets.configured() };
+    Plan::new(Some(&old), config, keys, &process).map(Some)
 }
 
 /// For whatever touches a file, the system's roots included: a file system that hangs must stop no traffic.
@@ -143,4 +149,24 @@ fn raise_open_file_limit() -> usize {
     // Where this is not allowed, the old limit stays and the warning says what follows from it.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+pub struct Running {
+    pub path: PathBuf,
+    pub started: SystemTime,
+    pub process: ProcessState,
+    pub current: RwLock<Arc<Generation>>,
+    pub access: AccessState,
+    pub sockets: Sockets,
+    /// Held for the whole of a reload or a drain.
+    pub changing: Arc<tokio::sync::Mutex<()>>,
+    pub reloads: Mutex<ReloadStatus>,
+    pub credential_files: CredentialFiles,
+    pub is_draining: AtomicBool,
+}
+
+impl Running {
+    pub fn current(&self) -> Arc<Generation> {
+        self.current.read().clone()
+    }
 }

@@ -9,7 +9,7 @@ use super::plan::{LinkPortPlan, Plan, PortPlan};
 use crate::access::Access;
 use crate::config::Name;
 use crate::controller::upstream::Upstream;
-use crate::controller::{Backend, ControllerPort, Phase, ProxyShared};
+use crate::controller::{Backend, ControllerPort, Phase, Shared};
 use crate::inspect::{Rules, SharedRules};
 use crate::link::{Acceptor, Deliver, HubSite, LinkContext, LinkDialer, LinkPort, Roles};
 use crate::net::{Forwards, SlotTable};
@@ -18,7 +18,7 @@ use crate::tunnel::{Export, ExportSettings, Import, Importer, Policy};
 
 /// What every generation shares.
 pub struct ProcessState {
-    pub proxy: Arc<ProxyShared>,
+    pub proxy: Arc<Shared>,
     pub on_arrival: Deliver,
     pub connections: SlotTable,
     /// Workloads' connections, and those to a hub's ports.
@@ -77,7 +77,7 @@ impl Generation {
                     resolver.clone(),
                     &config.state_dir,
                 );
-                backend.set_rules(rules);
+                backend.reconfigure(rules);
                 backend
             });
         let ports = plan.port_plans.iter().map(|PortPlan { label, tls, controllers }| {
@@ -158,7 +158,7 @@ impl Generation {
     pub fn apply_access(&self, access: &Arc<Access>) {
         let shared = SharedRules::new(&self.config, self.keys.clone(), access.clone());
         for backend in self.backends.values() {
-            backend.set_rules(Rules::new(backend.rules().controller.clone(), shared.clone()));
+            backend.reconfigure(Rules::new(backend.rules().controller.clone(), shared.clone()));
         }
         self.acceptors().for_each(|acceptor| acceptor.set_access(access.clone()));
     }

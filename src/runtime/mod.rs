@@ -7,11 +7,9 @@ mod accept;
 mod access;
 mod credentials;
 mod drain;
-mod error;
 mod gateway;
 mod generation;
 mod plan;
-mod running;
 mod sockets;
 mod status;
 #[cfg(test)]
@@ -19,6 +17,6 @@ mod tests;
 mod watch;
 mod withdrawn;
 
-pub use error::ApplyError;
 pub use gateway::Gateway;
-use running::Running;
+use gateway::Running;
+pub use plan::ApplyError;

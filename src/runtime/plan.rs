@@ -4,22 +4,22 @@
 //! system's root certificates and DNS settings, read when the configuration newly asks for them.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustls::{ClientConfig, ServerConfig};
 
-use super::ApplyError;
 use super::withdrawn::StoredAddresses;
 use crate::config::{self, Config, Name};
 use crate::dial::Resolver;
-use crate::keys::Keys;
 use crate::keys::tls::{self, TlsError};
+use crate::keys::{Keys, KeysError};
 use crate::link::{self, Roles};
 use crate::net::{Capacity, Host, HostPort, Networks};
 
 /// What a plan must know of the process.
-pub struct Machine {
+pub struct ProcessLimits {
     pub open_files: usize,
     /// The listening sockets, by the address as configured.
     pub bound: Vec<SocketAddr>,
@@ -110,7 +110,7 @@ impl Plan {
         old: Option<&Self>,
         config: Config,
         keys: Keys,
-        machine: &Machine,
+        process: &ProcessLimits,
     ) -> Result<Self, ApplyError> {
         if let Some(old) = old
             && !is_same_gateway(&old.keys, &keys)?
@@ -122,7 +122,7 @@ impl Plan {
             keys: old.filter(|old| *old.keys == keys).map_or_else(|| Arc::new(keys), |old| old.keys.clone()),
             resolver: same_dns.map_or_else(|| Resolver::new(&config.dns_servers), |old| old.resolver.clone()),
             capacity: Capacity {
-                total: connections_that_fit(&config, machine.open_files),
+                total: connections_that_fit(&config, process.open_files),
                 per_source: config.limits.max_connections_per_source,
                 strangers: config.limits.max_strangers,
             },
@@ -163,7 +163,7 @@ impl Plan {
             let ca_pem = &link.invitation.ca_pem;
             plan.link_tls.insert(ca_pem.clone(), link::client_config(ca_pem)?);
         }
-        let (wanted, bound) = (&plan.listeners, &machine.bound);
+        let (wanted, bound) = (&plan.listeners, &process.bound);
         plan.bind = wanted.keys().copied().filter(|address| !bound.contains(address)).collect();
         plan.close = bound.iter().copied().filter(|address| !wanted.contains_key(address)).collect();
         // A socket that comes to serve DNS is opened anew, because it has no UDP.
@@ -300,4 +300,31 @@ fn is_same_gateway(old: &Keys, new: &Keys) -> Result<bool, TlsError> {
 fn connections_that_fit(config: &Config, open_files: usize) -> usize {
     let reserved = (256 + 8 * (config.controllers.len() + config.services.len())).min(open_files / 2);
     config.limits.max_connections.min((open_files - reserved) / 2)
+}
+
+/// Why a configuration cannot be put into force.
+#[derive(Debug, thiserror::Error)]
+pub enum ApplyError {
+    #[error(transparent)]
+    Config(#[from] config::ConfigError),
+    #[error(transparent)]
+    Keys(#[from] KeysError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("cannot listen on {address} for {role}: {cause}; {}", remedy(cause))]
+    Listen { address: SocketAddr, role: String, cause: io::Error },
+    #[error("the configuration file is empty; restore it, or stop the gateway if it is to serve nothing")]
+    Emptied,
+    #[error(
+        "keys_dir now holds another CA, which no consumer trusts; restore the keys, or restart to use the new ones"
+    )]
+    OtherKeys,
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => "stop what is using the port, or choose another",
+        io::ErrorKind::PermissionDenied => "a port below 1024 needs CAP_NET_BIND_SERVICE",
+        _ => "use an address of this machine, or 0.0.0.0",
+    }
 }

@@ -12,7 +12,9 @@ use crate::config::Config;
 use crate::credentials::{History, Kind, List, Record};
 use crate::keys::Keys;
 use crate::link::HubStatus;
-use crate::status::{ControllerStatus, FindingStatus, ListenerStatus, Status, StatusProvider, Trust};
+use crate::status::{
+    ControllerStatus, FindingStatus, ListenerStatus, ReplicaFingerprint, Status, StatusProvider,
+};
 use crate::telemetry::{Refusals, dropped_audit_lines, dropped_log_lines};
 
 impl Running {
@@ -69,7 +71,7 @@ impl StatusProvider for Running {
             refusal_counts: self.process.proxy.refusals.counts(),
             log_lines_dropped_total: dropped_log_lines(),
             audit_lines_dropped_total: dropped_audit_lines(),
-            trust: Some(Trust::new(&generation.keys, &self.access())),
+            trust: Some(ReplicaFingerprint::new(&generation.keys, &self.access())),
             access: self.access.status(),
             ..Status::new(&generation.config, Some(&generation.keys))
         }
@@ -108,7 +110,7 @@ impl StatusProvider for Running {
     }
 }
 
-impl credentials::Source for Running {
+impl credentials::CredentialSource for Running {
     fn files(&self) -> &CredentialFiles {
         &self.credential_files
     }

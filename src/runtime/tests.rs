@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-use super::plan::{Machine, Plan};
+use super::plan::{Plan, ProcessLimits};
 use super::{ApplyError, Gateway};
 use crate::config;
 use crate::keys::Keys;
@@ -37,7 +37,7 @@ impl Folder {
     fn plan(&self, old: Option<&Plan>, tables: &str) -> Result<Plan, ApplyError> {
         let bound = old.iter().flat_map(|old| old.listeners.keys().copied()).collect();
         let (config, keys) = (config::load(&self.write(tables))?, Keys::load(&self.path("keys"))?);
-        Plan::new(old, config, keys, &Machine { open_files: 1 << 20, bound })
+        Plan::new(old, config, keys, &ProcessLimits { open_files: 1 << 20, bound })
     }
 
     fn controller(&self, listen: SocketAddr, address: SocketAddr) -> String {

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::pool::Pool;
 use crate::config::Health;
-use crate::dial::{self, Follower, Resolution, Resolver, jittered};
+use crate::dial::{self, HostWatcher, Resolution, Resolver, jittered};
 use crate::net::HostPort;
 
 /// The work ends when this is dropped.
@@ -23,7 +23,7 @@ pub struct Checks {
 impl Checks {
     /// The pool lists the new targets before this returns.
     pub fn start(pool: &Arc<Mutex<Pool>>, targets: &[HostPort], health: Health, resolver: Resolver) -> Self {
-        let mut follower = Follower::new(&resolver, targets.iter().map(|target| target.host.clone()));
+        let mut follower = HostWatcher::new(&resolver, targets.iter().map(|target| target.host.clone()));
         pool.lock().configure(resolutions(targets, &mut follower));
         let (sender, is_resolved) = watch::channel(false);
         let task = tokio::spawn(supervise(pool.clone(), targets.to_vec(), follower, health, sender));
@@ -40,7 +40,7 @@ impl Checks {
 async fn supervise(
     pool: Arc<Mutex<Pool>>,
     targets: Vec<HostPort>,
-    mut follower: Follower,
+    mut follower: HostWatcher,
     health: Health,
     is_resolved: watch::Sender<bool>,
 ) {
@@ -59,7 +59,7 @@ async fn supervise(
     }
 }
 
-fn resolutions(targets: &[HostPort], follower: &mut Follower) -> Vec<(HostPort, Resolution)> {
+fn resolutions(targets: &[HostPort], follower: &mut HostWatcher) -> Vec<(HostPort, Resolution)> {
     targets.iter().cloned().zip(follower.latest()).collect()
 }
 

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::header::{AUTHORIZATION, HOST};
 
 use crate::access::Access;
-use crate::keys::{AdminToken, Described, Keys};
+use crate::keys::{AdminToken, Keys, LabelledClaims};
 use crate::net::{Host, HostPort};
 
 pub fn is_loopback(ip: IpAddr) -> bool {
@@ -36,9 +36,9 @@ pub fn check_token(
     headers: &HeaderMap,
     keys: &Keys,
     access: &Access,
-) -> Result<(Described<AdminToken>, String), String> {
+) -> Result<(LabelledClaims<AdminToken>, String), String> {
     let text = token_in(headers).ok_or("an admin token is required")?;
-    let token: Described<AdminToken> =
+    let token: LabelledClaims<AdminToken> =
         keys.verify(&text).map_err(|error| format!("the admin token is refused: {error}"))?;
     if access.is_revoked(&token.claims.id) {
         return Err("the admin token is revoked".into());

@@ -17,13 +17,12 @@ pub mod replicas;
 mod routes;
 pub mod sections;
 pub mod table;
-mod trust;
 
 pub use certificates::{CertificateStatus, certificates};
 pub use client::{Endpoint, FetchError};
 pub use link_ends::EndKind;
 pub use model::*;
 pub use problems::Assessment;
+pub use replicas::ReplicaFingerprint;
 pub use routes::{StatusProvider, serve};
 pub use table::counted;
-pub use trust::Trust;

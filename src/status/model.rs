@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::certificates::{CertificateStatus, certificates};
-use super::trust::Trust;
+use super::replicas::ReplicaFingerprint;
 use crate::access::AccessStatus;
 use crate::clock::unix_seconds;
 use crate::config::{self, Auth, Config};
@@ -37,7 +37,7 @@ pub struct Status {
     /// The name of the machine or pod, which tells replicas apart.
     pub host: String,
     pub access: AccessStatus,
-    pub trust: Option<Trust>,
+    pub trust: Option<ReplicaFingerprint>,
     /// When this was taken, by the clock that the other times are from.
     pub time: u64,
     pub started: u64,

@@ -2,7 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+
 use super::model::Status;
+use crate::access::Access;
+use crate::keys::{Keys, tls};
 
 /// Sets each one's `differences`. Each comes with the address of its admin listener.
 pub fn compare<'a>(gateways: impl IntoIterator<Item = (String, &'a mut Status)>) {
@@ -44,6 +50,30 @@ fn served(status: &Status) -> BTreeSet<(&str, String)> {
     let addresses = services.chain(status.exports.iter().flat_map(|export| &export.advertise));
     let sites = status.sites().map(|site| ("site", site.name.clone()));
     controllers.chain(addresses.map(|address| ("address", address.to_string()))).chain(sites).collect()
+}
+
+/// What decides whom a gateway lets in, and who trusts it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReplicaFingerprint {
+    /// Of every key that verifies tokens. Which of them signs may differ without harm.
+    pub key_ids: BTreeSet<String>,
+    pub active_key_id: String,
+    pub ca_fingerprint: String,
+    /// Of the revoked ids, revoked users and admissions in force.
+    pub revocations_digest: String,
+}
+
+impl ReplicaFingerprint {
+    pub fn new(keys: &Keys, access: &Access) -> Self {
+        let ca = CertificateDer::from_pem_slice(keys.ca_pem().as_bytes());
+        Self {
+            key_ids: keys.key_ids().map(str::to_owned).collect(),
+            active_key_id: keys.active_key_id().to_owned(),
+            ca_fingerprint: ca.map(|ca| tls::fingerprint(&ca)).unwrap_or_default(),
+            revocations_digest: access.digest().to_owned(),
+        }
+    }
 }
 
 #[cfg(test)]

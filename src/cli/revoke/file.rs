@@ -10,7 +10,7 @@ use crate::cli::Usage;
 use crate::cli::offer_file::{OfferFile, read_input};
 use crate::config::Location;
 use crate::credentials::{Kind, Record};
-use crate::keys::{self, AdminToken, Described, ExportToken, Grant, Keys, SiteToken, TokenError};
+use crate::keys::{self, AdminToken, ExportToken, Grant, Keys, LabelledClaims, SiteToken, TokenError};
 
 pub fn credential_in(path: &Path, location: &Location) -> anyhow::Result<Record> {
     let (text, shown) = (read_input(path)?, path.display());
@@ -50,13 +50,13 @@ fn in_offer_file(file: &OfferFile, keys: &Keys, location: &Location) -> Option<R
 }
 
 fn of_token(token: &str, keys: &Keys) -> Result<Record, TokenError> {
-    if let Ok(token) = keys.verify::<Described<SiteToken>>(token) {
-        return Ok(Record::new(Kind::Site, &token.claims.id, Some(&token.claims.site)).described_by(&token));
+    if let Ok(token) = keys.verify::<LabelledClaims<SiteToken>>(token) {
+        return Ok(Record::new(Kind::Site, &token.claims.id, Some(&token.claims.site)).labelled_as(&token));
     }
-    if let Ok(token) = keys.verify::<Described<ExportToken>>(token) {
+    if let Ok(token) = keys.verify::<LabelledClaims<ExportToken>>(token) {
         return Ok(
-            Record::new(Kind::Export, &token.claims.id, Some(&token.claims.export)).described_by(&token)
+            Record::new(Kind::Export, &token.claims.id, Some(&token.claims.export)).labelled_as(&token)
         );
     }
-    keys.verify::<Described<AdminToken>>(token).map(|token| Record::of_admin_token(&token))
+    keys.verify::<LabelledClaims<AdminToken>>(token).map(|token| Record::of_admin_token(&token))
 }

@@ -15,7 +15,7 @@ use super::policy::{self, AddressOrigin, Candidate, Rule};
 use super::status::CandidateStatus;
 use super::warm::keep_warm;
 use crate::config::CaCert;
-use crate::dial::{Follower, HealthState, Resolution, Route};
+use crate::dial::{HealthState, HostWatcher, Resolution, Route};
 use crate::net::Host;
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct AddressSet {
     /// The candidates include those from the cache, which is read in the background.
     pub has_cached: bool,
     /// Follows the names in `answers`. Its task asks for a refresh at each new answer.
-    dns: Option<(Follower, AbortOnDropHandle<()>)>,
+    dns: Option<(HostWatcher, AbortOnDropHandle<()>)>,
     /// These outlive a change of resolver, until the new one has answers of its own.
     answers: BTreeMap<String, Resolution>,
     learned: Learned,
@@ -167,8 +167,8 @@ impl AddressSet {
     }
 }
 
-fn start_following(names: &BTreeSet<String>, context: &Arc<Context>) -> (Follower, AbortOnDropHandle<()>) {
-    let follower = Follower::new(&context.settings().resolver, names.iter().cloned().map(Host::Name));
+fn start_following(names: &BTreeSet<String>, context: &Arc<Context>) -> (HostWatcher, AbortOnDropHandle<()>) {
+    let follower = HostWatcher::new(&context.settings().resolver, names.iter().cloned().map(Host::Name));
     let (mut answers, context) = (follower.clone(), context.clone());
     let dns_task = tokio::spawn(async move {
         loop {

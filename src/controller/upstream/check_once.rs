@@ -13,11 +13,11 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::context::{Destination, PACE, TlsDialer};
-use super::discharge::{MAX_RESPONSE_BODY, Reply};
 use super::health::AddressHealth;
 use super::learned::{Cache, Learned};
 use super::policy::{self, Candidate};
 use super::probe;
+use super::request::{MAX_RESPONSE_BODY, StatusClass};
 use super::status::CandidateStatus;
 use crate::config::{self, Controller};
 use crate::dial::{Attempt, Cause, Dialer, Failure, Resolution, Resolver, Route, Stage, race, within};
@@ -212,10 +212,10 @@ impl<'a> CheckOnce<'a> {
             async { exchange.await.map_err(|error| Failure::new(Stage::Upgrade, Cause::Other, error)) };
         let answer = within(self.limit, Stage::Upgrade, exchange).await?;
         let status = answer.status();
-        match Reply::of(request.uri().path(), status) {
-            Reply::Final => return Ok(answer),
-            Reply::Refusal => _ = refusal.set(answer),
-            Reply::NoAnswer => {}
+        match StatusClass::of(request.uri().path(), status) {
+            StatusClass::Final => return Ok(answer),
+            StatusClass::Refusal => _ = refusal.set(answer),
+            StatusClass::NoAnswer => {}
         }
         Err(Failure::new(Stage::Upgrade, Cause::Answered, format_args!("HTTP {status}")))
     }

@@ -7,7 +7,6 @@
 mod address_set;
 mod check_once;
 mod context;
-mod discharge;
 mod endpoint;
 mod health;
 mod learned;
@@ -31,10 +30,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use check_once::{CheckOnce, Diagnosis, diagnose};
 pub use context::Destination;
-pub use discharge::{Reply, discharge_request};
 pub use endpoint::{Lease, Node};
 pub use health::ProbeResult;
 pub use policy::{AddressOrigin, Eligibility};
+pub use request::{StatusClass, discharge_request};
 pub use status::{CandidateStatus, UpstreamStatus};
 pub use warm::is_quiet;
 
@@ -183,7 +182,10 @@ impl Upstream {
                 let outcome = exchange(stream).await.inspect_err(|_| suspect(number));
                 outcome.map_err(|error| Failure::of_io(Stage::Upgrade, &error))
             };
-            Some(Attempt::new(number, hedge + endpoint.round_trip() * round_trips, work).excusing(queue_time))
+            Some(
+                Attempt::new(number, hedge + endpoint.round_trip() * round_trips, work)
+                    .not_counting(queue_time),
+            )
         };
         let (winner, value) = race(PACE, attempt, suspect).await.map_err(|failures| {
             let of_best = failures.iter().find(|(number, _)| *number == usize::from(has_warm));

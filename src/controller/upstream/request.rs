@@ -4,13 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::context::Settings;
-use super::discharge::{MAX_RESPONSE_BODY, Reply};
 use super::endpoint::{Endpoint, Node};
 use super::{UnreachableGuard, Upstream};
 use crate::dial::{Attempt, Backoff, HealthState, Pace, QueueTime, race};
@@ -34,7 +33,7 @@ impl Upstream {
         &self,
         first: Option<&Node>,
         request: &Request<Full<Bytes>>,
-        judge: impl Fn(StatusCode) -> Reply,
+        judge: impl Fn(StatusCode) -> StatusClass,
     ) -> Response<Bytes> {
         let (held_until, mut backoff) =
             (Instant::now() + REFUSAL_HELD, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
@@ -61,7 +60,7 @@ impl Upstream {
         &self,
         first: Option<&Node>,
         request: &Request<Full<Bytes>>,
-        judge: &impl Fn(StatusCode) -> Reply,
+        judge: &impl Fn(StatusCode) -> StatusClass,
         refusal: &SetOnce<Response<Bytes>>,
     ) -> Option<Response<Bytes>> {
         let unreachable = UnreachableGuard::new(&self.context.counters.unreachable);
@@ -81,17 +80,17 @@ impl Upstream {
                 }
                 let response = ask(endpoint, settings, request, &wait).await;
                 match response.map(|response| (judge(response.status()), response)) {
-                    Some((Reply::Final, response)) => return Ok(response),
-                    Some((Reply::Refusal, response)) => {
+                    Some((StatusClass::Final, response)) => return Ok(response),
+                    Some((StatusClass::Refusal, response)) => {
                         unreachable.mark_answered();
                         let _ = refusal.set(response);
                     }
-                    Some((Reply::NoAnswer, _)) | None => suspect(number),
+                    Some((StatusClass::NoAnswer, _)) | None => suspect(number),
                 }
                 Err(())
             };
             let head_start = HEDGE_DELAY + endpoint.round_trip() * settings.fresh_trips();
-            Some(Attempt::new(number, head_start, work).excusing(queue_time))
+            Some(Attempt::new(number, head_start, work).not_counting(queue_time))
         };
         let overdue = |number: usize| {
             plan[number].idle.flush();
@@ -133,4 +132,59 @@ async fn ask(
     }
     permit.succeed();
     Some(response)
+}
+
+pub const MAX_RESPONSE_BODY: usize = 256 << 10;
+
+/// What a response's status means to the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatusClass {
+    Final,
+    /// It stands unless another node does better, and says nothing against the node.
+    Refusal,
+    /// As good as a broken connection.
+    NoAnswer,
+}
+
+impl StatusClass {
+    pub fn of(path: &str, status: StatusCode) -> Self {
+        match status.as_u16() {
+            200..=299 => Self::Final,
+            // A step of a login, such as "interaction required", or a password that must not be tried again.
+            400..=499 if path.starts_with("/auth/") => Self::Final,
+            // The bakery gives 500 for a refusal too.
+            400..=500 => Self::Refusal,
+            _ => Self::NoAnswer,
+        }
+    }
+}
+
+/// `target` is the path and query of a caveat's discharge.
+pub fn discharge_request(host: HeaderValue, target: &str) -> http::Result<Request<Full<Bytes>>> {
+    Request::post(target)
+        .header(header::HOST, host)
+        .header("bakery-protocol-version", "3")
+        .body(Full::default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_logins_4xx_is_final_at_once() {
+        for (status, of_offer, of_login) in [
+            (200, StatusClass::Final, StatusClass::Final),
+            (302, StatusClass::NoAnswer, StatusClass::NoAnswer),
+            (401, StatusClass::Refusal, StatusClass::Final),
+            (500, StatusClass::Refusal, StatusClass::Refusal),
+            (502, StatusClass::NoAnswer, StatusClass::NoAnswer),
+            (503, StatusClass::NoAnswer, StatusClass::NoAnswer),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let replies =
+                ["/offeraccess/discharge", "/auth/discharge"].map(|path| StatusClass::of(path, status));
+            assert_eq!(replies, [of_offer, of_login], "{status}");
+        }
+    }
 }

@@ -106,7 +106,7 @@ fn an_admin_token_expires_on_the_second() {
 #[test]
 fn a_described_token_is_also_a_plain_one_and_the_reverse() {
     let (keys, claims) = (Keys::generate().unwrap(), AdminToken { id: "1".into(), expires: Some(u64::MAX) });
-    let described = crate::keys::Described {
+    let described = crate::keys::LabelledClaims {
         claims: claims.clone(),
         label: Some("ci".into()),
         issued: Some(7),
@@ -119,6 +119,6 @@ fn a_described_token_is_also_a_plain_one_and_the_reverse() {
     let plain = keys.sign(&claims).unwrap();
     assert_eq!(
         keys.verify(&plain),
-        Ok(crate::keys::Described { claims, label: None, issued: None, is_own: false })
+        Ok(crate::keys::LabelledClaims { claims, label: None, issued: None, is_own: false })
     );
 }

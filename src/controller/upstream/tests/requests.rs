@@ -7,7 +7,7 @@ use http::Request;
 use tokio::time::{Instant, timeout};
 
 use super::network::{Link, World, log_in, pass};
-use crate::controller::upstream::{Node, Reply, Upstream};
+use crate::controller::upstream::{Node, StatusClass, Upstream};
 
 const NODES: [&str; 3] = ["203.0.113.1", "10.0.0.2", "10.0.0.3"];
 const BEST: &str = NODES[0];
@@ -16,9 +16,9 @@ const BEST: &str = NODES[0];
 async fn ask(upstream: &Upstream, first: Option<&Node>) -> Option<u16> {
     let request = Request::post("/discharge").header("host", "gw.test").body(Default::default()).unwrap();
     let judge = |status: http::StatusCode| match status.as_u16() {
-        200 => Reply::Final,
-        500 => Reply::Refusal,
-        _ => Reply::NoAnswer,
+        200 => StatusClass::Final,
+        500 => StatusClass::Refusal,
+        _ => StatusClass::NoAnswer,
     };
     let answer = timeout(Duration::from_secs(10), upstream.request(first, &request, judge)).await;
     Some(answer.ok()?.status().as_u16())
