@@ -17,6 +17,8 @@ COPY --from=build --chown=65532:65532 /empty /tmp
 COPY --from=build --chown=65532:65532 /empty /var/cache/cmr-gateway
 COPY --from=build /cmr-gateway /usr/local/bin/
 ENV CMR_GATEWAY_CONFIG=/etc/cmr-gateway/cmr-gateway.toml
+# Without this, glibc returns memory after each large message and faults it in for the next, at twice the cost.
+ENV GLIBC_TUNABLES=glibc.malloc.mmap_threshold=4194304:glibc.malloc.trim_threshold=8388608
 USER 65532:65532
 EXPOSE 17070
 HEALTHCHECK --interval=5s --timeout=5s CMD ["cmr-gateway", "status", "--ready"]

@@ -206,6 +206,12 @@ impl Stage {
         let log = fs::OpenOptions::new().create(true).append(true).open(self.dir.join("log"))?;
         let mut command = Command::new("taskset");
         command.args(["-c", cores]).arg(program).args(arguments).current_dir(&self.dir);
+        if program == self.binary {
+            // As the systemd unit and the image set it.
+            let unit = include_str!("../../deploy/systemd/cmr-gateway.service");
+            let tunables = unit.lines().find_map(|line| line.strip_prefix("Environment=GLIBC_TUNABLES="));
+            command.envs(tunables.map(|value| ("GLIBC_TUNABLES", value)));
+        }
         Ok(command.stdout(Stdio::null()).stderr(log).spawn()?)
     }
 }

@@ -20,7 +20,6 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _log = start_queued_logging(args.log_format, "info");
-    keep_some_freed_memory();
     // First, because until then any of these would kill the process.
     let mut hangup = signal(SignalKind::hangup())?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -46,10 +45,4 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         () = gateway.drain() => Ok(ExitCode::SUCCESS),
         _ = interrupt.recv() => Ok(ExitCode::FAILURE),
     }
-}
-
-/// glibc keeps free twice the largest mapped block that it has seen freed: see mallopt(3). With less, it returns
-/// memory after each large message and faults it in for the next, which doubles that message's cost.
-fn keep_some_freed_memory() {
-    drop(std::hint::black_box(Vec::<u8>::with_capacity(2 << 20)));
 }
