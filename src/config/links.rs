@@ -7,7 +7,7 @@ use super::diagnostic::suggest;
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
 use super::{Entrances, Hub, Invitation, Link, Name, ValueError, values};
-use crate::net::{Networks, Proxy};
+use crate::net::{HttpProxy, Networks};
 
 const DEFAULT_HUB_PORT: u16 = 443;
 
@@ -48,7 +48,7 @@ pub fn read_invitation<T>(
     table: &Table,
     invitations: Invitations,
     parse: fn(&str) -> Result<T, ValueError>,
-) -> Option<(T, Option<Proxy>)> {
+) -> Option<(T, Option<HttpProxy>)> {
     let field = table.require("invitation", r#""NAME.invite""#);
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
     let field = field?;

@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 
 use super::{AccessLists, SecretBackend};
 use crate::juju::{ControllerUuid, OfferUuid};
-use crate::net::{Destinations, Host, HostPort, Networks, Proxy};
+use crate::net::{Destinations, Host, HostPort, HttpProxy, Networks};
 use crate::secret::Secret;
 
 /// The operator's name for a controller, service, site or link. Safe as a metric label and in a path.
@@ -137,7 +137,7 @@ pub struct Controller {
     pub allow_offers: Option<BTreeSet<OfferUuid>>,
     /// `None` allows all.
     pub allow_from: Option<Networks>,
-    pub proxy: Option<Proxy>,
+    pub proxy: Option<HttpProxy>,
     pub tls: Option<OperatorTls>,
     pub spaces: Vec<Space>,
     /// Juju's subnets, which say what is the same network as one of `addresses`.
@@ -210,7 +210,7 @@ pub struct Hub {
 pub struct Link {
     pub name: Name,
     pub invitation: Invitation,
-    pub proxy: Option<Proxy>,
+    pub proxy: Option<HttpProxy>,
 }
 
 /// What a site needs to link to a hub, or an importer to an exporter.

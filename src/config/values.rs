@@ -9,7 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::{Name, ValueError};
 use crate::juju::canonical_user;
-use crate::net::{BadAddress, Host, HostPort, Proxy};
+use crate::net::{BadAddress, Host, HostPort, HttpProxy};
 use crate::secret::Secret;
 
 const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -187,7 +187,7 @@ fn unmapped(network: IpNet) -> IpNet {
     v4.and_then(|(ip, length)| Ipv4Net::new(ip, length).ok()).map_or(network, IpNet::V4)
 }
 
-pub fn proxy(text: &str) -> Result<Proxy, ValueError> {
+pub fn proxy(text: &str) -> Result<HttpProxy, ValueError> {
     let remedy =
         "write http://HOST:PORT or http://USER:PASSWORD@HOST:PORT, with the password percent-encoded";
     // A `/`, `?` or `#` in the password would make the user's name the host.
@@ -208,10 +208,10 @@ pub fn proxy(text: &str) -> Result<Proxy, ValueError> {
             decoded.map_err(|_| ValueError::new("the credentials are not UTF-8", "write % as %25"))?;
         Ok(Secret::new(if encoded.contains(':') { decoded.into_owned() } else { format!("{decoded}:") }))
     });
-    Ok(Proxy { address, credentials: credentials.transpose()? })
+    Ok(HttpProxy { address, credentials: credentials.transpose()? })
 }
 
-impl FromStr for Proxy {
+impl FromStr for HttpProxy {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {

@@ -18,7 +18,7 @@ use super::failure::{Cause, Failure, Stage, within};
 use super::lookup::LookupError;
 use super::proxy::tunnel;
 use super::race::{Attempt, Pace, race};
-use crate::net::{Host, HostPort, Proxy, Stream, Tls, forbidden};
+use crate::net::{Host, HostPort, HttpProxy, Stream, Tls, forbidden};
 
 /// Between attempts on the IPs of one name.
 const STAGGER: Duration = Duration::from_millis(150);
@@ -43,11 +43,11 @@ pub struct Dialer {
     network: Network,
     pub(super) resolver: Resolver,
     /// Its name is followed in the background, so that no dial waits for DNS.
-    proxy: Option<(Proxy, watch::Receiver<Resolution>)>,
+    proxy: Option<(HttpProxy, watch::Receiver<Resolution>)>,
 }
 
 impl Dialer {
-    pub fn new(resolver: &Resolver, proxy: Option<&Proxy>) -> Self {
+    pub fn new(resolver: &Resolver, proxy: Option<&HttpProxy>) -> Self {
         Self {
             network: Arc::new(|address| Box::pin(tcp_with_keepalive(address))),
             resolver: resolver.clone(),
@@ -61,7 +61,7 @@ impl Dialer {
     }
 
     /// The same network, by another way.
-    pub fn rerouted(&self, resolver: &Resolver, proxy: Option<&Proxy>) -> Self {
+    pub fn rerouted(&self, resolver: &Resolver, proxy: Option<&HttpProxy>) -> Self {
         Self { network: self.network.clone(), ..Self::new(resolver, proxy) }
     }
 
@@ -109,7 +109,7 @@ impl Dialer {
 
     async fn reach_proxy(
         &self,
-        proxy: &Proxy,
+        proxy: &HttpProxy,
         mut ips: watch::Receiver<Resolution>,
     ) -> Result<Stream, Failure> {
         let answer = ips.wait_for(|ips| !ips.is_pending()).await.map(|ips| ips.clone()).unwrap_or_default();

@@ -5,14 +5,14 @@ use base64::prelude::BASE64_STANDARD;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::failure::{Cause, Failure, Stage};
-use crate::net::{HostPort, Proxy, http};
+use crate::net::{HostPort, HttpProxy, http};
 
 const MAX_RESPONSE_HEAD: usize = 16 << 10;
 
 /// Asks the proxy at the other end of `stream` for a tunnel. Afterwards the stream leads to `target`.
 pub async fn tunnel(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    proxy: &Proxy,
+    proxy: &HttpProxy,
     target: &HostPort,
 ) -> Result<(), Failure> {
     let authorization = proxy.credentials.as_ref().map_or_else(String::new, |credentials| {
@@ -46,7 +46,7 @@ mod tests {
     /// The outcome, what the proxy was sent, and what is left for the tunnel.
     async fn ask(credentials: Option<&str>, answer: &str) -> (Result<(), Failure>, String, String) {
         let address = HostPort::parse("[2001:db8::1]:17070", None).unwrap();
-        let proxy = Proxy { address: address.clone(), credentials: credentials.map(Secret::new) };
+        let proxy = HttpProxy { address: address.clone(), credentials: credentials.map(Secret::new) };
         let mut stream = tokio::io::join(answer.as_bytes(), Vec::new());
         let outcome = tunnel(&mut stream, &proxy, &address).await;
         let (left, sent) = stream.into_inner();

@@ -164,13 +164,13 @@ impl From<HostPort> for String {
 
 /// An HTTP CONNECT proxy.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Proxy {
+pub struct HttpProxy {
     pub address: HostPort,
     /// `user:password`, percent-decoded.
     pub credentials: Option<Secret>,
 }
 
-impl Proxy {
+impl HttpProxy {
     /// As the configuration takes it.
     pub fn url(&self) -> Secret {
         let encode = |part| utf8_percent_encode(part, NON_ALPHANUMERIC);

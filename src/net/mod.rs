@@ -15,7 +15,7 @@ mod source;
 mod stream;
 mod tls;
 
-pub use address::{BadAddress, Host, HostPort, Networks, Proxy, forbidden};
+pub use address::{BadAddress, Host, HostPort, HttpProxy, Networks, forbidden};
 pub use budget::{Held, MemoryBudget, MemoryShare, STREAM_ALLOWANCE};
 pub use connections::{Capacity, Slot, SlotTable};
 pub use destinations::{Destinations, HostSet, PortRange};

@@ -8,7 +8,7 @@ use toml_edit::Key;
 use super::spaces::ReservedSpace;
 use crate::config::CaCert;
 use crate::juju::ControllerUuid;
-use crate::net::{HostPort, Proxy};
+use crate::net::{HostPort, HttpProxy};
 
 pub const HEADER: &str = r#"# cmr-gateway. Check edits with `cmr-gateway check`; a running gateway reloads by itself.
 # Relative paths start at this file's folder.
@@ -51,7 +51,7 @@ pub struct Table<'a> {
     pub addresses: &'a [HostPort],
     pub subnets: &'a [IpNet],
     pub ca_cert: &'a CaCert,
-    pub proxy: Option<&'a Proxy>,
+    pub proxy: Option<&'a HttpProxy>,
     pub advertise: &'a [HostPort],
     pub listen: Option<SocketAddr>,
     pub link: Option<&'a str>,

@@ -4,7 +4,7 @@ use ipnet::IpNet;
 
 use crate::config::ValueError;
 use crate::controller::upstream::Destination;
-use crate::net::{Host, HostPort, Proxy};
+use crate::net::{Host, HostPort, HttpProxy};
 
 /// In the order in which they count. Juju takes the HTTP proxy for HTTPS too.
 const PROXY: [&str; 4] = ["https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"];
@@ -26,7 +26,7 @@ pub fn by_proxy(
     let (direct, proxied): (Vec<_>, Vec<_>) =
         controller.addresses.iter().cloned().partition(|address| is_exempt(&address.host, &no_proxy));
     let url = if url.contains("://") { url } else { format!("http://{url}") };
-    let proxy = url.parse::<Proxy>().map(Some).map_err(|ValueError { message, remedy }| {
+    let proxy = url.parse::<HttpProxy>().map(Some).map_err(|ValueError { message, remedy }| {
         format!("the proxy in {name} cannot be used: {message}; {remedy}, or list the controller in NO_PROXY")
     });
     let groups =

@@ -13,7 +13,7 @@ use crate::config::{self, CaCert, Controller, Name, Space};
 use crate::dial::{self, Dialer, Failure, Pace, Resolver, Route};
 use crate::juju::ControllerUuid;
 use crate::keys::tls;
-use crate::net::{HostPort, Networks, Proxy, Stream, Tls};
+use crate::net::{HostPort, HttpProxy, Networks, Stream, Tls};
 
 /// Leaves the last attempt some time inside a consumer's two seconds.
 pub const PACE: Pace = Pace::AllBy(Duration::from_millis(1200));
@@ -27,7 +27,7 @@ pub struct Destination {
     pub uuid: ControllerUuid,
     pub addresses: Vec<HostPort>,
     pub ca_cert: CaCert,
-    pub proxy: Option<Proxy>,
+    pub proxy: Option<HttpProxy>,
     pub spaces: Vec<Space>,
     pub subnets: Networks,
 }

@@ -7,7 +7,6 @@ mod egress;
 mod examine;
 mod finding;
 mod hosts;
-mod interface;
 mod observation;
 mod reachability;
 mod rewrite;
@@ -19,10 +18,10 @@ mod tests;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
+pub use examine::Interface;
 pub use examine::registration;
 use examine::{Examiner, Origin};
 pub use finding::{Evidence, Finding};
-pub use interface::Interface;
 pub use observation::{Coverage, DataPart, FindingKind, FindingObserver, Observation, Publisher, RelationId};
 pub use snippets::Snippets;
 

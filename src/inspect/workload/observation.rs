@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::examine::Interface;
 use super::hosts::Mention;
-use super::interface::Interface;
 use super::reachability::encoded_ip;
 use crate::config::Config;
 use crate::juju::OfferUuid;

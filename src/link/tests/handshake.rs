@@ -12,7 +12,7 @@ use crate::dial::{CheckStage, Fault};
 use crate::keys::{AdminToken, tls};
 use crate::link::hello::{Answer, read_head};
 use crate::link::{Roles, diagnose};
-use crate::net::{Host, HostPort, Origin, Proxy, Stream};
+use crate::net::{Host, HostPort, HttpProxy, Origin, Stream};
 use crate::secret::Secret;
 
 #[tokio::test]
@@ -154,7 +154,7 @@ async fn a_proxy_sees_an_unresolved_name_and_ordinary_https() {
     let (hub, proxy) = (TestHub::start(&new_keys()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let mut link = hub.invite("dc1");
     link.invitation.addresses = vec![HostPort::parse("hub.invalid:443", None).unwrap()];
-    link.proxy = Some(Proxy { address: proxy.local_addr().unwrap().into(), credentials: None });
+    link.proxy = Some(HttpProxy { address: proxy.local_addr().unwrap().into(), credentials: None });
     let _site = TestSite::start("one", link);
 
     let (mut near, _) = proxy.accept().await.unwrap();

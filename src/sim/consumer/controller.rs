@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::state::{Consumed, Counts, SaasStatus, Shared};
-use super::{Remote, Routes, Saas, workers};
-use crate::sim::{Fault, Release, new_uuid, strings, text};
+use super::{Relation, Remote, Routes, workers};
+use crate::sim::{Data, Fault, Release, new_uuid, strings, text};
 
 /// Dropping it stops every worker.
 pub struct Consumer {
@@ -70,5 +70,36 @@ impl Consumer {
     /// How many discharge requests have failed since this was last asked, by cause.
     pub fn take_failed_discharges(&self) -> BTreeMap<String, u64> {
         std::mem::take(&mut self.shared.failed_discharges.lock())
+    }
+}
+
+/// A consumed offer.
+#[derive(Clone)]
+pub struct Saas {
+    pub(super) offer: Arc<Consumed>,
+    pub(super) relations: watch::Sender<Vec<Relation>>,
+}
+
+impl Saas {
+    /// Relates a new application, which publishes `data`, to the offer's first endpoint.
+    pub fn relate(&self, data: Data) -> Relation {
+        let relation = Relation::new(self.offer.clone(), data);
+        self.relations.send_modify(|relations| relations.push(relation.clone()));
+        relation
+    }
+
+    /// How its worker is doing, as `juju debug-log` would tell.
+    pub fn status(&self) -> SaasStatus {
+        self.offer.status.lock().clone()
+    }
+
+    /// What `juju status` shows, which most failures never reach.
+    pub fn shown_status(&self) -> SaasStatus {
+        self.offer.shown_status.lock().clone()
+    }
+
+    /// The addresses and CA now stored for the offering controller.
+    pub fn controller(&self) -> Result<Remote, Fault> {
+        self.offer.controller()
     }
 }

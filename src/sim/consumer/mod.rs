@@ -5,13 +5,12 @@ mod controller;
 mod dial;
 mod login;
 mod relation;
-mod saas;
 mod state;
 mod workers;
 
 pub use self::connection::Connection;
 pub use self::controller::Consumer;
+pub use self::controller::Saas;
 pub use self::dial::{DIAL_BUDGET, Remote, Routes};
 pub use self::relation::{Relation, RelationView};
-pub use self::saas::Saas;
 pub use self::state::{Counts, SaasStatus};

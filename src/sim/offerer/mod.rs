@@ -4,7 +4,6 @@ mod bakery;
 mod consume;
 mod controller;
 mod http;
-mod identity;
 mod relations;
 mod rpc;
 mod session;
@@ -12,8 +11,8 @@ mod state;
 mod users;
 mod world;
 
+pub use self::controller::Identity;
 pub use self::controller::Offerer;
-pub use self::identity::Identity;
 pub use self::state::{Call, History, Joined};
 use self::state::{Origin, State};
 pub use self::world::{ExternalSecret, Model, Offer, Redirect, Release, Secret, Space, World};

@@ -10,7 +10,7 @@ use crate::config::{Space, SpaceUse};
 use crate::controller::upstream::Destination;
 use crate::controller::upstream::policy::{Rule, candidates, names};
 use crate::dial::{LookupError, Resolution};
-use crate::net::{Networks, Proxy};
+use crate::net::{HttpProxy, Networks};
 
 const PUBLIC: [&str; 3] = ["203.0.113.1", "203.0.113.200", "2001:db8::1"];
 const PRIVATE: [&str; 7] = ["10.1.0.1", "10.2.0.1", "100.64.0.1", "252.0.0.1", "127.0.0.1", "fd00::1", "::1"];
@@ -91,7 +91,7 @@ proptest! {
         expected.sort_by_key(|(rank, _)| *rank);
         looked_up.sort_unstable();
 
-        let proxy = has_proxy.then(|| Proxy { address: address("proxy.test"), credentials: None });
+        let proxy = has_proxy.then(|| HttpProxy { address: address("proxy.test"), credentials: None });
         let controller = Destination { spaces, proxy, ..controller(&configured) };
         let learned: Vec<String> = learned.iter().map(|host| address(host).to_string()).collect();
         let answers = dns.iter().map(|(name, ips)| (name.to_string(), answer(ips))).collect();
