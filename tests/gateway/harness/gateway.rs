@@ -53,6 +53,22 @@ impl Gateway {
         gateway
     }
 
+    /// A folder that holds this gateway's `peer.invite`, made with these flags of `invite`.
+    pub async fn invite(&self, flags: &[&str]) -> Folder {
+        let folder = Folder::empty();
+        let path = folder.path("peer.invite");
+        self.folder.succeed(&[&["invite", "--output", path.to_str().unwrap()], flags].concat()).await;
+        folder
+    }
+
+    /// A site or an importer, whose `config` names `peer.invite`.
+    pub async fn start_invited(&self, flags: &[&str], config: &str) -> Self {
+        let folder = self.invite(flags).await;
+        folder.configure(config);
+        folder.succeed(&["init"]).await;
+        Self::start_in(folder, "info").await
+    }
+
     /// Adds this gateway's sockets under its advertised addresses, as one more DNS record would.
     pub fn add_routes(&self, routes: &Routes) {
         let config = self.folder.config();

@@ -30,10 +30,16 @@ pub struct FloodFixture {
 
 impl FloodFixture {
     pub async fn start(open_files: u64) -> Self {
+        Self::start_in(Folder::empty(), "", open_files).await
+    }
+
+    /// With `tables` beside the consumer's controller.
+    pub async fn start_in(folder: Folder, tables: &str, open_files: u64) -> Self {
         need_open_files(OPEN_FILES);
         let name = std::env::var("OVERLOAD_NAME").expect("run this with tests/system/overload/run");
         let offerer = offerer(2);
-        let folder = Folder::new(&controller("prod", &offerer, "user_logins = true")).await;
+        folder.configure(&(controller("prod", &offerer, "user_logins = true") + "\n" + tables));
+        folder.succeed(&["init"]).await;
         let (path, container) = (folder.path(""), format!("{name}-gateway"));
         let mut docker = Command::new("docker");
         docker.args(["run", "--pull=never", "--name", &container, "--workdir=/gateway"]).args([

@@ -3,6 +3,7 @@
 
 mod fairness;
 mod fixture;
+mod links;
 
 use std::time::{Duration, Instant};
 
