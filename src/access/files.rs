@@ -1,6 +1,7 @@
 //! The store of a gateway on a machine: entries in the configuration and its `access_file`, and the memory in
 //! `state_dir`.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,7 +29,7 @@ struct MemoryFile<M> {
 impl Store for Files<'_> {
     fn entries(&self) -> Entries {
         let (mut lists, mut is_partial) = (AccessLists::default(), false);
-        // The reverse of the order in which an undo writes, so that its record is never read beside the old entry.
+        // An undo writes the configuration first, so read it last, or its record could be seen beside the old entry.
         for path in self.0.access_file.iter().chain([&self.0.path]) {
             is_partial |= lists.add_file(path).is_err();
         }
@@ -134,8 +135,8 @@ struct Editor<'a> {
     target: Draft,
     /// The configuration, if that is not the target. Only an undo changes it.
     main: Option<Draft>,
-    /// Of the target alone. A revocation that only the configuration has is written again, since that may be made
-    /// from a template.
+    /// The target's own entries. A revocation that only the configuration has is copied to the target, because a
+    /// template may write the configuration anew.
     own: Entries,
     all: Entries,
     in_force: Memory,
@@ -202,9 +203,14 @@ impl<'a> Editor<'a> {
         }
         lifts.retain(|at| !at.is_empty());
         let record = Change { lifts, ..self.record(Action::Lifted, subject) }.entry();
+        let has_literal_tag = Cell::new(false);
         let names = |entry: &str| match subject {
             Subject::Id { id } => config::parse_id(entry).is_ok_and(|entry| entry == *id),
-            Subject::User { user, .. } => config::users_in(entry).is_ok_and(|users| users.contains(user)),
+            Subject::User { user, .. } => config::users_in(entry).is_ok_and(|users| {
+                has_literal_tag
+                    .update(|has| has || users.iter().all(|it| it.strip_prefix("user-") == Some(user)));
+                users.contains(user)
+            }),
         };
         let tables = self.tables_of(subject);
         let remove = |draft: &mut Draft| {
@@ -217,10 +223,10 @@ impl<'a> Editor<'a> {
         }
         remove(&mut self.target);
         self.target.append(None, "access_changes", record)?;
-        // The entry `user-bob` revoked both bob and a user of that very name.
+        // The entry `user-bob` revoked both bob and a user of that very name. `user-bob@local` means only the latter.
         if let Subject::User { user, controller } = subject {
             let tag = Subject::User { user: format!("user-{user}"), controller: *controller };
-            if !self.all.standing(Action::Revoked).contains_key(&tag) {
+            if !has_literal_tag.get() && !self.all.standing(Action::Revoked).contains_key(&tag) {
                 self.lift(&tag, &BTreeSet::new())?;
             }
         }

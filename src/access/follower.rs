@@ -104,13 +104,13 @@ impl Follower {
     }
 
     /// Whether the audit trail lacks this change. It counts as logged from then on, across restarts.
-    pub fn should_log(&mut self, change: String) -> bool {
+    pub fn mark_logged(&mut self, change: String) -> bool {
         self.memory.logged.insert(change)
     }
 
     fn new_records(&mut self, entries: &Entries) -> Vec<AuditEvent> {
         let new = entries.changes.iter().filter(|Change { subject, at, .. }| {
-            self.should_log(match subject {
+            self.mark_logged(match subject {
                 Subject::Id { id } => format!("{at} {id}"),
                 Subject::User { user, controller } => format!("{at} {user} {controller}"),
             })

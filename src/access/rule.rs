@@ -25,6 +25,7 @@ pub struct Access {
     pub(super) revoked: Revocations,
     pub(super) admitted: Admissions,
     controllers: BTreeMap<Name, ControllerUuid>,
+    names: BTreeMap<ControllerUuid, Name>,
     /// Shared with its successors, and written at once: a redirected consumer arrives within milliseconds.
     pub(super) moves: Arc<RwLock<Moves>>,
     digest: OnceLock<String>,
@@ -41,7 +42,8 @@ pub struct Standing {
 impl Access {
     pub(super) fn new(revoked: Revocations, entries: Entries, moves: Arc<RwLock<Moves>>) -> Self {
         let Entries { admitted, controllers, .. } = entries;
-        Self { revoked, admitted, controllers, moves, digest: OnceLock::new() }
+        let names = controllers.iter().rev().map(|(name, uuid)| (*uuid, name.clone())).collect();
+        Self { revoked, admitted, controllers, names, moves, digest: OnceLock::new() }
     }
 
     /// What a gateway that started from `store` now would enforce.
@@ -157,8 +159,7 @@ impl Access {
 
     /// The controller's name, or its UUID if the configuration no longer has it.
     pub fn name_of(&self, controller: ControllerUuid) -> String {
-        let named = self.controllers.iter().find(|(_, uuid)| **uuid == controller);
-        named.map_or_else(|| controller.to_string(), |(name, _)| name.to_string())
+        self.names.get(&controller).map_or_else(|| controller.to_string(), Name::to_string)
     }
 
     /// Equal for replicas that enforce the same. Releases compare it with each other, so its input never changes.

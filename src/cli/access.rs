@@ -117,7 +117,7 @@ fn subject_of(edit: &Edit) -> Subject {
 fn state_after(edit: &Edit) -> &'static str {
     match edit {
         Edit::Revoke(_) => "revoked",
-        Edit::Lift(..) => "let back in",
+        Edit::Lift(..) => "reinstated",
         Edit::Admit { .. } => "admitted",
     }
 }

@@ -30,7 +30,7 @@ Examples:
 /// Revoke a grant, an invitation, an admin token, or every grant of a user
 ///
 /// Says what it matched, and adds that to the access_file, or else to the configuration. Exits with 0 once every
-/// gateway has closed the connections that used it, and with 1 if one has not within 10 s. What matches nothing, or
+/// gateway enforces it, and with 1 if one does not within 10 s. What matches nothing, or
 /// several, changes nothing and exits with 1.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("subject").required(true))]
@@ -140,7 +140,10 @@ impl Search<'_> {
         let controller = controller_uuid(self.location, name)?;
         if !self.args.undo {
             let records = self.every_record().await;
-            let matched = matching::by_user(&records, typed, name)?;
+            // A name that the configuration no longer has may be an earlier name of this controller.
+            let is_elsewhere =
+                |name: &str| self.location.controllers.get(name).is_some_and(|it| *it != controller);
+            let matched = matching::by_user(&records, typed, name, is_elsewhere)?;
             matched.iter().for_each(|record| note!("Matched {}.", record.summary()));
             if matched.is_empty() {
                 note!("warning: no credential on record is of {user} on {name}; check the name");
@@ -154,7 +157,10 @@ impl Search<'_> {
         let (access, now) = (Access::stored(&Files(self.location)), unix_seconds(SystemTime::now()));
         let needs_change =
             |record: &Record| access.is_revoked(&record.id) == self.args.undo && !record.has_expired(now);
-        let record = matching::by_label(&records, label, needs_change)?;
+        // An undo never chooses between two of one label: the revoked one may be a leaked one that was replaced.
+        let is_candidate =
+            |record: &Record| needs_change(record) || self.args.undo && !record.has_expired(now);
+        let record = matching::by_label(&records, label, is_candidate)?;
         ensure!(
             needs_change(&record) || records_in_files(self.location).1.is_empty(),
             "nothing was changed: an unreadable record may be a newer one of that label; give its id, or --file"

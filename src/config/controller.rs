@@ -46,6 +46,7 @@ pub fn read(
         table.get("secret_backends").and_then(|field| secret_backends::read(&field, &spaces));
     let allow_offers = table.get("allow_offers").and_then(|field| read_allow_offers(&field));
     let proxy = table.get("proxy").and_then(|field| field.parse(values::proxy));
+    let subnets = table.get("subnets").and_then(|field| field.networks()).unwrap_or_default();
     Some(Controller {
         name: name.clone(),
         uuid: uuid?,
@@ -63,7 +64,7 @@ pub fn read(
         proxy,
         tls,
         spaces,
-        subnets: table.get("subnets").and_then(|field| field.networks()).unwrap_or_default(),
+        subnets,
     })
 }
 

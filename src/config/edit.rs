@@ -189,7 +189,7 @@ fn append(list: &mut Item, entry: Value) {
 /// A list with one entry a line stays so, and the comment on its last line stays with that line.
 fn push_in_style(array: &mut Array, entry: Value) {
     let (mut prefix, mut tail) = (String::new(), raw(Some(array.trailing())));
-    if let Some(last) = array.iter_mut().last() {
+    if let Some(last) = array.len().checked_sub(1).and_then(|last| array.get_mut(last)) {
         prefix = raw(last.decor().prefix());
         tail.insert_str(0, &raw(last.decor().suffix()));
         last.decor_mut().set_suffix("");

@@ -71,7 +71,9 @@ impl Credential {
             }
             Self::Granted { grant, .. } => rules.shared.access.check_grant(grant, controller.uuid)?,
             Self::Ungranted { .. } if controller.auth == Auth::Enforce => return Err(no_grant()),
-            Self::Ungranted { model, user, .. } => {
+            Self::Ungranted { model, user, fingerprint, .. } => {
+                let fingerprint = fingerprint.as_ref().filter(|_| controller.auth != Auth::Off);
+                fingerprint.map_or(Ok(()), |id| rules.shared.access.check_id(id))?;
                 user.iter().try_for_each(|user| rules.check_user(user, Some(*model)))?
             }
         }

@@ -134,8 +134,9 @@ impl Acceptor {
         peer: Option<Peer>,
     ) -> Result<Option<Registration<'_>>, Refusal> {
         let Roles { subject, max_links, .. } = self.roles;
+        // The port has read the token too, but this acceptor's keys may be newer.
         let verdict =
-            self.entrance.admit(|_| Ok(())).and_then(|settings| self.check(&settings, &token, origin));
+            self.entrance.settings_if_open().and_then(|settings| self.check(&settings, &token, origin));
         let mut state = self.state.lock();
         let full = format!("{subject} {} already has {max_links} links; run fewer replicas", self.name);
         let verdict = if state.links.len() < max_links {
@@ -145,7 +146,7 @@ impl Acceptor {
         };
         let token_id = verdict.inspect_err(|refusal| state.last_error = Some(refusal.detail.clone()))?;
         let Some(peer) = peer else { return Ok(None) };
-        let (site, export) = self.roles.fields(&self.name);
+        let (site, export) = self.roles.log_fields(&self.name);
         tracing::info!(target: "audit", site, export, source = %origin.peer, id = token_id, "link up");
         self.counters.links.fetch_add(1, Relaxed);
         let meter = Meter::new(&self.context, &self.counters, Some(origin.peer.ip()));
@@ -199,7 +200,7 @@ impl Registration<'_> {
         let run = pin!(link.connection.run(io, acceptor.notice.subscribe(), || {}, on_stream).map(Ok));
         let check = |settings: &_| acceptor.check(settings, &link.token, &link.origin).map(drop);
         let reason = acceptor.entrance.guard(check, run).await.unwrap_or_else(|refusal| refusal.detail);
-        let (site, export) = acceptor.roles.fields(&acceptor.name);
+        let (site, export) = acceptor.roles.log_fields(&acceptor.name);
         tracing::warn!(site, export, %source, reason, "link down");
         acceptor.state.lock().last_error = Some(reason);
     }

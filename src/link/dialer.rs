@@ -154,7 +154,7 @@ impl Protocol for Links {
         let on_ready = || {
             self.peers.set_up(route, connection.clone());
             self.counters.links.fetch_add(1, Relaxed);
-            let (link, import) = self.client.roles.fields(name);
+            let (link, import) = self.client.roles.log_fields(name);
             tracing::info!(link, import, address = %route.target, "link up");
         };
         let on_stream = self.deliver.as_ref().map(|deliver| {
@@ -179,12 +179,12 @@ impl Protocol for Links {
     }
 
     fn on_down(&self, route: &Route, reason: &str) {
-        let (link, import) = self.client.roles.fields(&self.client.link.name);
+        let (link, import) = self.client.roles.log_fields(&self.client.link.name);
         tracing::warn!(link, import, address = %route.target, reason, "link down");
     }
 
     fn on_retired(&self, route: &Route) {
-        let (link, import) = self.client.roles.fields(&self.client.link.name);
+        let (link, import) = self.client.roles.log_fields(&self.client.link.name);
         tracing::info!(link, import, address = %route.target, "an address has left DNS");
     }
 }

@@ -62,7 +62,7 @@ impl Roles {
     };
 
     /// For a log line whose field is named after the use: `name` for a hub's link, or else for a tunnel's.
-    fn fields(self, name: &str) -> (Option<&str>, Option<&str>) {
+    fn log_fields(self, name: &str) -> (Option<&str>, Option<&str>) {
         if self == Self::HUB { (Some(name), None) } else { (None, Some(name)) }
     }
 }

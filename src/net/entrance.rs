@@ -56,13 +56,11 @@ impl<S> Entrance<S> {
         self.0.send_modify(|state| state.is_closed = true);
     }
 
-    /// The settings, if the entrance is open and they pass `check`.
-    pub fn admit(&self, check: impl Fn(&S) -> Result<(), Refusal>) -> Result<Arc<S>, Refusal> {
+    pub fn settings_if_open(&self) -> Result<Arc<S>, Refusal> {
         if self.0.borrow().is_closed {
             return Err(Refusal::new(Reason::Draining, "it is no longer served here"));
         }
-        let settings = self.settings();
-        check(&settings).map(|()| settings)
+        Ok(self.settings())
     }
 
     /// Runs `work` for as long as the settings pass `check`, which may be not at all. `work` is pinned so that
@@ -74,7 +72,7 @@ impl<S> Entrance<S> {
     ) -> Result<T, Refusal> {
         let mut changes = self.0.subscribe();
         loop {
-            self.admit(&check)?;
+            check(&*self.settings_if_open()?)?;
             tokio::select! {
                 biased;
                 _ = changes.changed() => {}

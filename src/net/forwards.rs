@@ -16,6 +16,8 @@ pub struct Forwards {
     late: TaskTracker,
     /// Links' streams, which last until the other end has all that was written to them.
     pub streams: TaskTracker,
+    /// Exports' streams, counted apart because an export's link may itself be one of `streams`.
+    pub export_streams: TaskTracker,
 }
 
 impl Forwards {
@@ -27,10 +29,13 @@ impl Forwards {
         self.awaited.close();
         self.late.close();
         self.streams.close();
+        self.export_streams.close();
     }
 
-    pub async fn all_ended(&self) {
+    pub async fn all_ended(&self, close_export_links: impl FnOnce()) {
         tokio::join!(self.awaited.wait(), self.late.wait());
+        self.export_streams.wait().await;
+        close_export_links();
         self.streams.wait().await;
     }
 }

@@ -55,7 +55,7 @@ impl AccessState {
             *self.published.lock() = (follower.access.clone(), follower.status.clone());
             events.iter().for_each(|event| audit(event, &follower.access));
             for change in
-                keys.changes().iter().filter(|it| follower.should_log(format!("{} {}", it.at, it.kid)))
+                keys.changes().iter().filter(|it| follower.mark_logged(format!("{} {}", it.at, it.kid)))
             {
                 let (key, kid, by, at) = (change.key, &change.kid, &change.by, &change.at);
                 tracing::info!(target: "audit", key, kid, by, at, "key {}", change.action());
@@ -82,13 +82,13 @@ impl Running {
 
 /// Runs for as long as the gateway exists, through its drain too.
 pub async fn follow(gateway: Weak<Running>) {
-    let (mut applied, mut has_waited) = (Vec::new(), false);
+    let (mut applied, mut was_due_last_tick) = (Vec::new(), false);
     while let Some(running) = gateway.upgrade() {
-        (applied, has_waited) = blocking(move || {
+        (applied, was_due_last_tick) = blocking(move || {
             let (stamps, mut follower) = (running.access.stamps(), running.access.follower.lock());
             let is_due = stamps != applied || follower.has_new_moves();
             // A file that has just changed may still be half written.
-            if !(is_due && has_waited) {
+            if !(is_due && was_due_last_tick) {
                 return (applied, is_due);
             }
             running.refresh_access(&mut follower);

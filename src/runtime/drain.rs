@@ -74,7 +74,10 @@ impl Gateway {
         generation.exports.values().for_each(|export| export.close());
         generation.importer.iter().for_each(|importer| importer.close());
         // The links stay until the other ends have all that was written to their streams.
-        if timeout_at(deadline, running.process.forwards.all_ended()).await.is_err() || !has_finished {
+        let close_export_links = || generation.exports.values().for_each(|export| export.acceptor.close());
+        if timeout_at(deadline, running.process.forwards.all_ended(close_export_links)).await.is_err()
+            || !has_finished
+        {
             tracing::warn!("limits.drain_timeout ran out, so unfinished connections were closed");
         }
         generation.acceptors().for_each(|acceptor| acceptor.close());

@@ -101,9 +101,9 @@ impl Gateway {
             let _changing = changing;
             let mut follower = running.access.follower.lock();
             // The files may hold a revocation that belongs with the new configuration.
-            running.access.refresh(&mut follower, (&running.path, &plan.config, &plan.keys), |_| {});
+            let enforce = |access: &_| running.current().apply_access(access);
+            running.access.refresh(&mut follower, (&running.path, &plan.config, &plan.keys), enforce);
             let new = Generation::commit(plan, Some(&running.current()), &running.process, &follower.access);
-            new.apply_access(&follower.access);
             *running.current.write() = new.clone();
             running.sockets.serve(opened, &new, &on_accept);
         })

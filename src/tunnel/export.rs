@@ -17,7 +17,8 @@ use crate::link::{
     AcceptedLink, Acceptor, AcceptorSettings, AcceptorStatus, Channel, Incoming, LinkContext, Roles,
 };
 use crate::net::{
-    Capacity, Carrier, Entrance, Forwards, HostPort, Origin, SlotTable, Stream, WorkloadConnection, copy,
+    Capacity, Carrier, Entrance, Forwards, HostPort, LinkIo, Origin, SlotTable, Stream, WorkloadConnection,
+    copy,
 };
 use crate::telemetry::{Reason, Refusal};
 
@@ -66,6 +67,7 @@ impl Export {
             export.entrance.reconfigure(settings);
             return export;
         }
+        let context = &LinkContext { streams: settings.forwards.export_streams.clone(), ..context.clone() };
         Arc::new_cyclic(|export: &Weak<Self>| {
             let export = export.clone();
             let on_stream = move |link: &Arc<AcceptedLink>, opening, incoming| {
@@ -92,16 +94,20 @@ impl Export {
         incoming: Incoming,
     ) -> Result<(), Refusal> {
         let malformed = |error| Refusal::new(Reason::LinkStream, format!("{error}"));
-        let settings = self.entrance.admit(|_| Ok(()))?;
-        let mut slot =
-            settings.slots.open_slot(link.origin.peer.ip(), settings.capacity).map_err(Refusal::limit)?;
-        slot.trust();
+        let settings = self.entrance.settings_if_open()?;
+        // Called once the stream has been judged, so that a refused one evicts nobody.
+        let open_slot = || {
+            let slot = settings.slots.open_slot(link.origin.peer.ip(), settings.capacity);
+            let mut slot = slot.map_err(Refusal::limit)?;
+            slot.trust();
+            Ok::<_, Refusal>(slot)
+        };
         match opening {
             Opening::Caller { target, peer: unit } => {
                 let target = HostPort::parse(&target, None).map_err(malformed)?;
                 settings.policy.lists(&target.host, Some(target.port))?;
                 // Accepted before the dial, so that a slow target is not taken for a dead link.
-                let (channel, link) = (incoming.accept(), link.clone());
+                let (slot, channel, link) = (open_slot()?, incoming.accept(), link.clone());
                 settings.forwards.spawn(async move {
                     if let Err(refusal) = self.forward(&target, channel, &link, unit).await {
                         self.context.refuse(
@@ -114,7 +120,8 @@ impl Export {
                 });
             }
             Opening::Probe { target } => {
-                let (probe, mut channel) = (Probe::parse(&target).map_err(malformed)?, incoming.accept());
+                let probe = Probe::parse(&target).map_err(malformed)?;
+                let (slot, mut channel) = (open_slot()?, incoming.accept());
                 tokio::spawn(async move {
                     let _ = channel.write_all(&settings.policy.answer(&probe).await.render()).await;
                     let _ = channel.shutdown().await;
@@ -133,8 +140,12 @@ impl Export {
         link: &AcceptedLink,
         unit: SocketAddr,
     ) -> Result<(), Refusal> {
-        // Boxed, so that the attempts take no room in a connection's task afterwards.
-        let socket = Box::pin(self.entrance.settings().policy.connect(target)).await;
+        // Boxed, so that the attempts take no room in a connection's task afterwards. A dial ends with its stream,
+        // so that no request from a link that has been revoked meanwhile is delivered.
+        let dial = async { self.entrance.settings().policy.connect(target).await };
+        let Some(socket) = Box::pin(channel.stopped().run_until_cancelled_owned(dial)).await else {
+            return Ok(());
+        };
         let socket = socket.inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))?;
         let (ip, name) = (
             socket.peer_addr().ok().map(|address| address.ip()),

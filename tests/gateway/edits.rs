@@ -102,3 +102,14 @@ async fn admit_records_what_the_gateway_saw() {
     assert_eq!(gateway.status().await["controllers"][0]["traffic"]["unadmitted"], json!([]));
     assert!(folder.succeed(&["admit", fingerprint]).await.contains("already admitted"));
 }
+
+#[tokio::test]
+async fn a_macaroon_that_is_only_observed_can_be_revoked_by_its_fingerprint() {
+    let scene = Scene::start("auth = \"observe\"\nallow_from = [\"127.0.0.1\"]").await;
+    let old = scene.offerer.consume_details(OFFER_URL, "alice").unwrap();
+    scene.watch_offer(&old["macaroon"]).await.unwrap();
+    let status = scene.gateway.status().await;
+    let fingerprint = status["controllers"][0]["traffic"]["unadmitted"][0]["fingerprint"].as_str().unwrap();
+    scene.gateway.folder.succeed(&["revoke", "--id", fingerprint]).await;
+    scene.assert_watch_refused(&old["macaroon"]).await;
+}

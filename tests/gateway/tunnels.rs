@@ -1,7 +1,7 @@
 //! An exporter and an importer as processes.
 //!
 //! On loopback no rule can redirect a connection, and an export never dials loopback. So these tests take a
-//! question as far as the exporter's policy; `src/tunnel/tests.rs` and `tests/netns` carry workloads' bytes.
+//! question as far as the exporter's policy; `src/tunnel/tests.rs` and `tests/system/netns` carry workloads' bytes.
 
 use serde_json::Value;
 
@@ -22,18 +22,12 @@ impl Tunnel {
         let export = format!(
             "[exports.db]\nhosts = ['*.db.test']\nports = [5432]\nlisten = '{listen}'\nadvertise = ['{listen}']\n"
         );
-        let (exporter, folder) = (Gateway::start(&(export + &dns.table())).await, Folder::empty());
-        let invitation = folder.path("db.invite");
-        exporter
-            .folder
-            .succeed(&["invite", "--export", "db", "--output", invitation.to_str().unwrap()])
-            .await;
-        folder.configure(&format!(
+        let exporter = Gateway::start(&(export + &dns.table())).await;
+        let import = format!(
             "[importer]\nlisten = '127.0.0.2:0'\ndns_listen = '{dns_listen}'\nallow_from = ['127.0.0.1']\n\
-             [imports.db]\ninvitation = 'db.invite'\n"
-        ));
-        folder.succeed(&["init"]).await;
-        let importer = Gateway::start_in(folder, "info").await;
+             [imports.db]\ninvitation = 'peer.invite'\n"
+        );
+        let importer = exporter.start_invited(&["--export=db"], &import).await;
         importer.await_status("the link", is_linked).await;
         Self { exporter, importer, dns, _ports: ports }
     }
@@ -83,4 +77,27 @@ async fn both_ends_are_healthy_together_until_the_invitation_is_revoked() {
     exporter.refusal("link_revoked").await;
     assert!(importer.refusal("link_refused").await["detail"].as_str().unwrap().contains("is revoked"));
     assert!(!is_linked(&importer.status().await));
+}
+
+#[tokio::test]
+async fn an_idle_exporter_behind_a_hub_stops_without_waiting_out_its_drain() {
+    let ports = [0; 2].map(|_| Port::reserve(Port::ANY_ON_LOOPBACK).unwrap());
+    let [listen, db] = ports.each_ref().map(Port::address);
+    let hub =
+        format!("[hub]\nlisten = '{listen}'\nadvertise = ['{listen}']\n[hub.sites.dc1.ports]\ndb = '{db}'\n");
+    let hub = Gateway::start(&hub).await;
+    let site = format!(
+        "[links.public]\ninvitation = 'peer.invite'\n\
+         [exports.db]\nhosts = ['192.0.2.5']\nports = [5432]\nlinks = ['public']\nadvertise = ['{db}']\n"
+    );
+    let mut exporter = hub.start_invited(&["dc1"], &site).await;
+    let import = "[importer]\nlisten = '127.0.0.2:0'\nallow_from = ['127.0.0.1']\n\
+                  [imports.db]\ninvitation = 'peer.invite'\n";
+    let importer = exporter.start_invited(&["--export=db"], import).await;
+    importer.await_status("the link", is_linked).await;
+
+    exporter.signal(rustix::process::Signal::TERM);
+    assert!(exporter.process.wait().await.unwrap().success());
+    until("the last line", || !exporter.logged("stopped").is_empty()).await;
+    assert!(!exporter.log().iter().any(|line| line.to_string().contains("drain_timeout")));
 }

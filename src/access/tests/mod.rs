@@ -172,6 +172,10 @@ fn a_users_tag_revokes_that_user_until_it_is_undone() {
     replica.edit(&[lift(user("alice"))]).unwrap();
     replica.refresh();
     assert_eq!((let_in(&replica), replica.follower.status.missing), ([true, true, true, false], 0));
+    replica.edit(&[Edit::Revoke(user("bob"))]).unwrap();
+    replica.edit(&[lift(user("bob"))]).unwrap();
+    replica.refresh();
+    assert_eq!(let_in(&replica), [true, true, true, false]);
 }
 
 #[test]

@@ -42,19 +42,24 @@ pub fn by_prefix(records: &[Record], typed: &str) -> anyhow::Result<Record> {
 }
 
 /// A user with no credential may be revoked beforehand, unless the name looks like something else.
-pub fn by_user<'r>(records: &'r [Record], typed: &str, controller: &str) -> anyhow::Result<Vec<&'r Record>> {
+pub fn by_user<'r>(
+    records: &'r [Record],
+    typed: &str,
+    controller: &str,
+    is_elsewhere: impl Fn(&str) -> bool,
+) -> anyhow::Result<Vec<&'r Record>> {
     let user = canonical_user(typed);
     let matched: Vec<_> = records
         .iter()
-        .filter(|record| {
-            has_user(record, &user) && record.name.as_deref().is_none_or(|name| name == controller)
-        })
+        .filter(|record| has_user(record, &user) && !record.name.as_deref().is_some_and(&is_elsewhere))
         .collect();
     let mistake = if !matched.is_empty() || typed.to_ascii_lowercase().ends_with("@local") {
         return Ok(matched);
     } else if let Some(name) = user.strip_prefix("user-") {
         format!("{user} is a tag, so write --user {name}")
-    } else if let Some(elsewhere) = records.iter().find(|record| has_user(record, &user)) {
+    } else if let Some(elsewhere) =
+        records.iter().find(|record| has_user(record, &user) && !user.contains('@'))
+    {
         format!("{user} has none on {controller}, but has {}", elsewhere.summary())
     } else if uuid::Uuid::try_parse(&user).is_ok()
         || records.iter().any(|record| has_label(record, typed) || has_id(record, &user))
@@ -175,7 +180,7 @@ mod tests {
     fn a_user_that_looks_like_something_else_must_be_insisted_on() {
         let records = records();
         for (typed, count) in [("Alice", 5), ("bob", 0), ("user-alice@local", 0), ("shop@local", 0)] {
-            assert_eq!(by_user(&records, typed, "prod").unwrap().len(), count, "{typed}");
+            assert_eq!(by_user(&records, typed, "prod", |_| false).unwrap().len(), count, "{typed}");
         }
         for (typed, controller, expected) in [
             ("user-alice", "prod", "--user alice"),
@@ -184,7 +189,8 @@ mod tests {
             (OFFER, "prod", "these give access"),
             ("alice", "staging", "none on staging"),
         ] {
-            let error = by_user(&records, typed, controller).unwrap_err().to_string();
+            let error =
+                by_user(&records, typed, controller, |name| name != controller).unwrap_err().to_string();
             assert!(error.contains(expected), "{typed}: {error}");
         }
     }

@@ -1,5 +1,6 @@
 //! An established link, at either end: its heartbeats and notices, and why it ended.
 
+use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -137,7 +138,7 @@ impl LinkConnection {
             let Ok((pings, control)) = has_started.await else { return std::future::pending().await };
             tokio::select! {
                 why = self.exchange_notices(control, own) => why,
-                why = self.beat(pings) => why,
+                never = self.beat(pings) => match never {},
             }
         };
         let silence = async {
@@ -168,7 +169,7 @@ impl LinkConnection {
     }
 
     /// Never returns: a connection that has failed says why itself.
-    async fn beat(&self, pings: Option<PingPong>) -> String {
+    async fn beat(&self, pings: Option<PingPong>) -> Infallible {
         let traffic = || self.meter.counters.sent.load(Relaxed) + self.meter.counters.received.load(Relaxed);
         if let Some(mut pings) = pings {
             let mut before = traffic();

@@ -165,3 +165,25 @@ async fn replacing_an_offer_file_revokes_the_grant_that_it_held() {
     assert_ne!(folder.run(&replace).await.code, Some(0));
     assert_eq!(folder.read("shop.offer"), "notes");
 }
+
+#[tokio::test]
+async fn an_undo_by_label_never_lets_a_replaced_credential_back_in() {
+    let scene = scene_with_access_file().await;
+    let folder = &scene.gateway.folder;
+    let leaked = folder.grant("prod", OFFER_URL, &["--label=shop"]).await;
+    folder.succeed(&["revoke", "--label=shop"]).await;
+    folder.grant("prod", OFFER_URL, &["--label=shop"]).await;
+    let undo = folder.run(&["revoke", "--undo", "--label=shop"]).await;
+    assert!(undo.code == Some(1) && undo.stderr.contains("2 credentials match"), "{undo:?}");
+    scene.assert_watch_refused(&leaked["macaroon"]).await;
+}
+
+#[tokio::test]
+async fn a_user_is_revoked_on_a_controller_that_is_named_by_its_uuid() {
+    let scene = scene_with_access_file().await;
+    let folder = &scene.gateway.folder;
+    let (details, config) = (folder.grant("prod", OFFER_URL, &[]).await, folder.config());
+    let uuid = config["controllers"]["prod"]["uuid"].as_str().unwrap();
+    folder.succeed(&["revoke", "--user=alice", "--controller", uuid]).await;
+    scene.assert_watch_refused(&details["macaroon"]).await;
+}
