@@ -11,19 +11,25 @@ debian_packages=(
 )
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
 cloud_packages=(coredns mongodb=8.0)
+cluster_packages=(busybox-static catatonit conntrack containerd containernetworking-plugins iptables runc)
 vault_packages=(vault)
 python_linters=(ruff==0.17.8 mypy==2.5.0)
 cargo_deb_version=3.8.0
 
-install_debian_packages() {
+# install_from_debian PACKAGE...
+install_from_debian() {
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300) package missing=()
-    for package in "${debian_packages[@]}"; do
+    for package in "$@"; do
         [ "$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>&1)" = installed ] || missing+=("$package")
     done
-    command -v docker-compose >/dev/null || missing+=(docker-compose)
     [ ${#missing[@]} -gt 0 ] || return 0
     "${apt[@]}" update
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_debian_packages() {
+    install_from_debian "${debian_packages[@]}"
+    command -v docker-compose >/dev/null || install_from_debian docker-compose
 }
 
 # Only these programs are linked, so that conda's libraries and its Compose do not hide the system's.
@@ -49,6 +55,17 @@ install_apart() {
 
 install_cloud_packages() { install_apart clouds "coredns mongod" "${cloud_packages[@]}"; }
 install_vault() { install_apart vault vault "${vault_packages[@]}"; }
+
+install_cluster_packages() {
+    local package packages=()
+    for package in "${cluster_packages[@]}"; do
+        # Docker's own packages bring containerd and runc, and apt would remove them to make room for Debian's.
+        [[ $package =~ ^(containerd|runc)$ ]] && command -v "$package" >/dev/null || packages+=("$package")
+    done
+    install_from_debian "${packages[@]}"
+    install_cloud_packages
+    ln -sf ../conda/bin/{kube-controller-manager,kube-proxy,kube-scheduler,kubelet} "$tools/bin"
+}
 
 install_python_packages() {
     [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
