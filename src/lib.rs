@@ -37,6 +37,8 @@ mod config;
 
 mod juju;
 
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod net;
 mod telemetry;
 

@@ -7,12 +7,12 @@ use toml_edit::Document;
 
 use super::diagnostic::syntax_error;
 use super::links::{self, Invitations};
-use super::locate::{read_admin, read_directory, read_dns};
+use super::locate::{read_admin, read_directory, read_dns, read_kubernetes_state};
 use super::reader::{self, Reader, Table};
 use super::sockets::Sockets;
 use super::{
-    AccessLists, Config, ConfigError, Diagnostic, ValueError, access_file, controller, limits, service,
-    tunnel,
+    AccessLists, Config, ConfigError, Diagnostic, Kubernetes, ValueError, access_file, controller, limits,
+    service, tunnel,
 };
 use crate::files;
 
@@ -83,6 +83,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
     let mut sockets = Sockets::default();
     let admin_listen = read_admin(root, &mut sockets).map(|(listen, _)| listen);
     let dns_servers = read_dns(root);
+    let kubernetes = root.table("kubernetes", read_kubernetes);
     let health = root.table("health", |table| Some(limits::read_health(table)));
     let limits = root.table("limits", |table| Some(limits::read(table)));
 
@@ -117,6 +118,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         issued_dir,
         access_file: access_file.and_then(|field| field.path()),
         access,
+        kubernetes,
         admin_listen: admin_listen?,
         dns_servers,
         health: health.unwrap_or_default(),
@@ -132,6 +134,16 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         files: Vec::new(),
         warnings: Vec::new(),
     })
+}
+
+fn read_kubernetes(table: &Table) -> Option<Kubernetes> {
+    if cfg!(not(feature = "kubernetes")) {
+        table.error(
+            "this cmr-gateway was built without Kubernetes",
+            "use the image or the package, or build with `--features kubernetes`",
+        );
+    }
+    Some(Kubernetes { state: read_kubernetes_state(table) })
 }
 
 fn is_known_version(root: &Table) -> bool {

@@ -25,6 +25,7 @@ pub struct Location {
     pub state_dir: PathBuf,
     pub issued_dir: PathBuf,
     pub access_file: Option<PathBuf>,
+    pub kubernetes_state: Option<String>,
     pub controllers: BTreeMap<Name, ControllerUuid>,
     /// `admin.listen` and `admin.replicas`, unless a mistake hides them.
     pub admin: Option<(SocketAddr, Vec<AdminUrl>)>,
@@ -56,6 +57,10 @@ impl Location {
                 state_dir: read_directory(root, "state_dir", "state"),
                 issued_dir: read_directory(root, "issued_dir", "issued"),
                 access_file: root.get("access_file").and_then(|field| field.path()),
+                kubernetes_state: root.table("kubernetes", |table| {
+                    table.ignore_other_keys();
+                    read_kubernetes_state(table)
+                }),
                 controllers: uuids.into_iter().filter_map(|(name, uuid)| Some((name, uuid?))).collect(),
                 admin: read_admin(root, &mut Sockets::default()).filter(|_| has_admin),
                 dns_servers: read_dns(root),
@@ -72,6 +77,7 @@ impl Location {
             state_dir: config.state_dir.clone(),
             issued_dir: config.issued_dir.clone(),
             access_file: config.access_file.clone(),
+            kubernetes_state: config.kubernetes.as_ref().and_then(|it| it.state.clone()),
             controllers: config.controllers.iter().map(|(name, it)| (name.clone(), it.uuid)).collect(),
             admin: Some((config.admin_listen, Vec::new())),
             dns_servers: config.dns_servers.clone(),
@@ -81,6 +87,10 @@ impl Location {
 
 pub(super) fn read_directory(root: &Table, key: &'static str, default: &str) -> PathBuf {
     root.get(key).and_then(|field| field.path()).unwrap_or_else(|| root.reader.resolve(default))
+}
+
+pub(super) fn read_kubernetes_state(table: &Table) -> Option<String> {
+    table.get("state")?.parse(values::name).map(|name| name.to_string())
 }
 
 pub(super) fn read_dns(root: &Table) -> Vec<SocketAddr> {

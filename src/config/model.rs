@@ -25,6 +25,7 @@ pub struct Config {
     pub access_file: Option<PathBuf>,
     /// What both files listed. What is in force is [`crate::access::Access`].
     pub access: AccessLists,
+    pub kubernetes: Option<Kubernetes>,
     pub admin_listen: SocketAddr,
     /// Empty means the system's.
     pub dns_servers: Vec<SocketAddr>,
@@ -53,6 +54,12 @@ impl Config {
         let services = self.services.iter().map(|(name, service)| (name, &service.entrances));
         controllers.chain(services).chain(self.exports.iter().map(|(name, export)| (name, &export.entrances)))
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kubernetes {
+    /// The start of the names of the ConfigMaps that hold revocations, admissions and records.
+    pub state: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -30,6 +30,11 @@ impl AccessState {
         self.published.lock().0.clone()
     }
 
+    /// Whether the gateway knows who is revoked.
+    pub fn is_ready(&self) -> bool {
+        true
+    }
+
     pub fn status(&self) -> AccessStatus {
         self.published.lock().1.clone()
     }

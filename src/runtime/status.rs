@@ -86,7 +86,7 @@ impl StatusProvider for Running {
     }
 
     fn is_ready(&self) -> bool {
-        !self.is_draining.load(Relaxed)
+        !self.is_draining.load(Relaxed) && self.access.is_ready()
     }
 
     fn is_controller_healthy(&self, name: &str) -> Option<bool> {
