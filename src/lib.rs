@@ -27,6 +27,8 @@ mod inspect;
 
 mod dial;
 
+mod cluster_state;
+
 mod credentials;
 
 mod access;

@@ -2,18 +2,17 @@
 //! `state_dir`.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Author, Edit, EditError, Entries, Memory, Outcome, Store};
+use super::edits::Planner;
+use super::{Author, Edit, EditError, Entries, Entry, Memory, Outcome, Store};
 use crate::config::edit::{self, Draft};
-use crate::config::{self, AccessLists, Action, Admitted, Change, Location, Subject, ValueError};
+use crate::config::{self, AccessLists, Action, Change, Location, Subject, ValueError};
 use crate::files;
-use crate::juju::ControllerUuid;
 
 const MEMORY_VERSION: u64 = 1;
 
@@ -45,8 +44,16 @@ impl Store for Files<'_> {
             .then(|| edit::lock(self.target()))
             .transpose()
             .map_err(unwritable(self.target()))?;
-        let mut editor = Editor::open(self, author)?;
-        let is_new = edits.iter().map(|edit| editor.make(edit)).collect::<Result<_, _>>()?;
+        let mut own = AccessLists::default();
+        own.add_file(self.target())?;
+        let (own, memory) = (Entries::new(own, self.0.controllers.clone()), self.memory().ok().flatten());
+        let mut planner = Planner::new(author, own, self.entries(), memory.unwrap_or_default());
+        let (mut editor, mut is_new) = (Editor::open(self)?, Vec::new());
+        for edit in edits {
+            let entries = planner.plan(edit)?;
+            editor.write(&entries)?;
+            is_new.push(!entries.is_empty());
+        }
         let changed: Vec<_> =
             editor.main.iter().chain([&editor.target]).filter(|draft| draft.is_changed()).collect();
         let snippet = |draft: &&Draft| match changed.len() {
@@ -128,82 +135,57 @@ impl Files<'_> {
     }
 }
 
-/// Turns edits into changes of the files' text.
+/// Turns entries into changes of the files' text.
 struct Editor<'a> {
     location: &'a Location,
-    author: &'a Author,
     target: Draft,
     /// The configuration, if that is not the target. Only an undo changes it.
     main: Option<Draft>,
-    /// The target's own entries. A revocation that only the configuration has is copied to the target, because a
-    /// template may write the configuration anew.
-    own: Entries,
-    all: Entries,
-    in_force: Memory,
 }
 
 impl<'a> Editor<'a> {
-    fn open(store: &Files<'a>, author: &'a Author) -> Result<Self, EditError> {
-        let (location, all, mut own) = (store.0, store.entries(), AccessLists::default());
-        own.add_file(store.target())?;
-        let mut in_force = store.memory().ok().flatten().unwrap_or_default();
-        in_force.learn(&all);
-        Ok(Self {
-            location,
-            author,
-            target: Draft::open(store.target())?,
-            main: location.access_file.as_ref().and_then(|_| Draft::open(&location.path).ok()),
-            own: Entries::new(own, location.controllers.clone()),
-            all,
-            in_force,
-        })
+    fn open(store: &Files<'a>) -> Result<Self, EditError> {
+        let main = store.0.access_file.as_ref().and_then(|_| Draft::open(&store.0.path).ok());
+        Ok(Self { location: store.0, target: Draft::open(store.target())?, main })
     }
 
-    /// Returns whether anything changed.
-    fn make(&mut self, edit: &Edit) -> Result<bool, ValueError> {
-        match edit {
-            Edit::Revoke(subject) => self.revoke(subject),
-            Edit::Lift(subject, elsewhere) => self.lift(subject, elsewhere),
-            Edit::Admit { controller, fingerprint, claims } => self.admit(*controller, fingerprint, claims),
-        }
-    }
-
-    fn revoke(&mut self, subject: &Subject) -> Result<bool, ValueError> {
-        let (table, key) = (self.table_of(subject), key_of(subject));
-        let is_held = match (subject, table) {
-            (Subject::User { .. }, None) => self.own.holds()(subject),
-            _ => !self.own.revoked.insert(subject.clone()),
+    /// The entries of one edit. After a user's undo comes that of the user's tag.
+    fn write(&mut self, entries: &[Entry]) -> Result<(), ValueError> {
+        let [entry @ (Entry::Change(change) | Entry::Admission { change, .. }), rest @ ..] = entries else {
+            return Ok(());
         };
-        match (subject, table) {
-            _ if is_held => return Ok(false),
-            (Subject::Id { id }, _) => self.target.append(None, key, id)?,
-            (Subject::User { .. }, None) => {}
-            (Subject::User { user, .. }, _) => {
+        let mut keeps_tag = false;
+        match (entry, &change.subject) {
+            (Entry::Admission { controller, claims, .. }, Subject::Id { id }) => {
+                let user = Subject::User { user: claims.user.clone(), controller: *controller };
+                self.target.append(self.table_of(&user), "admitted", claims.entry(id))?;
+            }
+            _ if change.action == Action::Lifted => keeps_tag = self.lift(change)?,
+            (_, subject) => self.revoke(subject)?,
+        }
+        self.target.append(None, "access_changes", change.entry())?;
+        if keeps_tag { Ok(()) } else { self.write(rest) }
+    }
+
+    fn revoke(&mut self, subject: &Subject) -> Result<(), ValueError> {
+        let (table, key) = (self.table_of(subject), key_of(subject));
+        match subject {
+            Subject::Id { id } => self.target.append(None, key, id),
+            Subject::User { .. } if table.is_none() => Ok(()),
+            Subject::User { user, .. } => {
                 let looks_like_tag = user.starts_with("user-") && !user.contains('@');
                 self.target.append(
                     table,
                     key,
                     if looks_like_tag { format!("{user}@local") } else { user.clone() },
-                )?
+                )
             }
         }
-        self.target.append(None, "access_changes", self.record(Action::Revoked, subject).entry())?;
-        Ok(true)
     }
 
-    fn lift(&mut self, subject: &Subject, elsewhere: &BTreeSet<String>) -> Result<bool, ValueError> {
-        let mut lifts = self.in_force.revoked.remove(subject).unwrap_or_default();
-        // A replica that only lacks the file needs no second record.
-        let undone =
-            self.all.changes.iter().filter(|it| it.action == Action::Lifted && it.subject == *subject);
-        let is_named = |at: &String| undone.clone().any(|undo| at.is_empty() || undo.lifts.contains(at));
-        lifts.extend(elsewhere.iter().filter(|at| !is_named(at)).cloned());
-        if lifts.is_empty() {
-            return Ok(false);
-        }
-        lifts.retain(|at| !at.is_empty());
-        let record = Change { lifts, ..self.record(Action::Lifted, subject) }.entry();
-        let has_literal_tag = Cell::new(false);
+    /// Returns whether the files had the user's tag as `user-bob@local`, which does not mean bob.
+    fn lift(&mut self, change: &Change) -> Result<bool, ValueError> {
+        let (subject, has_literal_tag) = (&change.subject, Cell::new(false));
         let names = |entry: &str| match subject {
             Subject::Id { id } => config::parse_id(entry).is_ok_and(|entry| entry == *id),
             Subject::User { user, .. } => config::users_in(entry).is_ok_and(|users| {
@@ -219,55 +201,10 @@ impl<'a> Editor<'a> {
         if let Some(main) = &mut self.main
             && remove(main) > 0
         {
-            main.append(None, "access_changes", record.clone())?;
+            main.append(None, "access_changes", change.entry())?;
         }
         remove(&mut self.target);
-        self.target.append(None, "access_changes", record)?;
-        // The entry `user-bob` revoked both bob and a user of that very name. `user-bob@local` means only the latter.
-        if let Subject::User { user, controller } = subject {
-            let tag = Subject::User { user: format!("user-{user}"), controller: *controller };
-            if !has_literal_tag.get() && !self.all.standing(Action::Revoked).contains_key(&tag) {
-                self.lift(&tag, &BTreeSet::new())?;
-            }
-        }
-        Ok(true)
-    }
-
-    fn admit(&mut self, controller: ControllerUuid, id: &str, claims: &Admitted) -> Result<bool, ValueError> {
-        let user = Subject::User { user: claims.user.clone(), controller };
-        let earlier = self.all.admitted.get(id).and_then(|entries| entries.get(&controller));
-        let (undo, remove) =
-            ("undo that with `cmr-gateway revoke --undo` first", "remove it from `admitted` first");
-        let (obstacle, remedy) = match earlier {
-            _ if self.in_force.revoked.contains_key(&Subject::id(id)) => {
-                ("this fingerprint is revoked", undo)
-            }
-            _ if self.in_force.revoked.contains_key(&user) => ("this macaroon's user is revoked", undo),
-            Some(earlier) if !earlier.has_claims_of(claims) => {
-                ("this fingerprint is already admitted with other claims", remove)
-            }
-            Some(earlier) if claims.label.is_some() && earlier.label != claims.label => {
-                ("this fingerprint is already admitted, without this label", remove)
-            }
-            Some(_) => return Ok(false),
-            None => {
-                let unknown = || ValueError::new("no controller has that UUID", "run `cmr-gateway check`");
-                self.target.append(
-                    Some(self.table_of(&user).ok_or_else(unknown)?),
-                    "admitted",
-                    claims.entry(id),
-                )?;
-                self.all.admitted.entry(id.to_owned()).or_default().insert(controller, claims.clone());
-                let record = self.record(Action::Admitted, &Subject::id(id));
-                return self.target.append(None, "access_changes", record.entry()).map(|()| true);
-            }
-        };
-        Err(ValueError::new(obstacle, remedy))
-    }
-
-    fn record(&self, action: Action, subject: &Subject) -> Change {
-        let Author { by, at } = self.author.clone();
-        Change { action, subject: subject.clone(), by, at, lifts: BTreeSet::new() }
+        Ok(has_literal_tag.get())
     }
 
     fn table_of(&self, subject: &Subject) -> Option<&'a str> {

@@ -3,8 +3,10 @@
 //! A [`Store`] holds the [`Entries`] that operators make, and each replica's [`Memory`] of them. A [`Follower`]
 //! joins the two into the [`Access`] that is in force, which is the one rule that everything else asks.
 
+mod edits;
 mod files;
 mod follower;
+mod journal;
 mod memory;
 mod rule;
 #[cfg(test)]
@@ -17,6 +19,7 @@ use std::time::SystemTime;
 
 pub use files::Files;
 pub use follower::{AccessStatus, AuditEvent, Follower};
+pub use journal::{Entry, Journal};
 pub use memory::{Entries, Memory};
 pub use rule::{Access, Standing};
 
@@ -70,6 +73,15 @@ pub enum EditError {
     Refused(#[from] ValueError),
     #[error("cannot edit {}: {cause}; use --print, and make the change where the file comes from", path.display())]
     Unwritable { path: PathBuf, cause: io::Error },
+    /// A write that got no answer may have been made.
+    #[error("the change may not be recorded, so run this again: {0}")]
+    Cluster(String),
+}
+
+impl From<String> for EditError {
+    fn from(cause: String) -> Self {
+        Self::Cluster(cause)
+    }
 }
 
 /// Who runs a command, and when. The gateway's audit trail repeats it.

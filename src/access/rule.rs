@@ -29,6 +29,8 @@ pub struct Access {
     /// Shared with its successors, and written at once: a redirected consumer arrives within milliseconds.
     pub(super) moves: Arc<RwLock<Moves>>,
     digest: OnceLock<String>,
+    /// False until the store has been read. Anything may be revoked then, so the gateway lets nobody in.
+    pub is_known: bool,
 }
 
 /// What `/v1/access` says of one subject.
@@ -43,7 +45,7 @@ impl Access {
     pub(super) fn new(revoked: Revocations, entries: Entries, moves: Arc<RwLock<Moves>>) -> Self {
         let Entries { admitted, controllers, .. } = entries;
         let names = controllers.iter().rev().map(|(name, uuid)| (*uuid, name.clone())).collect();
-        Self { revoked, admitted, controllers, names, moves, digest: OnceLock::new() }
+        Self { revoked, admitted, controllers, names, moves, digest: OnceLock::new(), is_known: true }
     }
 
     /// What a gateway that started from `store` now would enforce.

@@ -4,11 +4,12 @@
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 
 use super::gateways::Gateways;
+use super::state::State;
 use super::{ConfigFile, Usage};
-use crate::access::{Author, Edit, EditError, Files, Outcome, Standing, Store};
+use crate::access::{Author, Edit, Files, Outcome, Standing};
 use crate::config::{self, Location, Subject};
 use crate::juju::ControllerUuid;
 use crate::keys::Keys;
@@ -28,8 +29,12 @@ pub struct Editor {
 
 impl Editor {
     /// Prints the edits, or makes all of them or none. Returns for each whether it was written.
-    pub fn make(&self, location: &Location, edits: &[Edit]) -> anyhow::Result<Vec<bool>> {
-        let Outcome { place, is_new, snippet, .. } = write(location, edits, self.print)?;
+    pub async fn make(&self, state: &mut State, edits: &[Edit]) -> anyhow::Result<Vec<bool>> {
+        if self.print && state.location.kubernetes_state.is_some() {
+            bail!(Usage("with kubernetes.state there is no file to edit; leave out --print".into()));
+        }
+        let Outcome { place, is_new, snippet, .. } = state.edit(edits, self.print).await?;
+        let location = &state.location;
         for (edit, &is_new) in edits.iter().zip(&is_new) {
             let (subject, state) = (describe(&subject_of(edit), location), state_after(edit));
             match (self.print, is_new) {
@@ -54,16 +59,6 @@ impl Editor {
     }
 }
 
-pub fn write(location: &Location, edits: &[Edit], is_dry_run: bool) -> anyhow::Result<Outcome> {
-    let outcome = Files(location).edit(edits, &Author::now(), is_dry_run).map_err(|error| match error {
-        EditError::Unreadable(invalid) => invalid.into(),
-        EditError::Refused(mistake) => Usage(mistake.to_string()).into(),
-        EditError::Unwritable { .. } => anyhow::Error::from(error),
-    })?;
-    outcome.warning.iter().for_each(|warning| note!("warning: {warning}"));
-    Ok(outcome)
-}
-
 /// Returns a line that says where the edits are in force.
 pub async fn wait_until_enforced(
     gateways: &Gateways,
@@ -74,10 +69,13 @@ pub async fn wait_until_enforced(
     let replicas = gateways.find(config, true).await;
     let replicas =
         replicas.map_err(|error| anyhow!("this is recorded, but may not be in force: {error:#}"))?;
-    let remedy = format!(
-        "give it {}, and run this again; if it has that file, see its `cmr-gateway status`",
-        Files(location).target().display()
-    );
+    let remedy = match location.kubernetes_state {
+        Some(_) => "it has not read the change; see its `cmr-gateway status`".into(),
+        None => format!(
+            "give it {}, and run this again; if it has that file, see its `cmr-gateway status`",
+            Files(location).target().display()
+        ),
+    };
     let enforcing = replicas.wait_until(
         async |endpoint, token| {
             for edit in edits {
@@ -90,6 +88,9 @@ pub async fn wait_until_enforced(
         &remedy,
     );
     Ok(match enforcing.await.map_err(|lacking| anyhow!("this is recorded, but not in force at:{lacking}"))? {
+        _ if location.kubernetes_state.is_some() && !replicas.are_listed => {
+            "Every pod that watches the state enforces it. To have that confirmed, list them in admin.replicas.".into()
+        }
         0 if replicas.endpoints.is_empty() => "No gateway was asked, because admin.listen has port 0.".into(),
         0 => "No gateway is running, and admin.replicas lists none. One that starts from this file enforces it.".into(),
         count => format!("It is in force at {}.", counted(count as u64, "gateway")),

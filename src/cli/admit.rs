@@ -6,8 +6,9 @@ use anyhow::bail;
 
 use super::access::{Editor, controller_uuid};
 use super::gateways::Answer;
+use super::state::State;
 use super::{Usage, issue};
-use crate::access::{Access, Edit, Files};
+use crate::access::{Access, Edit};
 use crate::config::{self, Admitted, Location, Name};
 use crate::credentials::Record;
 use crate::juju::{ControllerUuid, ModelUuid, OfferUuid};
@@ -52,7 +53,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Editor { config, gateways, .. } = &args.editor;
     let location = config.locate()?;
-    let access = Access::stored(&Files(&location));
+    let mut state = State::open(location.clone()).await?;
+    let access = state.access();
     let (mut edits, mut answers) = (Vec::new(), None);
     for fingerprint in &args.fingerprints {
         let (controller, mut claims) = match known(&args, &location, &access, fingerprint)? {
@@ -71,12 +73,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         );
         edits.push(Edit::Admit { controller, fingerprint: fingerprint.clone(), claims });
     }
-    for (edit, is_written) in edits.iter().zip(args.editor.make(&location, &edits)?) {
+    for (edit, is_written) in edits.iter().zip(args.editor.make(&mut state, &edits).await?) {
         if let (Edit::Admit { controller, fingerprint, claims }, true) = (edit, is_written) {
-            issue::record(
-                &location.issued_dir,
-                Record::of_admitted(fingerprint, claims, &access.name_of(*controller)),
-            );
+            issue::record(&location, Record::of_admitted(fingerprint, claims, &access.name_of(*controller)))
+                .await;
         }
     }
     args.editor.confirm(&location, &edits).await?;

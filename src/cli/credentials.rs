@@ -4,8 +4,11 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
+use futures_util::future::OptionFuture;
+
 use super::ConfigFile;
 use super::gateways::Gateways;
+use super::state::State;
 use super::status::exit_code;
 use crate::clock::unix_seconds;
 use crate::credentials::List;
@@ -37,7 +40,13 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let is_remote = !args.gateways.urls.is_empty() && !args.config.path.exists();
     let location = (!is_remote).then(|| args.config.locate()).transpose()?;
-    let list = args.gateways.credentials(&args.config, location.as_ref()).await;
+    let state = OptionFuture::from(location.map(State::open)).await.transpose();
+    let mut list =
+        args.gateways.credentials(&args.config, state.as_ref().ok().and_then(Option::as_ref)).await;
+    if let Err(error) = state {
+        list.partial = true;
+        list.warnings.push(error.to_string());
+    }
     write_messages(io::stderr(), "warning", &list.warnings)?;
     exit_code(write(&list, args.json), !list.partial)
 }

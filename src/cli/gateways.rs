@@ -9,11 +9,11 @@ use http::StatusCode;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::state::State;
 use super::{ConfigFile, Usage};
-use crate::access::{Access, Files};
 use crate::clock::unix_seconds;
-use crate::config::{AdminUrl, Location};
-use crate::credentials::{History, List, Record, issued};
+use crate::config::AdminUrl;
+use crate::credentials::List;
 use crate::files;
 use crate::keys::{self, AdminToken, Keys, LabelledClaims};
 use crate::secret::Secret;
@@ -40,7 +40,7 @@ pub struct Gateways {
 pub struct Replicas {
     pub endpoints: Vec<Endpoint>,
     /// Each must answer. Otherwise there is only this machine's, which need not be running.
-    are_listed: bool,
+    pub are_listed: bool,
     token: Option<Secret>,
     keys_dir: Option<PathBuf>,
 }
@@ -92,8 +92,8 @@ impl Gateways {
     }
 
     /// Every credential that the files or a gateway know. If the gateways cannot be found, the list is partial.
-    pub async fn credentials(&self, config: &ConfigFile, location: Option<&Location>) -> List {
-        let (mut known, mut warnings) = location.map(records_in_files).unwrap_or_default();
+    pub async fn credentials(&self, config: &ConfigFile, state: Option<&State>) -> List {
+        let (mut known, mut warnings) = state.map(State::records).unwrap_or_default();
         let (mut listed, mut partial) = (Vec::new(), false);
         match self.find(config, true).await {
             Ok(replicas) => {
@@ -108,8 +108,13 @@ impl Gateways {
                             known.extend(list.credentials.into_iter().map(|listed| listed.record));
                             warnings.extend(list.warnings);
                         }
-                        Err(FetchError::NotListening) if !replicas.are_listed => warnings
-                            .push(format!("no gateway answers at {endpoint}, so only the files were read")),
+                        Err(FetchError::NotListening) if !replicas.are_listed => {
+                            let is_shared =
+                                state.is_some_and(|state| state.location.kubernetes_state.is_some());
+                            let warning =
+                                format!("no gateway answers at {endpoint}, so only the files were read");
+                            warnings.extend((!is_shared).then_some(warning));
+                        }
                         Err(error) => {
                             partial = true;
                             warnings.push(format!("no credentials from {endpoint}: {error}"));
@@ -124,7 +129,7 @@ impl Gateways {
         }
         warnings.sort();
         warnings.dedup();
-        let access = location.map(|location| Access::stored(&Files(location)));
+        let access = state.map(State::access);
         List { partial, ..List::with_answers(access.as_ref(), known, listed, warnings) }
     }
 
@@ -216,14 +221,4 @@ impl Answer {
     pub fn status(&self) -> Option<&Status> {
         self.result.as_ref().ok().map(|(status, _)| status)
     }
-}
-
-/// With a warning for each file that cannot be read.
-pub fn records_in_files(location: &Location) -> (Vec<Record>, Vec<String>) {
-    let issued::Contents { mut records, mut warnings } = issued::read(&location.issued_dir);
-    match History::read(&location.state_dir) {
-        Ok(seen) => records.extend(seen),
-        Err(warning) => warnings.push(warning),
-    }
-    (records, warnings)
 }

@@ -14,11 +14,12 @@ use super::gateways::Gateways;
 use super::issue::{self, is_stdout};
 use super::login::{self, APPLICATION_OFFERS, Account, LoginFlags, Outcome, Results};
 use super::offer_file::{self, OfferFile};
+use super::state::State;
 use super::{ConfigFile, Usage, revoke};
-use crate::access::{Access, Edit, Files};
+use crate::access::{Access, Edit};
 use crate::config::{self, Auth, Config, Controller, Location, Subject};
 use crate::controller::upstream::{self, Eligibility};
-use crate::credentials::{Record, issued};
+use crate::credentials::Record;
 use crate::dial::Resolver;
 use crate::inspect::offers::{Terms, grant_consume_details, point_consume_details};
 use crate::inspect::{Advertised, Credential};
@@ -92,7 +93,8 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     // --direct must work without keys, because losing them is one reason to use it.
     let keys = (!args.direct).then(|| Keys::load(&config.keys_dir)).transpose()?;
     let location = Location::of(&config, &args.config.path);
-    let (access, replaced) = (Access::stored(&Files(&location)), replaced_grant(&args, &location)?);
+    let mut state = State::open(location.clone()).await?;
+    let (access, replaced) = (state.access(), replaced_grant(&args, &mut state).await?);
 
     let account = Account::configured(&config, controller, &args.login)?;
     let user = args.user.as_deref().unwrap_or(account.user());
@@ -128,14 +130,14 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             let new = OfferFile::parse(&text).map_err(anyhow::Error::msg)?;
             let (held, token) = held_grant(&args.output, &new, grant, keys, &access)?;
             // The run that wrote the file may have failed to record it.
-            if !issued::path(&config.issued_dir, &held.id).exists() {
-                issue::record(&config.issued_dir, Record::of_grant(&held, Some(name)).signed(&token));
+            if !state.records().0.iter().any(|record| record.id == held.id && record.issuer.is_some()) {
+                issue::record(&location, Record::of_grant(&held, Some(name)).signed(&token)).await;
             }
             report(&args, &original, user, Some(&held), false);
         }
         (_, Some(Credential::Granted { grant, token })) => {
             let record = Record::of_grant(grant, Some(name)).signed(token.expose());
-            issue::record_and_write(&config.issued_dir, record, &args.output, &text, args.force)?;
+            issue::record_and_write(&location, record, &args.output, &text, args.force).await?;
             audit(grant, name, account.user());
             report(&args, &original, user, Some(grant), true);
         }
@@ -147,7 +149,9 @@ pub async fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     warning.iter().for_each(|warning| note!("warning: {}", printable(warning)));
     if let Some(Edit::Revoke(subject)) = &replaced {
         let (id, edits) = (super::access::describe(subject, &location), replaced.as_slice());
-        super::access::write(&location, edits, false)
+        state
+            .edit(edits, false)
+            .await
             .with_context(|| format!("the file is replaced, but its old grant {id} is not revoked"))?;
         note!("Revoked {id}, which the file held.");
         note!(
@@ -196,16 +200,16 @@ fn held_grant(
 }
 
 /// The revocation of the grant that --replace replaces. It is tried first, so that a mistake changes nothing.
-fn replaced_grant(args: &Args, location: &Location) -> anyhow::Result<Option<Edit>> {
+async fn replaced_grant(args: &Args, state: &mut State) -> anyhow::Result<Option<Edit>> {
     if !args.replace || !args.output.exists() {
         return Ok(None);
     }
-    let held = revoke::credential_in(&args.output, location);
+    let held = revoke::credential_in(&args.output, state);
     let held = held.context(
         "nothing was changed, because what the file holds cannot be revoked; pass --force instead",
     )?;
     let edit = Edit::Revoke(Subject::id(&held.id));
-    super::access::write(location, std::slice::from_ref(&edit), true)?;
+    state.edit(std::slice::from_ref(&edit), true).await?;
     Ok(Some(edit))
 }
 

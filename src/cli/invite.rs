@@ -7,7 +7,7 @@ use anyhow::bail;
 
 use super::issue;
 use super::{ConfigFile, Usage};
-use crate::config::{Config, ExportInvitation, Invitation, Name, SiteInvitation};
+use crate::config::{Config, ExportInvitation, Invitation, Location, Name, SiteInvitation};
 use crate::credentials::{Kind, Record};
 use crate::keys::{self, Claims, ExportToken, Keys, SiteToken};
 use crate::net::HostPort;
@@ -59,7 +59,7 @@ struct Issued {
     text: String,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = crate::config::load_for_setup(&args.config.path)?;
     let (id, output) = (keys::new_id(), args.output.display());
     let Issued { kind, invitation: Invitation { name, addresses, token, .. }, text } = match &args.export {
@@ -68,12 +68,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let record = Record { label: args.label.clone(), ..Record::new(kind, &id, Some(&name)) };
     issue::record_and_write(
-        &config.issued_dir,
+        &Location::of(&config, &args.config.path),
         record.signed(token.expose()),
         &args.output,
         &text,
         args.force,
-    )?;
+    )
+    .await?;
 
     start_logging(if args.json { LogFormat::Json } else { LogFormat::Plain }, "audit=info");
     tracing::info!(target: "audit", id, site = args.site, export = args.export, label = args.label, "invitation issued");

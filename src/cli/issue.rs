@@ -9,6 +9,8 @@ use anyhow::{Context, bail};
 use super::Usage;
 use crate::access::Author;
 use crate::clock::unix_seconds;
+use crate::cluster_state::Snapshot;
+use crate::config::Location;
 use crate::credentials::{Record, issued};
 use crate::files;
 use crate::keys::LabelledClaims;
@@ -19,25 +21,37 @@ pub fn describe<C>(claims: C, label: Option<String>) -> LabelledClaims<C> {
 }
 
 /// The credential works without its record, so a failure is only a warning.
-pub fn record(issued_dir: &Path, record: Record) {
+pub async fn record(location: &Location, record: Record) {
     let issued = record.issued.or(Some(unix_seconds(SystemTime::now())));
     let record = Record { issued, issuer: Some(Author::now().by), ..record };
-    if let Err(error) = issued::write(issued_dir, &record) {
-        let (id, dir) = (record.id, issued_dir.display());
+    let (id, dir) = (record.id.clone(), location.issued_dir.display());
+    if let Some(state) = &location.kubernetes_state {
+        if let Err(error) = Snapshot::record(state, record).await {
+            note!("warning: cannot record {id} in {state}: {error}; note the id");
+        }
+    } else if let Err(error) = issued::write(&location.issued_dir, &record) {
         note!("warning: cannot record {id} in {dir}: {error}; note the id, and check issued_dir");
     }
 }
 
 /// The record comes first, so that a command that is killed leaves no credential that is in no list.
-pub fn record_and_write(
-    issued_dir: &Path,
+pub async fn record_and_write(
+    location: &Location,
     new: Record,
     path: &Path,
     text: &str,
     may_replace: bool,
 ) -> anyhow::Result<()> {
-    let record_path = issued::path(issued_dir, &new.id);
-    record(issued_dir, new);
+    // A record in a cluster cannot be taken back, so the usual mistakes are found first.
+    if location.kubernetes_state.is_some() && !is_stdout(path) {
+        if !may_replace && path.symlink_metadata().is_ok() {
+            bail!(exists(path));
+        }
+        tempfile::tempfile_in(files::folder_of(path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let record_path = issued::path(&location.issued_dir, &new.id);
+    record(location, new).await;
     write_secret(path, text, may_replace).inspect_err(|_| {
         // Part of what went to standard output may have been read.
         if !is_stdout(path) {
@@ -58,12 +72,13 @@ pub fn write_secret(path: &Path, text: &str, may_replace: bool) -> anyhow::Resul
         false => files::create(path, text.as_bytes(), files::PRIVATE),
     };
     if written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists) {
-        bail!(Usage(format!(
-            "{} exists; choose another --output, or replace it with --force",
-            path.display()
-        )));
+        bail!(exists(path));
     }
     written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn exists(path: &Path) -> Usage {
+    Usage(format!("{} exists; choose another --output, or replace it with --force", path.display()))
 }
 
 /// Goes to standard error if the file of `--output` has standard output.

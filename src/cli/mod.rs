@@ -33,6 +33,7 @@ mod revoke;
 mod rotate_key;
 mod routes;
 mod run;
+mod state;
 mod status;
 mod token;
 

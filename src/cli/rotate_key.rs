@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use anyhow::{anyhow, bail, ensure};
 
 use super::gateways::{Gateways, Replicas};
+use super::state::State;
 use super::{ConfigFile, Usage, confirm};
 use crate::access::Author;
 use crate::clock::unix_seconds;
@@ -89,7 +90,7 @@ async fn retire(args: &Args, location: &Location, number: u32) -> anyhow::Result
             .map_err(|lacking| {
                 anyhow!("nothing was changed, because these may still sign with {name}:{lacking}")
             })?;
-        let list = args.gateways.credentials(&args.config, Some(location)).await;
+        let list = args.gateways.credentials(&args.config, Some(&State::open(location.clone()).await?)).await;
         list.warnings.iter().for_each(|warning| note!("warning: {}", printable(warning)));
         ensure!(
             !list.partial,

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::ConfigFile;
 use super::issue;
 use crate::clock::unix_seconds;
-use crate::config;
+use crate::config::{self, Location};
 use crate::credentials::Record;
 use crate::keys::{self, AdminToken, Keys};
 
@@ -37,14 +37,15 @@ pub struct Args {
 #[derive(Clone, Copy)]
 struct Lifetime(Option<Duration>);
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
     let keys = Keys::load(&config.keys_dir)?;
     let expires = args.lifetime.0.map(|lifetime| SystemTime::now() + lifetime);
     let described =
         issue::describe(AdminToken { id: keys::new_id(), expires: expires.map(unix_seconds) }, args.label);
     let (token, claims) = (keys.sign(&described)?, &described.claims);
-    issue::record(&config.issued_dir, Record::of_admin_token(&described).signed(&token));
+    let location = Location::of(&config, &args.config.path);
+    issue::record(&location, Record::of_admin_token(&described).signed(&token)).await;
     if args.json {
         let report = serde_json::json!({
             "id": claims.id, "label": described.label, "expires": claims.expires, "token": token,

@@ -33,7 +33,7 @@ pub struct AccessLists {
     pub changes: Vec<Change>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Admitted {
     pub model: ModelUuid,
     pub offer: OfferUuid,
@@ -50,7 +50,7 @@ pub enum Subject {
 }
 
 /// The record that `revoke` or `admit` leaves in `access_changes`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Change {
     pub action: Action,
     pub subject: Subject,
@@ -61,7 +61,8 @@ pub struct Change {
     pub lifts: BTreeSet<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Action {
     Revoked,
     Lifted,
@@ -213,6 +214,11 @@ fn read_change(table: &Table) -> Option<Change> {
 impl Admitted {
     pub fn has_claims_of(&self, other: &Self) -> bool {
         (self.model, self.offer, &self.user) == (other.model, other.offer, &other.user)
+    }
+
+    /// Whether admitting `other` would add nothing.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.has_claims_of(other) && (other.label.is_none() || self.label == other.label)
     }
 
     pub fn entry(&self, fingerprint: &str) -> InlineTable {

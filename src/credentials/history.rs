@@ -141,12 +141,16 @@ impl History {
             .unwrap_or_default())
     }
 
+    /// Every record, if any has changed since the last call.
+    pub fn take_unsaved(&self) -> Option<Vec<Record>> {
+        self.0.lock().save_by.take()?;
+        Some(self.records())
+    }
+
     /// Writes the file if anything has changed. A failure makes it due again later.
     pub fn save(&self, state_dir: &Path, now: u64) -> io::Result<()> {
-        if self.0.lock().save_by.take().is_none() {
-            return Ok(());
-        }
-        let text = serde_json::to_vec(&File { version: VERSION, credentials: self.records() })?;
+        let Some(credentials) = self.take_unsaved() else { return Ok(()) };
+        let text = serde_json::to_vec(&File { version: VERSION, credentials })?;
         std::fs::create_dir_all(state_dir)
             .and_then(|()| files::replace(&Self::path(state_dir), &text, files::PUBLIC))
             .inspect_err(|_| self.0.lock().save_before(now + LAST_USE_SAVED_WITHIN_SECONDS))

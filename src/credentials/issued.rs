@@ -12,7 +12,7 @@ use crate::{config, files};
 
 const MAX_WARNINGS: usize = 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Contents {
     pub records: Vec<Record>,
     /// Each names a file that was left out.

@@ -1,19 +1,26 @@
-//! Applies revocations and admissions as soon as their files change, whatever becomes of the reload.
+//! Applies revocations and admissions as soon as their files or objects change, whatever becomes of the reload.
 
 use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Running;
 use super::gateway::blocking;
-use crate::access::{Access, AccessStatus, AuditEvent, Entries, Files, Follower};
+use super::plan::AcceptTarget;
+use super::sockets::OnAccept;
+use crate::access::{Access, AccessStatus, AuditEvent, Entries, Files, Follower, Store};
+use crate::cluster_state::Followed;
 use crate::config::{Action, Config, Location, Subject};
 use crate::files::{self, Stamp};
 use crate::keys::Keys;
+use crate::link::Deliver;
 
 const INTERVAL: Duration = Duration::from_millis(100);
+/// A site that linked before it had read the state would turn away callers that another replica could serve.
+const FIRST_READ_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct AccessState {
@@ -23,23 +30,40 @@ pub struct AccessState {
     published: Mutex<(Arc<Access>, AccessStatus)>,
     /// As of the last refresh.
     location: Mutex<Option<Location>>,
+    pub cluster: Option<Arc<Followed>>,
+    _watching: Option<AbortOnDropHandle<()>>,
 }
 
 impl AccessState {
+    /// Starts to follow the state in the cluster, if the configuration has it there.
+    pub async fn start(config: &Config) -> Self {
+        let Some(cluster) = state_name(config).map(Followed::new) else { return Self::default() };
+        let watching = AbortOnDropHandle::new(tokio::spawn(cluster.clone().follow()));
+        let has_read = async {
+            while !cluster.has_read_access() {
+                tokio::time::sleep(INTERVAL).await;
+            }
+        };
+        let _ = tokio::time::timeout(FIRST_READ_PATIENCE, has_read).await;
+        Self { cluster: Some(cluster), _watching: Some(watching), ..Self::default() }
+    }
+
     pub fn current(&self) -> Arc<Access> {
         self.published.lock().0.clone()
     }
 
     /// Whether the gateway knows who is revoked.
     pub fn is_ready(&self) -> bool {
-        true
+        self.published.lock().0.is_known
     }
 
     pub fn status(&self) -> AccessStatus {
-        self.published.lock().1.clone()
+        let mut status = self.published.lock().1.clone();
+        status.problems.extend(self.cluster.iter().flat_map(|cluster| cluster.problems()));
+        status
     }
 
-    /// Reads the files. `path`, `config` and `keys` are those in force, and `enforce` is given the result.
+    /// Reads the store. `path`, `config` and `keys` are those in force, and `enforce` is given the result.
     pub fn refresh(
         &self,
         follower: &mut Follower,
@@ -53,7 +77,24 @@ impl AccessState {
             location.access_file = latest.access_file.filter(|file| file.exists()).or(location.access_file);
             location.controllers = latest.controllers.into_iter().chain(location.controllers).collect();
         }
-        follower.refresh(&Files(&location), valid, |follower, events| {
+        match &self.cluster {
+            Some(cluster) => {
+                cluster.with_journal(&location, |it| self.read(it, follower, valid, keys, enforce))
+            }
+            None => self.read(&Files(&location), follower, valid, keys, enforce),
+        }
+        *self.location.lock() = Some(location);
+    }
+
+    fn read(
+        &self,
+        store: &dyn Store,
+        follower: &mut Follower,
+        valid: Entries,
+        keys: &Keys,
+        enforce: impl FnOnce(&Arc<Access>),
+    ) {
+        follower.refresh(store, valid, |follower, events| {
             enforce(&follower.access);
             // Made here, so that no scrape has to.
             follower.access.digest();
@@ -67,14 +108,44 @@ impl AccessState {
             }
         });
         self.published.lock().1 = follower.status.clone();
-        *self.location.lock() = Some(location);
     }
 
-    fn stamps(&self) -> Vec<Stamp> {
-        let Some(location) = self.location.lock().clone() else { return Vec::new() };
+    fn stamps(&self) -> (Vec<Stamp>, Option<u64>) {
+        let Some(location) = self.location.lock().clone() else { return Default::default() };
         let store = Files(&location);
-        [&*location.path, store.target(), &store.memory_path()].map(files::stamp).into()
+        let files = [&*location.path, store.target(), &store.memory_path()].map(files::stamp);
+        (files.into(), self.cluster.as_ref().map(|cluster| cluster.access_changes()))
     }
+}
+
+pub fn state_name(config: &Config) -> Option<&str> {
+    config.kubernetes.as_ref()?.state.as_deref()
+}
+
+/// Until the revocations are known, hangs up on every caller but the admin listener's. Any answer could be a wrong one.
+pub fn guard_sockets(running: &Arc<Running>, on_accept: OnAccept) -> OnAccept {
+    let running = Arc::downgrade(running);
+    Arc::new(move |configured, accepted| {
+        let is_admin = |running: &Running| {
+            running
+                .current()
+                .listeners
+                .get(&configured)
+                .is_some_and(|it| matches!(it.target, AcceptTarget::Admin))
+        };
+        if running.upgrade().is_some_and(|running| running.access.is_ready() || is_admin(&running)) {
+            on_accept(configured, accepted);
+        }
+    })
+}
+
+/// As [`guard_sockets`], for callers that come through a hub.
+pub fn guard_links(running: Weak<Running>, on_arrival: Deliver) -> Deliver {
+    Arc::new(move |arrival| {
+        if running.upgrade().is_some_and(|running| running.access.is_ready()) {
+            on_arrival(arrival);
+        }
+    })
 }
 
 impl Running {
@@ -87,7 +158,7 @@ impl Running {
 
 /// Runs for as long as the gateway exists, through its drain too.
 pub async fn follow(gateway: Weak<Running>) {
-    let (mut applied, mut was_due_last_tick) = (Vec::new(), false);
+    let (mut applied, mut was_due_last_tick) = (Default::default(), false);
     while let Some(running) = gateway.upgrade() {
         (applied, was_due_last_tick) = blocking(move || {
             let (stamps, mut follower) = (running.access.stamps(), running.access.follower.lock());

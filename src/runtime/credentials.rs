@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 
 use crate::clock::unix_seconds;
+use crate::cluster_state::Followed;
 use crate::credentials::{History, List, Record, issued};
 use crate::status::StatusProvider;
 
@@ -29,12 +30,16 @@ pub struct CredentialFiles {
     progress: Mutex<Progress>,
     issued: Mutex<Arc<issued::Contents>>,
     history_warning: Mutex<Option<String>>,
+    /// Takes the place of the file in `state_dir`.
+    cluster: Option<Arc<Followed>>,
+    in_cluster: Mutex<Arc<issued::Contents>>,
 }
 
 #[derive(Default)]
 struct Progress {
     state_dir: Option<PathBuf>,
     issued_dir: Option<(PathBuf, Option<SystemTime>)>,
+    cluster_changes: u64,
 }
 
 /// Runs for as long as the gateway exists.
@@ -46,18 +51,27 @@ pub async fn follow(gateway: Weak<impl CredentialSource>) {
 }
 
 pub async fn flush(gateway: Arc<impl CredentialSource>) {
-    let flushed = tokio::task::spawn_blocking(move || synchronise(&*gateway, true));
+    let cluster = gateway.files().cluster.clone();
+    let flushed = async {
+        let _ = tokio::task::spawn_blocking(move || synchronise(&*gateway, true)).await;
+        if let Some(cluster) = cluster {
+            cluster.write().await;
+        }
+    };
     if tokio::time::timeout(FLUSH_TIMEOUT, flushed).await.is_err() {
-        tracing::warn!("state_dir is slow, so the latest uses of credentials may not be saved");
+        tracing::warn!(
+            "state_dir or the API server is slow, so the latest uses of credentials may not be saved"
+        );
     }
 }
 
 /// Reads no file.
 pub fn list(gateway: &impl CredentialSource) -> List {
     let files = gateway.files();
-    let issued = files.issued.lock().clone();
-    let records = issued.records.iter().cloned().chain(gateway.history().records());
-    let warnings = issued.warnings.iter().cloned().chain(files.history_warning.lock().clone());
+    let stored = [&files.in_cluster, &files.issued].map(|contents| contents.lock().clone());
+    let records = stored.iter().flat_map(|it| it.records.iter().cloned()).chain(gateway.history().records());
+    let warnings =
+        stored.iter().flat_map(|it| it.warnings.clone()).chain(files.history_warning.lock().clone());
     List::new(Some(&gateway.access()), records, warnings.collect())
 }
 
@@ -70,9 +84,16 @@ fn synchronise(gateway: &impl CredentialSource, is_last: bool) {
         files.restore(history, &config.state_dir);
     }
     gateway.linked_invitations().into_iter().for_each(|record| history.note_used(record, now));
-    if (is_last || history.is_save_due(now))
-        && let Err(error) = history.save(&config.state_dir, now)
-    {
+    let is_due = is_last || history.is_save_due(now);
+    if let Some(cluster) = &files.cluster {
+        if is_due && let Some(records) = history.take_unsaved() {
+            cluster.add_records(records, is_last);
+        }
+        if let Some(contents) = cluster.new_records(&mut progress.cluster_changes) {
+            history.learn_offer_urls(&contents.records);
+            *files.in_cluster.lock() = Arc::new(contents);
+        }
+    } else if is_due && let Err(error) = history.save(&config.state_dir, now) {
         let path = History::path(&config.state_dir);
         files.warn(format!("cannot write {}: {error}; a restart will forget the last uses", path.display()));
     }
@@ -82,6 +103,10 @@ fn synchronise(gateway: &impl CredentialSource, is_last: bool) {
 }
 
 impl CredentialFiles {
+    pub fn new(cluster: Option<Arc<Followed>>) -> Self {
+        Self { cluster, ..Self::default() }
+    }
+
     fn restore(&self, history: &History, state_dir: &Path) {
         match History::read(state_dir) {
             Ok(records) => history.restore(records),

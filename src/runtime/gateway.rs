@@ -14,7 +14,7 @@ use super::access::{self, AccessState};
 use super::credentials::{self, CredentialFiles};
 use super::generation::{Generation, ProcessState};
 use super::plan::{Plan, ProcessLimits};
-use super::sockets::Sockets;
+use super::sockets::{OnAccept, Sockets};
 use super::{ApplyError, accept};
 use crate::config::{self, Config};
 use crate::keys::Keys;
@@ -38,33 +38,33 @@ impl Gateway {
             )
         })
         .await?;
+        let access = AccessState::start(&plan.config).await;
         let opened = sockets.open(&plan).await?;
         let running = blocking(move || {
             Arc::new_cyclic(|running| {
                 let process = ProcessState {
                     proxy: Arc::default(),
-                    on_arrival: accept::from_links(running.clone()),
+                    on_arrival: access::guard_links(running.clone(), accept::from_links(running.clone())),
                     connections: SlotTable::default(),
                     forwards: Forwards::default(),
                 };
-                let access = AccessState::default();
                 access.refresh(&mut access.follower.lock(), (&path, &plan.config, &plan.keys), |_| {});
                 Running {
                     path,
                     started: SystemTime::now(),
                     current: RwLock::new(Generation::commit(plan, None, &process, &access.current())),
+                    credential_files: CredentialFiles::new(access.cluster.clone()),
                     access,
                     process,
                     sockets,
                     changing: Arc::default(),
                     reloads: Mutex::default(),
-                    credential_files: Default::default(),
                     is_draining: AtomicBool::new(false),
                 }
             })
         })
         .await;
-        running.sockets.serve(opened, &running.current(), &accept::from_sockets(&running));
+        running.sockets.serve(opened, &running.current(), &on_accept(&running));
         tokio::spawn(credentials::follow(Arc::downgrade(&running)));
         tokio::spawn(access::follow(Arc::downgrade(&running)));
         Ok(Self(running))
@@ -93,7 +93,7 @@ impl Gateway {
         let changing = self.0.changing.clone().lock_owned().await;
         let running = self.0.clone();
         let Some(plan) = blocking(move || plan_reload(&running)).await? else { return Ok(()) };
-        let (running, on_accept) = (self.0.clone(), accept::from_sockets(&self.0));
+        let (running, on_accept) = (self.0.clone(), on_accept(&self.0));
         let opened = running.sockets.open(&plan).await;
         let opened = opened.inspect_err(|_| running.sockets.resume(&running.current(), &on_accept))?;
         blocking(move || {
@@ -112,6 +112,10 @@ impl Gateway {
     }
 }
 
+fn on_accept(running: &Arc<Running>) -> OnAccept {
+    access::guard_sockets(running, accept::from_sockets(running))
+}
+
 /// Reads the files. `None` if they say what is already in force.
 fn plan_reload(running: &Running) -> Result<Option<Plan>, ApplyError> {
     let old = running.current();
@@ -120,6 +124,9 @@ fn plan_reload(running: &Running) -> Result<Option<Plan>, ApplyError> {
         return Err(ApplyError::Emptied);
     }
     let (config, keys) = load(&running.path)?;
+    if access::state_name(&config) != access::state_name(&old.config) {
+        return Err(ApplyError::OtherState);
+    }
     if config == *old.config && keys == *old.keys {
         return Ok(None);
     }

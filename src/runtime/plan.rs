@@ -319,6 +319,8 @@ pub enum ApplyError {
         "keys_dir now holds another CA, which no consumer trusts; restore the keys, or restart to use the new ones"
     )]
     OtherKeys,
+    #[error("kubernetes.state has changed; change it back, or restart to use the other state")]
+    OtherState,
 }
 
 fn remedy(error: &io::Error) -> &'static str {

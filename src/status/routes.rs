@@ -143,6 +143,11 @@ fn answer(
 fn authenticate(headers: &HeaderMap, gateway: &dyn StatusProvider) -> Result<(), String> {
     let (token, text) = auth::check_token(headers, &gateway.keys(), &gateway.access())?;
     if !token.is_own {
+        if !gateway.access().is_known {
+            return Err(
+                "this pod has not read which tokens are revoked; run `cmr-gateway status` in it".into()
+            );
+        }
         gateway
             .history()
             .note_used(Record::of_admin_token(&token).signed(&text), unix_seconds(SystemTime::now()));
@@ -156,6 +161,9 @@ fn readiness(gateway: &dyn StatusProvider, controller: Option<&str>) -> Response
         None => plain(StatusCode::NOT_FOUND, "no such controller"),
         Some(false) => plain(StatusCode::SERVICE_UNAVAILABLE, "no healthy address"),
         Some(true) if gateway.is_ready() => plain(StatusCode::OK, "ready"),
+        Some(true) if !gateway.access().is_known => {
+            plain(StatusCode::SERVICE_UNAVAILABLE, "the revocations are not read yet")
+        }
         Some(true) => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
     }
 }

@@ -5,20 +5,19 @@ use std::path::Path;
 use anyhow::{anyhow, bail};
 use serde_json::Value;
 
-use crate::access::{Access, Files};
 use crate::cli::Usage;
 use crate::cli::offer_file::{OfferFile, read_input};
-use crate::config::Location;
+use crate::cli::state::State;
 use crate::credentials::{Kind, Record};
 use crate::keys::{self, AdminToken, ExportToken, Grant, Keys, LabelledClaims, SiteToken, TokenError};
 
-pub fn credential_in(path: &Path, location: &Location) -> anyhow::Result<Record> {
+pub fn credential_in(path: &Path, state: &State) -> anyhow::Result<Record> {
     let (text, shown) = (read_input(path)?, path.display());
-    let keys = Keys::load(&location.keys_dir)?;
+    let keys = Keys::load(&state.location.keys_dir)?;
     let json = serde_json::from_str::<Value>(&text).unwrap_or_default();
     if json.get("macaroon").is_some() {
         let file = OfferFile::parse(&text).map_err(|problem| Usage(format!("{shown}: {problem}")))?;
-        return in_offer_file(&file, &keys, location).ok_or_else(|| {
+        return in_offer_file(&file, &keys, state).ok_or_else(|| {
             anyhow!("{shown} holds no grant of this gateway; to shut out its holder, use --user")
         });
     }
@@ -31,8 +30,8 @@ pub fn credential_in(path: &Path, location: &Location) -> anyhow::Result<Record>
     }
 }
 
-fn in_offer_file(file: &OfferFile, keys: &Keys, location: &Location) -> Option<Record> {
-    let access = Access::stored(&Files(location));
+fn in_offer_file(file: &OfferFile, keys: &Keys, state: &State) -> Option<Record> {
+    let access = state.access();
     let name = access.name_of(file.controller);
     let token = file.declared(keys.caveat_key());
     let verified = token.as_deref().map(|token| keys.verify::<Grant>(token));
