@@ -41,7 +41,8 @@ def main(binary: str, manifests: Path, work: Path) -> None:
 
     # The operator's copy of the configuration and keys, which `apply` hands to the pod.
     config = work / "cmr-gateway.toml"
-    config.write_text(by_kind["ConfigMap"]["data"][config.name])
+    # There is no API server here, so the state stays in files. tests/system/kubernetes has the table in force.
+    config.write_text(by_kind["ConfigMap"]["data"][config.name].partition("[kubernetes]")[0])
     ca = work / "keys/ca.pem"
 
     def operate(*arguments: str) -> str:
@@ -62,8 +63,8 @@ def main(binary: str, manifests: Path, work: Path) -> None:
     operate("init")
     add_controller("prod", ports["juju"])
     apply()
-    (work / "volumes/config/keys").mkdir()
-    (work / "volumes/state").mkdir()
+    for folder in ("config/keys", "config/files", "files", "state"):
+        (work / "volumes" / folder).mkdir()
     (work / "volumes/state").chmod(0o777)
 
     sandbox = subprocess.Popen(command_for(pod, binary, work / "volumes"))

@@ -15,7 +15,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "17080"
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: cmr-gateway
       enableServiceLinks: false
       # Longer than the preStop pause and limits.drain_timeout together.
       terminationGracePeriodSeconds: 40
@@ -80,6 +80,9 @@ spec:
             - name: keys
               mountPath: /etc/cmr-gateway/keys
               readOnly: true
+            - name: files
+              mountPath: /etc/cmr-gateway/files
+              readOnly: true
             - name: state
               mountPath: /var/cache/cmr-gateway
       volumes:
@@ -90,6 +93,12 @@ spec:
           secret:
             secretName: cmr-gateway-keys
             defaultMode: 0440
+        # Invitations, `tls`, and whatever else the configuration names as files/NAME.
+        - name: files
+          secret:
+            secretName: cmr-gateway-files
+            defaultMode: 0440
+            optional: true
         - name: state
           emptyDir:
             sizeLimit: 16Mi
