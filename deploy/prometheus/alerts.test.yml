@@ -164,23 +164,16 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'cmr_gateway_import_open_sessions{import="db"}', values: 2 1 1 0x5}
-      - {series: 'cmr_gateway_export_open_sessions{export="cos"}', values: 1 0 1 0x5}
       - {series: cmr_gateway_importer_names, values: 1 1 1 250x5}
       - {series: cmr_gateway_importer_pool_size, values: 254x8}
     alert_rule_test:
       - {alertname: CmrGatewayImportDown, eval_time: 2m}
-      - {alertname: CmrGatewayExportUnlinked, eval_time: 2m}
       - {alertname: CmrGatewayImporterOutOfAddresses, eval_time: 2m}
       - alertname: CmrGatewayImportDown
         eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: critical, import: db}
             exp_annotations: {summary: "Import db reaches no exporter. Run cmr-gateway doctor."}
-      - alertname: CmrGatewayExportUnlinked
-        eval_time: 6m
-        exp_alerts:
-          - exp_labels: {severity: warning, export: cos}
-            exp_annotations: {summary: "Export cos has no importer."}
       - alertname: CmrGatewayImporterOutOfAddresses
         eval_time: 6m
         exp_alerts:
@@ -210,3 +203,45 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "The files have lost a revocation, which a new replica would not enforce. Run cmr-gateway status."
+
+  # Pods a and b are replicas, of two releases. Pod c is another gateway, with an export of the same name.
+  - interval: 1m
+    input_series:
+      - {series: 'cmr_gateway_info{pod="a", version="1", gateway_id="east"}', values: 1x10}
+      - {series: 'cmr_gateway_info{pod="b", version="2", gateway_id="east"}', values: 1x10}
+      - {series: 'cmr_gateway_info{pod="c", version="1", gateway_id="west"}', values: 1x10}
+      - {series: 'cmr_gateway_export_open_sessions{pod="a", export="cos"}', values: 0x10}
+      - {series: 'cmr_gateway_export_open_sessions{pod="b", export="cos"}', values: 1x5 0x4}
+      - {series: 'cmr_gateway_export_open_sessions{pod="c", export="cos"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: CmrGatewayExportUnlinked, eval_time: 5m}
+      - alertname: CmrGatewayExportUnlinked
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, export: cos, gateway_id: east}
+            exp_annotations: {summary: "Export cos has no importer."}
+
+  - interval: 1m
+    input_series:
+      - {series: cmr_gateway_importer_problems, values: 0 1 0 1x6}
+      - {series: 'cmr_gateway_export_problems{export="db"}', values: 0 1 0 1x6}
+      - {series: 'cmr_gateway_state_problems{instance="gw:17080"}', values: 0 1 0 1x6}
+    alert_rule_test:
+      - {alertname: CmrGatewayImportedServicesWrong, eval_time: 4m}
+      - {alertname: CmrGatewayExportNotListed, eval_time: 4m}
+      - {alertname: CmrGatewayClusterStateFailing, eval_time: 4m}
+      - alertname: CmrGatewayImportedServicesWrong
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "An imported name has no Service, or one that leads nowhere. Run cmr-gateway status."}
+      - alertname: CmrGatewayExportNotListed
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, export: db}
+            exp_annotations: {summary: "Export db cannot list its cluster's names. Run cmr-gateway status."}
+      - alertname: CmrGatewayClusterStateFailing
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "gw:17080"}
+            exp_annotations: {summary: "gw:17080 cannot follow the revocations in its cluster. Run cmr-gateway status."}

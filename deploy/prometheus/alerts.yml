@@ -78,7 +78,11 @@ groups:
           summary: "Import {{ $labels.import }} reaches no exporter. Run cmr-gateway doctor."
 
       - alert: CmrGatewayExportUnlinked
-        expr: cmr_gateway_export_open_sessions == 0
+        # Behind a load balancer, an importer links to only one of the replicas.
+        expr: >-
+          max by (job, gateway_id, export) (
+            cmr_gateway_export_open_sessions * ignoring (export, version, gateway_id) group_left (gateway_id) cmr_gateway_info
+          ) == 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -90,6 +94,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "New names get no address, or soon will not. Run cmr-gateway status."
+
+      - alert: CmrGatewayImportedServicesWrong
+        expr: cmr_gateway_importer_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An imported name has no Service, or one that leads nowhere. Run cmr-gateway status."
+
+      - alert: CmrGatewayExportNotListed
+        expr: cmr_gateway_export_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Export {{ $labels.export }} cannot list its cluster's names. Run cmr-gateway status."
+
+      - alert: CmrGatewayClusterStateFailing
+        expr: cmr_gateway_state_problems > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot follow the revocations in its cluster. Run cmr-gateway status."
 
       - alert: CmrGatewayReloadFailed
         expr: cmr_gateway_last_reload_successful == 0
