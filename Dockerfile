@@ -6,7 +6,7 @@ WORKDIR /build
 COPY . .
 # A builder that brings a static binary of its own skips the compiling.
 RUN test -x /cmr-gateway || { \
-        cargo rustc --release --locked --bin cmr-gateway -- -C target-feature=+crt-static && \
+        cargo rustc --release --locked --features kubernetes --bin cmr-gateway -- -C target-feature=+crt-static && \
         cp target/release/cmr-gateway /cmr-gateway; \
     }
 RUN mkdir /empty
