@@ -123,8 +123,8 @@ write_credentials() {
 apiVersion: v1
 kind: Config
 clusters: [{name: $1, cluster: {server: "https://$address:6443", certificate-authority: $folder/ca.crt}}]
-users: [{name: admin, user: {token: "$token"}}]
-contexts: [{name: $1, context: {cluster: $1, user: admin}}]
+users: [{name: $1, user: {token: "$token"}}]
+contexts: [{name: $1, context: {cluster: $1, user: $1}}]
 current-context: $1
 YAML
 }

@@ -80,7 +80,7 @@ start_machine_database() {
 
 start_workloads() {
     side_by_side start_postgres start_mongodb start_metrics start_machine_database "start_clients west app" \
-        "start_prometheus east"
+        "start_clients east db" "start_prometheus east"
 }
 
 # psql_verified POD|HOST SERVER [SETTING...]: a query, over TLS with a certificate that names SERVER.
@@ -108,7 +108,7 @@ targets_are() {
             | map(.health) == [$health, $health]'
 }
 
-# lost_connections POD SERVER COUNT SECONDS: prints how many new connections PostgreSQL did not answer.
+# lost_connections POD SERVER COUNT SECONDS [MARKER]: prints `LOST of MADE`, as connections.py explains.
 lost_connections() { in_pod "$1" python3 /opt/tests/kubernetes/workloads/connections.py "${@:2}"; }
 
 # refused PATTERN COMMAND...: the command must fail, and for the reason that the pattern matches.
