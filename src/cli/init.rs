@@ -102,8 +102,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         created => println!("Created {} in {}. Back them up.", created.join(", "), config.keys_dir.display()),
     }
-    let has_workloads =
-        !config.services.is_empty() || !config.exports.is_empty() || config.importer.is_some();
+    let has_workloads = !config.services.is_empty()
+        || !config.exports.is_empty()
+        || config.importer.is_some()
+        || config.service_importer.is_some();
     if config.controllers.is_empty() && !has_workloads && config.hub.is_none() {
         println!("Next: cmr-gateway init --from-juju NAME --advertise HOST:PORT");
     } else {

@@ -8,13 +8,15 @@ use anyhow::bail;
 use ipnet::IpNet;
 
 use super::{ConfigFile, Usage};
-use crate::config::{Config, Importer};
+use crate::config::{self, Config, Importer};
+use crate::tunnel::cluster;
 
 const EXAMPLES: &str = "\
 Examples:
   cmr-gateway routes
   cmr-gateway routes --format nft | sudo nft -f -
-  cmr-gateway routes --format coredns --address 10.200.0.2";
+  cmr-gateway routes --format coredns --address 10.200.0.2
+  cmr-gateway routes --format kubernetes --namespace gateway | kubectl apply -f -";
 
 /// Print the redirect rule, routes and DNS entries that the imports need
 ///
@@ -30,6 +32,12 @@ pub struct Args {
     /// Where other hosts reach this machine, if the importer listens on every interface
     #[arg(long, value_name = "IP")]
     address: Option<IpAddr>,
+    /// Where the gateway's pods run, for --format kubernetes
+    #[arg(long, default_value = "cmr-gateway", value_parser = config::parse_kubernetes_name)]
+    namespace: String,
+    /// What those pods run as
+    #[arg(long, value_name = "NAME", default_value = "cmr-gateway", value_parser = config::parse_kubernetes_name)]
+    service_account: String,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -42,10 +50,23 @@ enum Format {
     Dnsmasq,
     /// A drop-in for systemd-resolved
     Resolved,
+    /// The namespaces and roles that a pod needs for its imports and exports
+    Kubernetes,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
+    match args.format {
+        Some(Format::Kubernetes) => return print_manifests(&config, args),
+        None if config.service_importer.is_some() => return print_manifests(&config, args),
+        Some(_) if config.service_importer.is_some() => {
+            bail!(Usage(
+                "an importer with mode = \"kubernetes\" needs no rule or DNS entry; use --format kubernetes"
+                    .into()
+            ))
+        }
+        _ => {}
+    }
     let Some(importer) = config.importer.as_deref().filter(|_| !config.imports.is_empty()) else {
         let file = args.config.path.display();
         bail!(Usage(format!(
@@ -64,6 +85,18 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             )),
         },
     };
+    print!("{text}");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_manifests(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
+    let text = cluster::manifests(config, &args.namespace, &args.service_account);
+    if text.is_empty() {
+        bail!(Usage(format!(
+            "{} needs no roles; they are for an importer with mode = \"kubernetes\", and for an export of a cluster's names with [kubernetes]",
+            args.config.path.display()
+        )));
+    }
     print!("{text}");
     Ok(ExitCode::SUCCESS)
 }
@@ -123,7 +156,7 @@ impl<'a> Needs<'a> {
             Format::Dnsmasq => {
                 zones.map(|zone| format!("server=/{zone}/{}#{}\n", server.ip(), server.port())).collect()
             }
-            Format::Resolved | Format::Nft => {
+            Format::Resolved | Format::Nft | Format::Kubernetes => {
                 let domains = zones.map(|zone| format!("~{zone}")).collect::<Vec<_>>().join(" ");
                 format!("[Resolve]\nDNS={server}\nDomains={domains}\n")
             }

@@ -106,7 +106,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         }
         tunnel::read_export(name, table, &mut entrances, &mut sockets)
     });
-    let importer = root.table("importer", |table| tunnel::read_importer(table, &mut sockets));
+    let (importer, service_importer) = tunnel::read_importer(root, kubernetes.as_ref(), &mut sockets);
     let imports = tunnel::read_imports(root, importer.as_ref(), &links, invitations);
     let rewrites = service::read_rewrites(root, &services);
     entrances.warn_of_unused_links(root);
@@ -129,6 +129,7 @@ fn read_root(root: &Table, invitations: Invitations) -> Option<Config> {
         services: reader::those_read(services),
         exports: reader::those_read(exports),
         importer: importer.map(Arc::new),
+        service_importer: service_importer.map(Arc::new),
         imports: reader::those_read(imports),
         rewrites,
         files: Vec::new(),
@@ -143,7 +144,9 @@ fn read_kubernetes(table: &Table) -> Option<Kubernetes> {
             "use the image or the package, or build with `--features kubernetes`",
         );
     }
-    Some(Kubernetes { state: read_kubernetes_state(table) })
+    let cluster_domain = table.get("cluster_domain").and_then(|field| field.parse(tunnel::domain));
+    let cluster_domain = cluster_domain.unwrap_or_else(|| "cluster.local".to_owned());
+    Some(Kubernetes { state: read_kubernetes_state(table), cluster_domain })
 }
 
 fn is_known_version(root: &Table) -> bool {

@@ -30,6 +30,7 @@ pub use load::{load, load_for_setup, parse_main_file};
 pub use locate::{AdminUrl, KeyLines, Location};
 pub use model::*;
 pub use secret_backends::SecretBackend;
+pub use tunnel::kubernetes_name as parse_kubernetes_name;
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     label as parse_label, listen as parse_listen, name as parse_name, token_id as parse_id,

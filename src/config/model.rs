@@ -38,6 +38,8 @@ pub struct Config {
     pub exports: BTreeMap<Name, Arc<Export>>,
     /// Present if there is any import.
     pub importer: Option<Arc<Importer>>,
+    /// `[importer]` with `mode = "kubernetes"`, in place of `importer`.
+    pub service_importer: Option<Arc<ServiceImporter>>,
     /// No two have a host in common.
     pub imports: BTreeMap<Name, Arc<Import>>,
     pub rewrites: Vec<Rewrite>,
@@ -58,6 +60,7 @@ impl Config {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kubernetes {
+    pub cluster_domain: String,
     /// The start of the names of the ConfigMaps that hold revocations, admissions and records.
     pub state: Option<String>,
 }
@@ -270,10 +273,24 @@ pub struct Importer {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceImporter {
+    pub allow_from: Networks,
+    /// Starts the names of its objects, and is the value of its pods' label.
+    pub name: String,
+    pub pod_ports: crate::net::PortRange,
+    pub cluster_domain: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Import {
     pub link: Arc<Link>,
-    /// The ports are the invitation's, and only for show: the exporter decides.
+    /// The exporter decides what is dialled, whatever these say.
     pub destinations: Destinations,
+    /// Whether the ports were chosen here. Otherwise they are the invitation's.
+    pub has_own_ports: bool,
+    /// Namespaces where `POD.SERVICE` resolves too.
+    pub short_names_in: Vec<String>,
+    pub external_ips: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

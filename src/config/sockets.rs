@@ -43,6 +43,11 @@ impl Sockets {
         Some(address)
     }
 
+    /// Where the first socket on one of `ports` was claimed.
+    pub fn place_within(&self, ports: &std::ops::RangeInclusive<u16>) -> Option<&str> {
+        self.0.iter().find(|claim| ports.contains(&claim.address.port())).map(|claim| claim.place.as_str())
+    }
+
     pub fn claim_default(&mut self, key: &str, address: SocketAddr) -> SocketAddr {
         self.0.push(Claim { address, place: format!("the default {key}"), user: User::Other });
         address

@@ -8,11 +8,15 @@ use ipnet::{IpNet, Ipv4Net};
 use super::links::{EntranceReader, Invitations, read_invitation, read_proxy_protocol_from};
 use super::reader::{Field, Table};
 use super::sockets::{Sockets, User};
-use super::{Export, ExportInvitation, Import, Importer, Link, Name, ValueError, values};
+use super::{
+    Export, ExportInvitation, Import, Importer, Kubernetes, Link, Name, ServiceImporter, ValueError, values,
+};
 use crate::net::{Destinations, Host, HostSet, PortRange};
 
 /// Set aside for benchmarks by RFC 2544, so no real host has such an address.
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(198, 18, 0, 0), 16);
+/// Below the ports that Linux gives to outgoing connections.
+const DEFAULT_POD_PORTS: PortRange = PortRange(20000..=29999);
 const POOL_PREFIXES: std::ops::RangeInclusive<u8> = 12..=30;
 
 pub fn read_export(
@@ -60,14 +64,75 @@ fn port_range(text: &str) -> Result<PortRange, ValueError> {
         .map_err(|error| ValueError::new(format!("{error}"), r#"write one such as 5432 or "9092-9094""#))
 }
 
-fn domain(text: &str) -> Result<String, ValueError> {
+pub fn domain(text: &str) -> Result<String, ValueError> {
     match Host::parse(text.trim_start_matches('.')) {
         Ok(Host::Name(name)) => Ok(name),
         _ => Err(ValueError::new("not a DNS domain", "write one such as db.svc.cluster.local, with no `*`")),
     }
 }
 
-pub fn read_importer(table: &Table, sockets: &mut Sockets) -> Option<Importer> {
+/// `[importer]`, in whichever mode it has. Every other socket must have been claimed.
+pub fn read_importer(
+    root: &Table,
+    kubernetes: Option<&Kubernetes>,
+    sockets: &mut Sockets,
+) -> (Option<Importer>, Option<ServiceImporter>) {
+    let both = root.table("importer", |table| {
+        let modes = [("redirect", false), ("kubernetes", true)];
+        match table.get("mode").map_or(Some(false), |field| field.choice(&modes)) {
+            Some(false) => return Some((read_redirecting_importer(table, sockets), None)),
+            Some(true) if root.get("kubernetes").is_some() => {
+                return Some((None, read_service_importer(table, kubernetes, sockets)));
+            }
+            Some(true) => table.error("this mode needs a [kubernetes] table", "add one; it may be empty"),
+            None => {}
+        }
+        table.ignore_other_keys();
+        None
+    });
+    both.unwrap_or_default()
+}
+
+fn read_service_importer(
+    table: &Table,
+    kubernetes: Option<&Kubernetes>,
+    sockets: &Sockets,
+) -> Option<ServiceImporter> {
+    let allow_from =
+        table.require_list("allow_from", r#"["10.42.0.0/16"]"#).and_then(|field| field.networks());
+    let short = |text: &str| match kubernetes_name(text)? {
+        name if name.len() <= 30 && name.starts_with(char::is_alphabetic) => Ok(name),
+        _ => Err(ValueError::new(
+            "it cannot start the name of a Service",
+            "use at most 30 characters, the first a letter",
+        )),
+    };
+    let name = table.get("name").map_or(Some("cmr-gateway".to_owned()), |field| field.parse(short));
+    let pod_ports =
+        table.get("pod_ports").map_or(Some(DEFAULT_POD_PORTS), |field| field.quantity(port_range))?;
+    if let Some(place) = sockets.place_within(&pod_ports.0) {
+        table.error(
+            format!("the pod ports, {pod_ports}, hold the port of {place}"),
+            "change that, or set `pod_ports`",
+        );
+    }
+    Some(ServiceImporter {
+        allow_from: allow_from?,
+        name: name?,
+        pod_ports,
+        cluster_domain: kubernetes?.cluster_domain.clone(),
+    })
+}
+
+/// Of a namespace or a service account.
+pub fn kubernetes_name(text: &str) -> Result<String, ValueError> {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    let is_valid = is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
+    let remedy = "use up to 63 lower-case letters, digits and inner dashes";
+    is_valid.then(|| text.to_owned()).ok_or_else(|| ValueError::new("not a name in Kubernetes", remedy))
+}
+
+fn read_redirecting_importer(table: &Table, sockets: &mut Sockets) -> Option<Importer> {
     let listen =
         table.require("listen", r#""0.0.0.0:17072""#).and_then(|field| sockets.claim(&field, User::Other));
     let allow_from =
@@ -113,6 +178,10 @@ pub fn read_imports(
     let mut earlier: Vec<(Name, HostSet)> = Vec::new();
     let imports = root.named("imports", |name, table| {
         let import = read_import(name, table, invitations)?;
+        let keys = ["ports", "short_names_in", "external_ips"].into_iter().filter_map(|key| table.get(key));
+        for field in keys.filter(|_| importer.is_some()) {
+            field.error("only an importer with mode = \"kubernetes\" uses this", "remove it");
+        }
         let place = table.get("hosts").unwrap_or_else(|| Field::clone(table));
         for hosts in &import.destinations.hosts {
             if let Some((other, theirs)) = earlier.iter().find(|(_, theirs)| theirs.overlaps(hosts)) {
@@ -159,6 +228,12 @@ pub fn read_imports(
 fn read_import(name: &Name, table: &Table, invitations: Invitations) -> Option<Import> {
     let hosts = table.get("hosts");
     let chosen = hosts.clone().map(|field| field.not_empty("remove the key to import all")?.each(read_hosts));
+    let ports = table.get("ports");
+    let ports = ports.and_then(|field| {
+        field.not_empty("remove the key to import all")?.each(|item| item.quantity(port_range))
+    });
+    let short_names_in = table.get("short_names_in").and_then(|field| field.list(kubernetes_name));
+    let external_ips = table.flag("external_ips");
     let (ExportInvitation { invitation, mut destinations }, proxy) =
         read_invitation(table, invitations, ExportInvitation::parse)?;
     if let Some((field, chosen)) = hosts.zip(chosen) {
@@ -172,7 +247,13 @@ fn read_import(name: &Name, table: &Table, invitations: Invitations) -> Option<I
             );
         }
     }
-    Some(Import { link: Arc::new(Link { name: name.clone(), invitation, proxy }), destinations })
+    Some(Import {
+        link: Arc::new(Link { name: name.clone(), invitation, proxy }),
+        has_own_ports: ports.is_some(),
+        destinations: Destinations { ports: ports.unwrap_or(destinations.ports), ..destinations },
+        short_names_in: short_names_in.unwrap_or_default(),
+        external_ips,
+    })
 }
 
 /// Why `importer` could not serve these hosts.

@@ -97,6 +97,13 @@ impl LinkDialer {
         self.links.is_closed.store(true, Relaxed);
     }
 
+    /// Whether a link is up, or every address has failed.
+    pub fn is_settled(&self) -> bool {
+        let all = self.status().hubs;
+        all.iter().any(|it| it.session.is_some())
+            || !all.is_empty() && all.iter().all(|it| it.error.is_some())
+    }
+
     pub fn status(&self) -> LinkStatus {
         let Links { client, peers, counters, .. } = &*self.links;
         let addresses = peers.all().into_iter().map(|peer| DialledLinkStatus {

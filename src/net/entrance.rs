@@ -56,6 +56,12 @@ impl<S> Entrance<S> {
         self.0.send_modify(|state| state.is_closed = true);
     }
 
+    /// Returns when `settings` are no longer in force.
+    pub async fn replaced(&self, settings: &Arc<S>) {
+        let mut states = self.0.subscribe();
+        let _ = states.wait_for(|state| state.is_closed || !Arc::ptr_eq(&state.settings, settings)).await;
+    }
+
     pub fn settings_if_open(&self) -> Result<Arc<S>, Refusal> {
         if self.0.borrow().is_closed {
             return Err(Refusal::new(Reason::Draining, "it is no longer served here"));

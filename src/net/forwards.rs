@@ -13,7 +13,7 @@ use super::copy::Traffic;
 #[derive(Clone, Default)]
 pub struct Forwards {
     pub awaited: TaskTracker,
-    late: TaskTracker,
+    pub late: TaskTracker,
     /// Links' streams, which last until the other end has all that was written to them.
     pub streams: TaskTracker,
     /// Exports' streams, counted apart because an export's link may itself be one of `streams`.

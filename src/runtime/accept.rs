@@ -24,6 +24,7 @@ use crate::status;
 use crate::telemetry::{ConnectionSpan, Reason, Refusal};
 use crate::text::excerpt;
 use crate::tunnel::Importer;
+use crate::tunnel::cluster::OnConnection;
 
 /// How long a caller that may be a load balancer's probe has to show it, by hanging up.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -59,6 +60,16 @@ pub fn from_links(running: Weak<Running>) -> Deliver {
         if let Some(running) = running.upgrade() {
             running.accept_from_link(arrival);
         }
+    })
+}
+
+pub fn from_pod_ports(running: Weak<Running>) -> OnConnection {
+    Arc::new(move |socket, peer| {
+        let Some(running) = running.upgrade() else { return };
+        let origin = Origin { peer: SocketAddr::new(peer.ip().to_canonical(), peer.port()), link: None };
+        let (generation, target) = (running.current(), &AcceptTarget::Importer);
+        let verdict = check_origin(&generation, target, &origin);
+        running.dispatch(&generation, target, Stream::Tcp(socket), origin, verdict, None);
     })
 }
 
@@ -239,12 +250,14 @@ impl Running {
                 }));
             }
             AcceptTarget::Importer => {
-                let (Some(importer), Stream::Tcp(socket)) = (generation.importer.clone(), stream) else {
-                    return Ok(());
-                };
-                self.process
-                    .forwards
-                    .spawn(trace.run(trusted_slot()?, async move { importer.serve(socket, peer).await }));
+                let (Stream::Tcp(socket), forwards) = (stream, &self.process.forwards) else { return Ok(()) };
+                if let Some(importer) = generation.importer.clone() {
+                    forwards
+                        .spawn(trace.run(trusted_slot()?, async move { importer.serve(socket, peer).await }));
+                } else if let Some(importer) = generation.service_importer.clone() {
+                    forwards
+                        .spawn(trace.run(trusted_slot()?, async move { importer.serve(socket, peer).await }));
+                }
             }
             AcceptTarget::Dns => {
                 let Some(importer) = generation.importer.clone() else { return Ok(()) };
@@ -283,6 +296,7 @@ fn check_origin(generation: &Generation, target: &AcceptTarget, origin: &Origin)
         AcceptTarget::Service(name) => generation.services[name].check_origin(origin),
         AcceptTarget::Links { index, .. } => generation.link_ports[*index].check_origin(origin),
         AcceptTarget::Importer | AcceptTarget::Dns => {
+            generation.service_importer.iter().try_for_each(|importer| importer.check_source(source))?;
             generation.importer.iter().try_for_each(|importer| importer.check_source(source))
         }
         AcceptTarget::Admin | AcceptTarget::SitePort { .. } => Ok(()),

@@ -13,6 +13,8 @@ use crate::controller::Phase;
 
 /// A consumer that has just been given a challenge is about to ask for its discharge.
 const LAST_DISCHARGES: Duration = Duration::from_secs(1);
+/// For an export's newest connections. An importer waits longer than this for its next link.
+const LAST_CONNECTIONS: Duration = Duration::from_secs(1);
 /// Kept back from `drain_timeout` for closing whatever has not finished by itself.
 const CLOSE_RESERVE: Duration = Duration::from_secs(1);
 
@@ -70,9 +72,16 @@ impl Gateway {
 
         // Last, because no successor can serve these ports while this process lives.
         running.sockets.close_where(|address| address != generation.config.admin_listen).await;
+        if !generation.exports.is_empty() {
+            // Behind one address, an importer has no other replica to prefer, so connections come to the last.
+            generation.exports.values().for_each(|export| export.stop_answering());
+            let end = (Instant::now() + LAST_CONNECTIONS).min(deadline - reserve / 2);
+            let _ = timeout_at(end, running.process.forwards.late.wait()).await;
+        }
         generation.services.values().for_each(|service| service.close());
         generation.exports.values().for_each(|export| export.close());
         generation.importer.iter().for_each(|importer| importer.close());
+        generation.service_importer.iter().for_each(|importer| importer.close());
         // The links stay until the other ends have all that was written to their streams.
         let close_export_links = || generation.exports.values().for_each(|export| export.acceptor.close());
         if timeout_at(deadline, running.process.forwards.all_ended(close_export_links)).await.is_err()

@@ -45,6 +45,8 @@ impl Gateway {
                 let process = ProcessState {
                     proxy: Arc::default(),
                     on_arrival: access::guard_links(running.clone(), accept::from_links(running.clone())),
+                    on_import: accept::from_pod_ports(running.clone()),
+                    has_been_ready: AtomicBool::new(false),
                     connections: SlotTable::default(),
                     forwards: Forwards::default(),
                 };

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::plan::{LinkPortPlan, Plan, PortPlan};
 use crate::access::Access;
@@ -14,12 +15,16 @@ use crate::inspect::{Rules, SharedRules};
 use crate::link::{Acceptor, Deliver, HubSite, LinkContext, LinkDialer, LinkPort, Roles};
 use crate::net::{Forwards, SlotTable};
 use crate::service::Service;
+use crate::tunnel::cluster::{Catalog, OnConnection, ServiceImporter};
 use crate::tunnel::{Export, ExportSettings, Import, Importer, Policy};
 
 /// What every generation shares.
 pub struct ProcessState {
     pub proxy: Arc<Shared>,
     pub on_arrival: Deliver,
+    pub on_import: OnConnection,
+    /// What a reload adds takes no pod out of its Services.
+    pub has_been_ready: AtomicBool,
     pub connections: SlotTable,
     /// Workloads' connections, and those to a hub's ports.
     pub forwards: Forwards,
@@ -39,6 +44,7 @@ pub struct Generation {
     pub exports: BTreeMap<Name, Arc<Export>>,
     pub imports: BTreeMap<Name, Arc<Import>>,
     pub importer: Option<Arc<Importer>>,
+    pub service_importer: Option<Arc<ServiceImporter>>,
 }
 
 impl Deref for Generation {
@@ -96,8 +102,13 @@ impl Generation {
             |name, ports, running| HubSite::reconfigure(running, (name, ports), keys, access, &context),
         );
         let exports = carry_over(&config.exports, old.map(|old| &old.exports), |_, export, running| {
+            let mut policy = Policy::new(export.clone(), config, resolver.clone());
+            policy.catalog = config.kubernetes.as_ref().map(|kubernetes| {
+                let running = running.as_ref().and_then(|running| running.catalog());
+                Catalog::reconfigure(running, &export.destinations, &kubernetes.cluster_domain)
+            });
             let settings = ExportSettings {
-                policy: Policy::new(export.clone(), config, resolver.clone()),
+                policy,
                 capacity: plan.capacity,
                 slots: process.connections.clone(),
                 forwards: process.forwards.clone(),
@@ -142,14 +153,36 @@ impl Generation {
                 &proxy.refusals,
             )
         });
+        let service_importer = config.service_importer.clone().map(|importer| {
+            let running = old.and_then(|old| old.service_importer.clone());
+            ServiceImporter::reconfigure(
+                running,
+                importer,
+                config,
+                &imports,
+                &proxy.refusals,
+                &process.on_import,
+            )
+        });
 
         let known = BTreeSet::from_iter(old.iter().flat_map(|old| old.warnings()));
         for warning in plan.warnings().iter().filter(|warning| !known.contains(*warning)) {
             tracing::warn!("{warning}");
         }
         let (ports, link_ports) = (ports.collect(), link_ports.collect());
-        let new =
-            Self { plan, backends, ports, services, link_ports, sites, links, exports, imports, importer };
+        let new = Self {
+            plan,
+            backends,
+            ports,
+            services,
+            link_ports,
+            sites,
+            links,
+            exports,
+            imports,
+            importer,
+            service_importer,
+        };
         old.inspect(|old| old.stop_all_but(&new));
         Arc::new(new)
     }
@@ -168,6 +201,17 @@ impl Generation {
         of_sites.chain(self.exports.values().map(|export| &export.acceptor))
     }
 
+    /// Whether a pod may be given connections: one that came sooner would be lost.
+    pub fn is_settled(&self) -> bool {
+        let mut dialers =
+            self.links.values().map(|link| &**link).chain(self.imports.values().map(|it| &it.links));
+        let mut catalogs = self.exports.values().filter_map(|export| export.catalog());
+        self.config.kubernetes.is_none()
+            || dialers.all(LinkDialer::is_settled)
+                && catalogs.all(|catalog| catalog.snapshot().is_settled)
+                && self.service_importer.iter().all(|importer| importer.is_listening())
+    }
+
     fn stop_all_but(&self, new: &Self) {
         removed(&self.backends, &new.backends).for_each(|backend| backend.set_phase(Phase::Stopped));
         removed(&self.services, &new.services).for_each(Service::close);
@@ -179,6 +223,7 @@ impl Generation {
             export.close();
             export.acceptor.close();
         }
+        self.service_importer.iter().filter(|_| new.service_importer.is_none()).for_each(|it| it.close());
         self.importer.iter().filter(|_| new.importer.is_none()).for_each(|importer| importer.close());
     }
 }

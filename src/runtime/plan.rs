@@ -298,7 +298,9 @@ fn is_same_gateway(old: &Keys, new: &Keys) -> Result<bool, TlsError> {
 
 /// Each connection takes two descriptors. Probes, warm connections, listeners and reloads need the rest.
 fn connections_that_fit(config: &Config, open_files: usize) -> usize {
-    let reserved = (256 + 8 * (config.controllers.len() + config.services.len())).min(open_files / 2);
+    let pod_ports = config.service_importer.as_ref().map_or(0, |_| crate::tunnel::cluster::MAX_POD_PORTS);
+    let reserved =
+        (256 + pod_ports + 8 * (config.controllers.len() + config.services.len())).min(open_files / 2);
     config.limits.max_connections.min((open_files - reserved) / 2)
 }
 

@@ -61,6 +61,7 @@ impl StatusProvider for Running {
                 .map(|(name, import)| import.status(&generation.config.imports[name].destinations))
                 .collect(),
             importer: generation.importer.as_ref().map(|importer| importer.status()),
+            kubernetes_importer: generation.service_importer.as_ref().map(|importer| importer.status()),
             links: generation.links.values().map(|link| link.status()).collect(),
             hub: generation.config.hub.as_ref().map(|_| HubStatus {
                 sites: generation.sites.iter().map(|(name, site)| site.status(name)).collect(),
@@ -86,7 +87,9 @@ impl StatusProvider for Running {
     }
 
     fn is_ready(&self) -> bool {
-        !self.is_draining.load(Relaxed) && self.access.is_ready()
+        let has_been_ready = &self.process.has_been_ready;
+        has_been_ready.fetch_or(self.current().is_settled(), Relaxed);
+        has_been_ready.load(Relaxed) && !self.is_draining.load(Relaxed) && self.access.is_ready()
     }
 
     fn is_controller_healthy(&self, name: &str) -> Option<bool> {

@@ -160,6 +160,17 @@ fn tunnels(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("failures", "Connections whose target did not resolve or answer", |export| {
         export.failures_total
     })?;
+    let in_clusters =
+        status.exports.iter().filter_map(|export| Some((&export.name, export.cluster.as_ref()?)));
+    let in_clusters = Vec::from_iter(in_clusters);
+    let mut all = Series::new(out, "export_", &in_clusters, |(name, _)| vec![("export", name)]);
+    all.gauge("names", "Names that it announces", |(_, cluster)| cluster.names)?;
+    all.gauge("problems", "What keeps it from reading its cluster", |(_, cluster)| cluster.problems.len())?;
+    let mut one = Series::new(out, "importer_", &status.kubernetes_importer, |_| Vec::new());
+    one.gauge("services", "Imported hosts that have a Service", |importer| {
+        importer.names.iter().filter(|name| name.cluster_ip.is_some()).count()
+    })?;
+    one.gauge("problems", "What keeps imports from being Services", |importer| importer.problems.len())?;
     let mut one = Series::new(out, "importer_", &status.importer, |_| Vec::new());
     one.gauge("names", "Names that have an address from the pool", |importer| importer.names)?;
     one.gauge("pool_size", "Addresses in the pool", |importer| importer.capacity)?;

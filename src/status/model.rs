@@ -21,7 +21,7 @@ use crate::link::{HubStatus, LinkStatus, SiteStatus};
 use crate::net::HostPort;
 use crate::service::ServiceStatus;
 use crate::telemetry::{RecentRefusal, RefusalCount};
-use crate::tunnel::{ExportStatus, ImportStatus, ImporterStatus};
+use crate::tunnel::{ExportStatus, ImportStatus, ImporterStatus, ServiceImporterStatus};
 
 /// Raised only when a field goes or changes its meaning. Readers skip fields that they do not know.
 pub const FORMAT_VERSION: u32 = 1;
@@ -51,6 +51,7 @@ pub struct Status {
     pub exports: Vec<ExportStatus>,
     pub imports: Vec<ImportStatus>,
     pub importer: Option<ImporterStatus>,
+    pub kubernetes_importer: Option<ServiceImporterStatus>,
     /// By the name of a controller, service or export.
     pub entrances: BTreeMap<String, Entrances>,
     pub links: Vec<LinkStatus>,

@@ -21,7 +21,37 @@ impl Assessment {
         all.add_controllers(&status.controllers);
         status.services.iter().for_each(|service| all.add_service(&service.name, service.healthy));
         all.add_certificates(&status.certificates, status.time);
+        all.add_cluster(status, "");
+        all.add_unlinked_exports(status);
         all
+    }
+
+    /// What a pod has found in its cluster. Each message starts with `prefix`.
+    pub fn add_cluster(&mut self, status: &Status, prefix: &str) {
+        let importer =
+            status.kubernetes_importer.iter().map(|it| (String::new(), &it.problems, &it.warnings));
+        let exports = status.exports.iter().filter_map(|export| {
+            export
+                .cluster
+                .as_ref()
+                .map(|it| (format!("export {}: ", export.name), &it.problems, &it.warnings))
+        });
+        for (subject, problems, warnings) in importer.chain(exports) {
+            self.problems.extend(problems.iter().map(|it| format!("{prefix}{subject}{it}")));
+            self.warnings.extend(warnings.iter().map(|it| format!("{prefix}{subject}{it}")));
+        }
+    }
+
+    /// Behind a load balancer an importer links to one replica, and the others cannot know that it has.
+    fn add_unlinked_exports(&mut self, status: &Status) {
+        for export in status.exports.iter().filter(|export| export.importers.is_empty()) {
+            let problem = EndKind::EXPORT.problem(&export.name);
+            match export.is_linked_elsewhere {
+                Some(true) => {}
+                None if export.cluster.is_some() => self.warnings.push(format!("{problem} at this replica")),
+                _ => self.problems.push(problem),
+            }
+        }
     }
 
     pub fn add_controllers(&mut self, controllers: &[ControllerStatus]) {
@@ -73,7 +103,7 @@ fn problems(status: &Status) -> Vec<String> {
         let (model, to, lacks) = (moved.model, &moved.to, moved.lacks.join(", "));
         all.push(format!("model {model} has moved to controller {to}, which lacks its {lacks}"));
     }
-    for kind in EndKind::ALL {
+    for kind in EndKind::ALL.into_iter().filter(|kind| *kind != EndKind::EXPORT) {
         all.extend(
             status.link_ends(kind).iter().filter(|end| !end.is_up()).map(|end| kind.problem(end.name)),
         );

@@ -10,9 +10,18 @@ use super::model::Status;
 use crate::access::Access;
 use crate::keys::{Keys, tls};
 
-/// Sets each one's `differences`. Each comes with the address of its admin listener.
+/// Sets each one's `differences`, and whether its exports are linked elsewhere. Each comes with the address of its admin listener.
 pub fn compare<'a>(gateways: impl IntoIterator<Item = (String, &'a mut Status)>) {
-    let mut earlier = Vec::new();
+    let (mut gateways, mut earlier) = (Vec::from_iter(gateways), Vec::new());
+    for index in 0..gateways.len() {
+        let (before, [(_, status), after @ ..]) = gateways.split_at_mut(index) else { continue };
+        for export in &mut status.exports {
+            let others = before.iter().chain(&*after).flat_map(|(_, other)| &other.exports);
+            let same =
+                others.filter(|other| other.name == export.name && other.advertise == export.advertise);
+            export.is_linked_elsewhere = same.map(|other| !other.importers.is_empty()).max();
+        }
+    }
     for (admin, status) in gateways {
         status.differences = differences(&earlier, &admin, status);
         earlier.push((admin, &*status));
@@ -96,6 +105,25 @@ mod tests {
         assert!(!are_replicas(&exporter("a", "one.test:1"), &exporter("b", "two.test:1")));
         assert!(!are_replicas(&exporter("a", "one.test:1"), &importer("b")));
         assert!(!are_replicas(&importer("a"), &importer("b")));
+    }
+
+    #[test]
+    fn an_exporter_needs_no_importer_while_another_replica_has_one() {
+        let link = serde_json::json!({"source": "192.0.2.1:1", "token_id": "a", "since": 0, "protocol_version": 1,
+            "peer_version": "", "peer_draining": false, "responsive": true, "streams": 0});
+        let exporter = |links: usize| {
+            let export = serde_json::json!({"name": "db", "hosts": [], "ports": [], "importers": vec![&link; links],
+                "failures_total": 0, "links_total": 0, "streams_total": 0, "sent_bytes_total": 0, "received_bytes_total": 0});
+            Status { exports: vec![serde_json::from_value(export).unwrap()], ..Status::default() }
+        };
+        for (links, problems) in [([0, 1], 0), ([1, 0], 0), ([0, 0], 2)] {
+            let mut all = links.map(exporter);
+            compare(all.iter_mut().map(|status| (String::new(), status)));
+            assert_eq!(
+                all.iter().flat_map(|it| crate::status::Assessment::of(it).problems).count(),
+                problems
+            );
+        }
     }
 
     #[test]

@@ -27,6 +27,7 @@ pub fn all(status: &Status) -> impl Iterator<Item = Table> {
         |status| link_ends::table(status, EndKind::EXPORT),
         |status| link_ends::table(status, EndKind::IMPORT),
         importer,
+        imported_services,
         |status| link_ends::table(status, EndKind::LINK),
         |status| link_ends::table(status, EndKind::SITE),
         findings,
@@ -217,6 +218,17 @@ fn importer(status: &Status) -> Table {
             ]
         },
     )
+}
+
+fn imported_services(status: &Status) -> Table {
+    Table::new("Imported Services", status.kubernetes_importer.iter().flat_map(|it| &it.names), |name| {
+        [
+            ("Import", text(&name.import)),
+            ("Host", code(&name.host)),
+            ("ClusterIP", code(joined(name.cluster_ip))),
+            ("Ports", text(joined(name.ports.iter().map(|(port, own)| format!("{port} at {own}"))))),
+        ]
+    })
 }
 
 fn refusals(status: &Status) -> Table {

@@ -21,9 +21,9 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// The rule leads to this very machine.
 const REDIRECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// With no `target`, the stages that need one are left out.
+/// With no `target`, the stages that need one are left out. An importer in a pod has no `importer` stages.
 pub async fn diagnose_import(
-    importer: &config::Importer,
+    importer: Option<&config::Importer>,
     import: &config::Import,
     target: Option<&HostPort>,
     resolver: &Resolver,
@@ -49,6 +49,7 @@ pub async fn diagnose_import(
             reply.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer")),
         );
     }
+    let Some(importer) = importer else { return Ok([checks, remote].concat()) };
     let at_target = remote.pop_if(|check| check.stage == CheckStage::Target);
     checks.append(&mut remote);
 
@@ -71,6 +72,9 @@ pub async fn diagnose_import(
 }
 
 pub async fn diagnose_export(policy: &Policy, target: &HostPort) -> Vec<Check> {
+    if let Some(catalog) = &policy.catalog {
+        let _ = timeout(TIMEOUT, catalog.snapshots.clone().wait_for(|snapshot| snapshot.is_settled)).await;
+    }
     exporters_checks(target, policy.answer(&Probe::Connect(target.clone())).await)
 }
 

@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::cluster::{Catalog, Listing};
 use super::policy::Policy;
 use super::probe::{Outcome, Probe, Reply};
 use super::status::ExportStatus;
@@ -26,6 +27,7 @@ pub struct Export {
     pub acceptor: Arc<Acceptor>,
     entrance: Entrance<ExportSettings>,
     failures: AtomicU64,
+    is_stopping: AtomicBool,
     context: LinkContext,
 }
 
@@ -77,9 +79,20 @@ impl Export {
                 acceptor: Acceptor::new(Roles::TUNNEL, name, links, context, Some(Box::new(on_stream))),
                 entrance: Entrance::new(settings),
                 failures: AtomicU64::new(0),
+                is_stopping: AtomicBool::new(false),
                 context: context.clone(),
             }
         })
+    }
+
+    pub fn catalog(&self) -> Option<Arc<Catalog>> {
+        self.entrance.settings().policy.catalog.clone()
+    }
+
+    /// Leaves new streams unanswered until their link ends. An importer gives up on a stream that is declined,
+    /// but takes this one to another replica, even one behind the same address.
+    pub fn stop_answering(&self) {
+        self.is_stopping.store(true, Relaxed);
     }
 
     /// Resets every connection, and refuses new ones. The links stay.
@@ -94,7 +107,7 @@ impl Export {
         incoming: Incoming,
     ) -> Result<(), Refusal> {
         let malformed = |error| Refusal::new(Reason::LinkStream, format!("{error}"));
-        let settings = self.entrance.settings_if_open()?;
+        let settings = self.entrance.settings();
         // Called once the stream has been judged, so that a refused one evicts nobody.
         let open_slot = || {
             let slot = settings.slots.open_slot(link.origin.peer.ip(), settings.capacity);
@@ -102,7 +115,24 @@ impl Export {
             slot.trust();
             Ok::<_, Refusal>(slot)
         };
+        if self.is_stopping.load(Relaxed) {
+            let slot = open_slot()?;
+            tokio::spawn(async move {
+                incoming.hold().await;
+                drop(slot);
+            });
+            return Ok(());
+        }
+        self.entrance.settings_if_open()?;
         match opening {
+            Opening::Names => {
+                let (slot, channel) = (open_slot()?, incoming.accept());
+                tokio::spawn(async move {
+                    // The importer asks again, and then hears of the new settings.
+                    tokio::select! { _ = announce(&settings.policy, channel) => {}, () = self.entrance.replaced(&settings) => {} }
+                    drop(slot);
+                });
+            }
             Opening::Caller { target, peer: unit } => {
                 let target = HostPort::parse(&target, None).map_err(malformed)?;
                 settings.policy.lists(&target.host, Some(target.port))?;
@@ -175,7 +205,27 @@ impl Export {
             importers: links,
             last_error,
             failures_total: self.failures.load(Relaxed),
+            cluster: self.catalog().map(|catalog| catalog.snapshot().status.clone()),
+            is_linked_elsewhere: None,
             totals,
+        }
+    }
+}
+
+/// Sends a listing now and after each change, until the importer leaves.
+async fn announce(policy: &Policy, mut channel: Channel) -> std::io::Result<()> {
+    let (export, end) = (&policy.export.destinations, &mut [0]);
+    let Some(catalog) = &policy.catalog else {
+        channel.write_all(&Listing::exact(export, "it has no [kubernetes] table").render(export)).await?;
+        return channel.read(end).await.map(drop);
+    };
+    let mut snapshots = catalog.snapshots.clone();
+    loop {
+        let line = snapshots.borrow_and_update().line.clone();
+        channel.write_all(&line).await?;
+        tokio::select! {
+            true = async { snapshots.wait_for(|snapshot| snapshot.line != line).await.is_ok() } => {}
+            outcome = channel.read(end) => return outcome.map(drop),
         }
     }
 }

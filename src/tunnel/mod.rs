@@ -3,6 +3,8 @@
 //! An importer keeps a link to every address of an exporter, and opens one stream on it for each connection
 //! and each DNS question. The exporter alone decides what is dialled.
 
+#[cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
+pub mod cluster;
 mod diagnosis;
 mod export;
 mod importer;
@@ -18,4 +20,4 @@ pub use export::{Export, ExportSettings};
 pub use importer::question;
 pub use importer::{Import, Importer, MAX_QUESTION};
 pub use policy::Policy;
-pub use status::{ExportStatus, ImportStatus, ImporterStatus};
+pub use status::{ExportStatus, ImportStatus, ImporterStatus, ServiceImporterStatus};

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::cluster::Catalog;
 use crate::config::{self, Config, SpaceUse};
 use crate::dial::{self, LookupError, Resolver};
 use crate::net::{Host, HostPort, Networks, forbidden};
@@ -22,6 +23,8 @@ const MAX_IPS: usize = 32;
 
 pub struct Policy {
     pub export: Arc<config::Export>,
+    /// Present in a pod.
+    pub catalog: Option<Arc<Catalog>>,
     /// Besides the [`forbidden`] kinds.
     pub(super) never: Networks,
     resolver: Resolver,
@@ -42,6 +45,7 @@ impl Policy {
         ];
         Self {
             export,
+            catalog: None,
             never: Networks(never.chain(local).collect()),
             resolver,
             timeout: config.health.timeout,
@@ -87,7 +91,16 @@ impl Policy {
         self.lists(host, port)?;
         let found = match host {
             Host::Ip(ip) => Ok(vec![*ip]),
-            Host::Name(name) => self.look_up(name).await,
+            Host::Name(name) => match port.and_then(|port| self.pods_instead(name, port)) {
+                Some(pods) if pods.is_empty() => {
+                    return Err(Reply::new(
+                        Outcome::Unreachable,
+                        format!("the Service {host} has no ready pod"),
+                    ));
+                }
+                Some(pods) => Ok(pods),
+                None => self.look_up(name).await,
+            },
         };
         let mut ips = match found {
             Ok(ips) => ips,
@@ -110,16 +123,25 @@ impl Policy {
         Ok(ips)
     }
 
+    fn pods_instead(&self, name: &str, port: u16) -> Option<Vec<IpAddr>> {
+        let snapshot = self.catalog.as_ref()?.snapshot();
+        self.candidates(name).find_map(|name| snapshot.pods_instead(&name, port).map(<[_]>::to_vec))
+    }
+
     /// The system's search list does not apply, so that a name reaches only what the export says.
+    fn candidates(&self, name: &str) -> impl Iterator<Item = String> {
+        let searched = self.export.search.iter().map(move |domain| format!("{name}.{domain}."));
+        [format!("{name}.")].into_iter().chain(searched)
+    }
+
     async fn look_up(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
-        let searched = self.export.search.iter().map(|domain| format!("{name}.{domain}."));
         // Asked together, so that a name which gets no answer leaves time for the others.
         let ask = async |candidate: String| {
             let answer = timeout(LOOKUP_TIMEOUT, self.resolver.lookup(&candidate)).await;
             answer.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned())))
         };
         let mut answers = FuturesOrdered::new();
-        for candidate in [format!("{name}.")].into_iter().chain(searched) {
+        for candidate in self.candidates(name) {
             answers.push_back(ask(candidate));
         }
         let mut failure = LookupError::NoSuchName;

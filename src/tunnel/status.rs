@@ -1,6 +1,7 @@
 //! What exports and imports report.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,12 @@ pub struct ExportStatus {
     pub last_error: Option<String>,
     /// Connections whose target did not resolve or answer.
     pub failures_total: u64,
+    /// Present if it watches a cluster.
+    #[serde(default)]
+    pub cluster: Option<CatalogStatus>,
+    /// Whether another replica has an importer, if `status` asked any.
+    #[serde(skip)]
+    pub is_linked_elsewhere: Option<bool>,
     #[serde(flatten)]
     pub totals: Totals,
 }
@@ -58,4 +65,37 @@ pub struct DnsAnswers {
     pub nxdomain: u64,
     pub servfail: u64,
     pub refused: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CatalogStatus {
+    /// How many it announces.
+    pub names: usize,
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceImporterStatus {
+    pub names: Vec<ImportedName>,
+    /// Whether this is the replica that changes the cluster's objects.
+    pub is_writer: bool,
+    /// Whether the Services select this pod, and it listens on all their ports.
+    pub is_listening: bool,
+    pub problems: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImportedName {
+    pub host: String,
+    pub import: String,
+    /// The full name of the Service that selects the importer's pods for it.
+    pub service: String,
+    /// Absent while that Service does not exist.
+    pub cluster_ip: Option<IpAddr>,
+    /// The pod port for each of the host's.
+    pub ports: BTreeMap<u16, u16>,
 }

@@ -350,3 +350,34 @@ fn this_machine_and_never_spaces_are_not_dialled_whatever_is_exported() {
     }
     assert!(policy.may_dial([10, 8, 0, 1].into()));
 }
+
+#[tokio::test]
+async fn an_importer_hears_an_exports_names_and_ports_and_each_change_of_them() {
+    let clouds = Clouds::start().await;
+    let (listings, mut heard) = tokio::sync::watch::channel(None);
+    let imported = clouds.export.status().destinations;
+    let follow = cluster::Listing::follow(&clouds.import, &imported, |it| _ = listings.send_replace(it));
+    let check = async {
+        let first = heard.wait_for(Option::is_some).await.unwrap().clone().unwrap();
+        assert_eq!((first.names.len(), first.unlisted.len(), &first.ports), (0, 2, &imported.ports));
+        let running = (Some(clouds.export.clone()), &LinkContext::default());
+        reconfigure(running, &clouds.folder, &clouds.keys, clouds.dns, r#"["pg.db.test"]"#, clouds.port, "");
+        heard.wait_for(|it| it.as_ref().is_some_and(|it| it.names.contains("pg.db.test"))).await.unwrap();
+    };
+    tokio::select! {
+        () = follow => unreachable!(),
+        outcome = tokio::time::timeout(Duration::from_secs(30), check) => outcome.unwrap(),
+    }
+}
+
+#[tokio::test]
+async fn an_exporter_that_is_stopping_declines_no_stream_so_that_it_waits_for_the_next_link() {
+    let clouds = Clouds::start().await;
+    clouds.export.stop_answering();
+    clouds.export.close();
+    let target = SocketAddr::from(([127, 0, 0, 1], clouds.port)).into();
+    let mut connect = Box::pin(clouds.import.connect(&target, UNIT));
+    assert!(tokio::time::timeout(Duration::from_millis(300), &mut connect).await.is_err());
+    clouds.export.acceptor.close();
+    assert_eq!(connect.await.err().unwrap().reason, crate::telemetry::Reason::LinkDown);
+}

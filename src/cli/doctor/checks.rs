@@ -19,6 +19,7 @@ use crate::net::{Destinations, HostPort};
 use crate::status::table::joined;
 use crate::status::{Assessment, CertificateStatus, ControllerStatus, EndKind, certificates};
 use crate::tunnel::Policy;
+use crate::tunnel::cluster::Catalog;
 use crate::{link, service, tunnel};
 
 /// The checks of one thing that the configuration names.
@@ -161,6 +162,9 @@ impl Checks {
             .flat_map(|it| &it.checks)
             .for_each(|check| assess_advertised(check, is_running, &mut all));
         self.gateways.iter().for_each(|answer| assess_gateway(answer, &mut all));
+        for (status, answer) in self.gateways.iter().filter_map(|answer| Some((answer.status()?, answer))) {
+            all.add_cluster(status, &format!("{}: ", answer.endpoint));
+        }
         all
     }
 
@@ -188,11 +192,8 @@ async fn check_tunnels(
     resolver: &Resolver,
 ) -> anyhow::Result<Vec<Checked>> {
     let listed = |destinations: &Destinations| target.filter(|target| destinations.has_host(&target.host));
-    let imports = config
-        .importer
-        .iter()
-        .flat_map(|importer| config.imports.values().map(move |import| (importer, import)));
-    let imports = stream::iter(imports).map(async |(importer, import)| {
+    let importer = config.importer.as_deref();
+    let imports = stream::iter(config.imports.values()).map(async |import| {
         let checks =
             tunnel::diagnose_import(importer, import, listed(&import.destinations), resolver).await?;
         anyhow::Ok(Checked::new("import", &import.link.name, checks))
@@ -207,7 +208,9 @@ async fn check_tunnels(
     }
     let mut all: Vec<_> = imports.buffered(AT_ONCE).try_collect().await?;
     for (export, target) in exports {
-        let policy = Policy::new(export.clone(), whole, resolver.clone());
+        let mut policy = Policy::new(export.clone(), whole, resolver.clone());
+        let domain = whole.kubernetes.as_ref().map(|kubernetes| &kubernetes.cluster_domain);
+        policy.catalog = domain.map(|domain| Catalog::reconfigure(None, &export.destinations, domain));
         all.push(Checked::new("export", &export.name, tunnel::diagnose_export(&policy, target).await));
     }
     Ok(all)

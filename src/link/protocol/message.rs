@@ -21,6 +21,9 @@ pub enum Opening {
     Probe {
         target: String,
     },
+    /// From an importer: the export's names, now and after each change. It is sent as a probe of a name that
+    /// cannot exist, so an exporter that does not know of it answers that and records no refusal.
+    Names,
 }
 
 impl Opening {
@@ -32,6 +35,11 @@ impl Opening {
                 .uri("https://site/caller")
                 .header("cmr-target", target)
                 .header("cmr-caller", SocketAddr::new(peer.ip().to_canonical(), peer.port()).to_string())
+                .body(()),
+            Self::Names => request
+                .uri("https://site/probe")
+                .header("cmr-target", "names.invalid")
+                .header("cmr-follow", "names")
                 .body(()),
             Self::Probe { target } => request.uri("https://site/probe").header("cmr-target", target).body(()),
         }
@@ -49,6 +57,7 @@ impl Opening {
                 let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
                 Ok(Self::Caller { target, peer })
             }
+            (&Method::POST, "/probe") if header("cmr-follow") == Some("names") => Ok(Self::Names),
             (&Method::POST, "/probe") => Ok(Self::Probe { target: target()? }),
             _ => Err(Malformed("a stream is of a kind that this release does not know")),
         }

@@ -28,6 +28,11 @@ impl Incoming {
         channel
     }
 
+    /// Neither accepts nor declines, until the link ends.
+    pub async fn hold(self) {
+        self.link.closed.cancelled().await;
+    }
+
     /// For a stream that is handed on before it is known whether to accept it.
     pub(in crate::link) fn channel(&self) -> (Channel, Pump) {
         Channel::new(self.link.meter.clone(), self.is_caller)

@@ -12,7 +12,7 @@ use crate::dial::Resolver;
 use crate::keys::unverified_id;
 use crate::link::message::Opening;
 use crate::link::{Channel, LinkContext, LinkDialer, LinkStatus};
-use crate::net::{Destinations, HostPort};
+use crate::net::{Carrier, Destinations, HostPort, Stream, WorkloadConnection, copy};
 use crate::telemetry::Refusal;
 use crate::tunnel::probe::{MAX_REPLY, Outcome, Probe, Reply};
 use crate::tunnel::status::ImportStatus;
@@ -24,7 +24,7 @@ const RELINK: Duration = Duration::from_secs(3);
 pub struct Import {
     pub links: LinkDialer,
     /// Of the invitation.
-    pub(super) token_id: Option<Arc<str>>,
+    token_id: Option<Arc<str>>,
 }
 
 impl Import {
@@ -41,6 +41,27 @@ impl Import {
     pub async fn connect(&self, target: &HostPort, caller: SocketAddr) -> Result<Channel, Refusal> {
         let opening = Opening::Caller { target: target.to_string(), peer: caller };
         self.links.open(&opening, RELINK, &format!("a connection to {target}")).await
+    }
+
+    /// Joins a workload's connection to `target`, until it ends. `name` is this import's.
+    pub async fn carry(
+        self: Arc<Self>,
+        name: &str,
+        stream: Stream,
+        caller: SocketAddr,
+        target: &HostPort,
+    ) -> Result<(), Refusal> {
+        let (channel, id) = (Box::pin(self.connect(target, caller)).await?, self.token_id.clone());
+        // Its links must end when a reload replaces it.
+        drop(self);
+        let audit =
+            WorkloadConnection::begin(Carrier::Import { name, id: id.as_deref() }, caller.ip(), target);
+        copy::carry(stream, channel.into(), &[&audit.traffic]).await;
+        Ok(())
+    }
+
+    pub async fn open_names(&self) -> Result<Channel, Refusal> {
+        self.links.open(&Opening::Names, RELINK, "the list of names").await
     }
 
     /// Waits for a link only as long as `relink`.

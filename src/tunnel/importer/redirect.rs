@@ -8,7 +8,7 @@ use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use super::state::{Importer, Settings};
-use crate::net::{Carrier, Host, HostPort, Stream, WorkloadConnection, copy};
+use crate::net::{Host, HostPort, Stream};
 use crate::telemetry::{Reason, Refusal};
 
 /// `doctor` dials this port, `discard`, to see whether the rule is in place. That is no refusal.
@@ -59,17 +59,7 @@ impl Importer {
         };
         // Neither the settings nor the import may be held for long: its links must end when a reload replaces it.
         drop(settings);
-        let carry = pin!(async {
-            let (channel, id) = (Box::pin(import.connect(&target, caller)).await?, import.token_id.clone());
-            drop(import);
-            let audit = WorkloadConnection::begin(
-                Carrier::Import { name: &at, id: id.as_deref() },
-                caller.ip(),
-                &target,
-            );
-            copy::carry(stream, channel.into(), &[&audit.traffic]).await;
-            Ok(())
-        });
+        let carry = pin!(import.carry(&at, stream, caller, &target));
         let check = |settings: &Settings| {
             settings.check_source(caller.ip())?;
             settings.import_of(&target.host).map(drop).ok_or_else(not_imported)

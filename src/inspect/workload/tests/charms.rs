@@ -319,7 +319,13 @@ fn only_an_import_clears_a_consumers_address() {
     let invitation =
         Invitation { name: "e".into(), addresses: vec![], ca_pem: String::new(), token: Secret::new("") };
     let link = Link { name: "e".into(), invitation, proxy: None }.into();
-    let import = Import { link, destinations: fixture.config.exports["e"].destinations.clone() };
+    let import = Import {
+        link,
+        destinations: fixture.config.exports["e"].destinations.clone(),
+        has_own_ports: false,
+        short_names_in: Vec::new(),
+        external_ips: false,
+    };
     fixture.config.imports.insert("e".into(), import.into());
     assert_eq!(fixture.status(), []);
 }
