@@ -53,6 +53,7 @@ fn gateway(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     one.counter("log_lines_dropped", help, |s| s.log_lines_dropped_total)?;
     one.counter("audit_lines_dropped", "Those of the audit trail", |s| s.audit_lines_dropped_total)?;
     one.gauge("revocations_missing", "In force, but gone from the files", |s| s.access.missing)?;
+    one.gauge("access_problems", "Problems with the store of revocations", |s| s.access.problems.len())?;
 
     let mut all = Series::new(out, "", &status.certificates, |c| vec![("role", &c.role), ("name", &c.name)]);
     all.gauge("certificate_expiry_time_seconds", "When a certificate expires", |c| c.expires)?;

@@ -117,8 +117,10 @@ fn filter(text: &str) -> Option<Targets> {
     filter =
         filter.with_target(AUDIT, chosen.default_level().unwrap_or(LevelFilter::OFF).max(LevelFilter::INFO));
     // A verbose h2 prints whole headers, which hold secrets. Libraries that use the `log` crate are never heard.
-    let allowed = chosen.into_iter().filter(|(target, _)| !target.starts_with("h2"));
-    Some(filter.with_targets(allowed).with_target("h2", LevelFilter::OFF))
+    // kube repeats, for each watch and attempt, a failure that the gateway logs once.
+    let silent = ["h2", "kube_client", "kube_runtime"];
+    let allowed = chosen.into_iter().filter(|(target, _)| !silent.iter().any(|it| target.starts_with(it)));
+    Some(filter.with_targets(allowed).with_targets(silent.map(|target| (target, LevelFilter::OFF))))
 }
 
 #[cfg(test)]
