@@ -92,10 +92,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn print_manifests(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
     let text = cluster::manifests(config, &args.namespace, &args.service_account);
     if text.is_empty() {
-        bail!(Usage(format!(
-            "{} needs no roles; they are for an importer with mode = \"kubernetes\", and for an export of a cluster's names with [kubernetes]",
+        eprintln!(
+            "{} needs no roles; they are for an importer with mode = \"kubernetes\", and for an export of a \
+             cluster's names with [kubernetes].",
             args.config.path.display()
-        )));
+        );
     }
     print!("{text}");
     Ok(ExitCode::SUCCESS)
