@@ -225,11 +225,11 @@ tests:
     input_series:
       - {series: cmr_gateway_importer_problems, values: 0 1 0 1x6}
       - {series: 'cmr_gateway_export_problems{export="db"}', values: 0 1 0 1x6}
-      - {series: 'cmr_gateway_state_problems{instance="gw:17080"}', values: 0 1 0 1x6}
+      - {series: 'cmr_gateway_access_problems{instance="gw:17080"}', values: 0 1 0 1x6}
     alert_rule_test:
       - {alertname: CmrGatewayImportedServicesWrong, eval_time: 4m}
       - {alertname: CmrGatewayExportNotListed, eval_time: 4m}
-      - {alertname: CmrGatewayClusterStateFailing, eval_time: 4m}
+      - {alertname: CmrGatewayAccessStoreFailing, eval_time: 4m}
       - alertname: CmrGatewayImportedServicesWrong
         eval_time: 9m
         exp_alerts:
@@ -240,8 +240,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, export: db}
             exp_annotations: {summary: "Export db cannot list its cluster's names. Run cmr-gateway status."}
-      - alertname: CmrGatewayClusterStateFailing
+      - alertname: CmrGatewayAccessStoreFailing
         eval_time: 9m
         exp_alerts:
           - exp_labels: {severity: critical, instance: "gw:17080"}
-            exp_annotations: {summary: "gw:17080 cannot follow the revocations in its cluster. Run cmr-gateway status."}
+            exp_annotations: {summary: "gw:17080 cannot read or save its revocations. Run cmr-gateway status."}

@@ -95,26 +95,12 @@ groups:
         annotations:
           summary: "New names get no address, or soon will not. Run cmr-gateway status."
 
-      - alert: CmrGatewayImportedServicesWrong
-        expr: cmr_gateway_importer_problems > 0
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: "An imported name has no Service, or one that leads nowhere. Run cmr-gateway status."
-
-      - alert: CmrGatewayExportNotListed
-        expr: cmr_gateway_export_problems > 0
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: "Export {{ $labels.export }} cannot list its cluster's names. Run cmr-gateway status."
-
-      - alert: CmrGatewayClusterStateFailing
-        expr: cmr_gateway_state_problems > 0
+      - alert: CmrGatewayAccessStoreFailing
+        expr: cmr_gateway_access_problems > 0 unless cmr_gateway_revocations_missing > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot follow the revocations in its cluster. Run cmr-gateway status."
+          summary: "{{ $labels.instance }} cannot read or save its revocations. Run cmr-gateway status."
 
       - alert: CmrGatewayReloadFailed
         expr: cmr_gateway_last_reload_successful == 0
@@ -149,3 +135,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A consumer of {{ $labels.at }} keeps asking for more than its share. Run cmr-gateway status."
+
+  - name: cmr-gateway-kubernetes
+    rules:
+      - alert: CmrGatewayImportedServicesWrong
+        expr: cmr_gateway_importer_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An imported name has no Service, or one that leads nowhere. Run cmr-gateway status."
+
+      - alert: CmrGatewayExportNotListed
+        expr: cmr_gateway_export_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Export {{ $labels.export }} cannot list its cluster's names. Run cmr-gateway status."

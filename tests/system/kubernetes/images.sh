@@ -55,18 +55,19 @@ build_tools_image() {
 
 # The last stage of the Dockerfile, under the name that deploy/kubernetes uses. A debug build gets its libraries too.
 build_gateway_image() {
-    local root=$images/cmr-gateway file tag
+    local root=$images/cmr-gateway file tag variables
     install -D "$1" "$root/usr/local/bin/cmr-gateway"
     for file in /etc/ssl/certs/ca-certificates.crt $(ldd "$1" 2>/dev/null | grep -o '/[^ ]*'); do
         cp --parents --dereference "$file" "$root"
     done
     install -d -o 65532 -g 65532 "$root/tmp" "$root/var/cache/cmr-gateway"
     tag=$(sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q}' "$here/../../../Cargo.toml")
+    variables=$(sed -n 's/^ENV //p' "$here/../../../Dockerfile" | jq --raw-input --null-input '["PATH=/usr/local/bin", inputs]')
     pack_image cmr-gateway "$tag" '{
         "User": "65532:65532",
         "Entrypoint": ["cmr-gateway"],
         "Cmd": ["run"],
-        "Env": ["PATH=/usr/local/bin", "CMR_GATEWAY_CONFIG=/etc/cmr-gateway/cmr-gateway.toml"],
+        "Env": '"$variables"',
         "ExposedPorts": {"17070/tcp": {}}
     }'
 }

@@ -87,6 +87,19 @@ replicas_are_healthy() {
     in_gateway east/cmr-exporter doctor --target $primary:5432
 }
 
+# metrics_of GATEWAY: of each replica.
+metrics_of() {
+    local pod
+    for pod in $(pods_of "$1"); do gateway_kube "$1" get --raw "/api/v1/namespaces/${1#*/}/pods/$pod:17080/proxy/metrics"; done
+}
+
+alerts_have_their_metrics() {
+    local name names
+    { metrics_of west/cmr-importer && metrics_of east/cmr-exporter; } >"$scratch/metrics.txt"
+    names=$(sed -n '/name: cmr-gateway-kubernetes/,$p' "$checkout/deploy/prometheus/alerts.yml" | grep -o 'cmr_gateway_[a-z_]*')
+    for name in $names; do [ "$(grep -cE "^$name(\{.*\})? 0$" "$scratch/metrics.txt")" = 2 ]; done
+}
+
 literal_ip() {
     local client
     for client in west/app/client-{0,1}; do psql_verified "$client" 10.64.140.10; done
@@ -172,6 +185,7 @@ missing_permission() {
     await 15 west-api refused no kube west --namespace db auth can-i create services --as $account
     kube west --namespace db delete service pg-primary
     await 30 west-1 status_names west/cmr-importer 'cannot create resource "services"'
+    metrics_of west/cmr-importer | grep '^cmr_gateway_importer_problems [1-9]'
     psql_verified west/app/client-0 $member
     enter_copy databases west
     follow Import 2
