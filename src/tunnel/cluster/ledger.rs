@@ -12,6 +12,8 @@ use crate::net::{Host, HostPort};
 /// These keep the ConfigMap under its 1 MiB, and bound the pods' sockets.
 pub const MAX_NAMES: usize = 1000;
 pub const MAX_POD_PORTS: usize = 4096;
+/// Of `importer.pod_ports`, no more are used, since each may come to be listed as retired.
+const MAX_RANGE: usize = 20_000;
 /// In seconds: how long a name that has gone keeps its ports and ClusterIP, as a pod's does while it is replaced.
 pub const GRACE: u64 = 600;
 /// In seconds: how far a pod's clock may be behind the API server's.
@@ -85,7 +87,8 @@ impl Ledger {
         now: u64,
     ) -> Vec<&'a str> {
         let used = BTreeSet::from_iter(self.entries.values().flat_map(|entry| entry.ports.values().copied()));
-        let free = range.filter(|port| !used.contains(port) && !self.retired.contains_key(port));
+        let free =
+            range.take(MAX_RANGE).filter(|port| !used.contains(port) && !self.retired.contains_key(port));
         let mut free = Vec::from_iter(free.take(MAX_POD_PORTS.saturating_sub(used.len()))).into_iter();
         let mut left_out = Vec::new();
         for (host, ports) in wanted {

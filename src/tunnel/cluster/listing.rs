@@ -14,6 +14,8 @@ use crate::tunnel::Import;
 
 /// Enough for 20,000 names, of which an import's `hosts` may take a few.
 const MAX_LINE: usize = 2 << 20;
+/// Every imported name is compared with each of these.
+const MAX_UNLISTED: usize = 1000;
 /// Between two lines, so that an exporter cannot keep an importer busy.
 const PAUSE: Duration = Duration::from_millis(100);
 /// After the last line from an exporter that cannot list names, which may be upgraded.
@@ -77,7 +79,8 @@ impl Listing {
             let Ok(1..) = (&mut reader).take(MAX_LINE as u64).read_until(b'\n', &mut line).await else {
                 return false;
             };
-            let Ok(listing) = serde_json::from_slice::<Self>(&line) else { return true };
+            let listing = serde_json::from_slice::<Self>(&line).ok();
+            let Some(listing) = listing.filter(|it| it.unlisted.len() <= MAX_UNLISTED) else { return true };
             report(Some(Self { why: excerpt(&listing.why, 400), ..listing }));
             sleep(PAUSE).await;
         }
