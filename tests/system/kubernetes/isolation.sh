@@ -20,6 +20,15 @@ create_cgroup() {
     done
 }
 
+# weigh_cgroup PATH: by default, all pods together would get the CPU time of one other process on a busy machine.
+weigh_cgroup() {
+    local hierarchy
+    for hierarchy in $(cgroup_hierarchies); do
+        [ ! -e "$hierarchy/$1/cpu.shares" ] || echo 10240 >"$hierarchy/$1/cpu.shares"
+        [ ! -e "$hierarchy/$1/cpu.weight" ] || echo 1000 >"$hierarchy/$1/cpu.weight"
+    done
+}
+
 # remove_cgroup PATH: a cgroup is busy until the last of its killed processes has gone.
 remove_cgroup() {
     local hierarchy deadline=$((SECONDS + 60))
@@ -59,6 +68,7 @@ run_isolated() {
     trap 'exit 130' INT
     trap 'exit 143' TERM
     create_cgroup "$CLUSTERS_CGROUP"
+    weigh_cgroup "$CLUSTERS_CGROUP"
     # In the background, because bash runs no trap while it waits for a command in the foreground.
     setpriv --pdeathsig KILL unshare --net --mount --pid --fork --kill-child --mount-proc \
         catatonit -- timeout "${CLUSTERS_LIFETIME:-1800}" bash "$@" &

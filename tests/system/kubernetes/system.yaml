@@ -67,6 +67,7 @@ spec:
       containers:
         - name: coredns
           image: tools:test
+          resources: {requests: {cpu: 100m}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           args: [coredns, -conf, /etc/coredns/Corefile]
           readinessProbe: {httpGet: {path: /ready, port: 8181}, periodSeconds: 2, timeoutSeconds: 5}

@@ -21,6 +21,7 @@ spec:
       containers:
         - name: client
           image: tools:test
+          resources: {requests: {cpu: 100m}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           args: [sleep, infinity]
           env: [{name: PGSSLROOTCERT, value: /tls/ca.crt}]

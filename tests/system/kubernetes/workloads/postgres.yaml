@@ -31,6 +31,7 @@ spec:
       containers:
         - name: postgres
           image: tools:test
+          resources: {requests: {cpu: 100m}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           args: [/opt/tests/kubernetes/workloads/postgres, /tmp/data, /tls]
           readinessProbe: {tcpSocket: {port: 5432}, periodSeconds: 2, timeoutSeconds: 5}
