@@ -89,7 +89,11 @@ impl StatusProvider for Running {
     fn is_ready(&self) -> bool {
         let has_been_ready = &self.process.has_been_ready;
         has_been_ready.fetch_or(self.current().is_settled(), Relaxed);
-        has_been_ready.load(Relaxed) && !self.is_draining.load(Relaxed) && self.access.is_ready()
+        has_been_ready.load(Relaxed) && !self.is_draining() && self.access.is_ready()
+    }
+
+    fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
     }
 
     fn is_controller_healthy(&self, name: &str) -> Option<bool> {

@@ -38,8 +38,9 @@ pub trait StatusProvider: Send + Sync {
     fn status(&self) -> Status;
     fn credentials(&self) -> List;
     fn history(&self) -> &History;
-    /// Listening and not draining, whatever the controllers' health.
+    /// Started and not draining, whatever the controllers' health.
     fn is_ready(&self) -> bool;
+    fn is_draining(&self) -> bool;
     /// Whether the controller has an address that works, or `None` if there is no such controller.
     fn is_controller_healthy(&self, name: &str) -> Option<bool>;
     /// The configuration in force.
@@ -164,7 +165,8 @@ fn readiness(gateway: &dyn StatusProvider, controller: Option<&str>) -> Response
         Some(true) if !gateway.access().is_known => {
             plain(StatusCode::SERVICE_UNAVAILABLE, "the revocations are not read yet")
         }
-        Some(true) => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+        Some(true) if gateway.is_draining() => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+        Some(true) => plain(StatusCode::SERVICE_UNAVAILABLE, "starting; see `cmr-gateway status`"),
     }
 }
 
