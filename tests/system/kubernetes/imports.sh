@@ -186,6 +186,7 @@ missing_permission() {
     kube west --namespace db delete service pg-primary
     await 30 west-1 status_names west/cmr-importer 'cannot create resource "services"'
     metrics_of west/cmr-importer | grep '^cmr_gateway_importer_problems [1-9]'
+    refused 'cannot create resource "services"' in_gateway west/cmr-importer doctor
     psql_verified west/app/client-0 $member
     enter_copy databases west
     follow Import 2

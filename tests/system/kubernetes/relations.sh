@@ -105,6 +105,26 @@ two_revokes_at_once() {
     revoked_are first second shop
 }
 
+revoke_from_outside() {
+    enter_copy controller west
+    kubectl config set-context --current --namespace cmr-gateway
+    refused 'recorded, but not in force' cmr-gateway revoke --label spare
+    await 10 west-api revoked_are first second shop spare
+    in_gateway $controller_gateway revoke --undo --label spare
+    revoked_are first second shop
+}
+
+has_all_state_objects() {
+    [ "$(gateway_kube $controller_gateway get configmaps --selector cmr-gateway/state --output name | wc -l)" = 16 ]
+}
+
+deleted_state_returns() {
+    gateway_kube $controller_gateway delete configmaps --selector cmr-gateway/state --wait=false | grep deleted
+    await 30 west-api has_all_state_objects
+    await 30 west-api revoked_are first second shop
+    await 30 west-api shows $controller_gateway 'all(.access.problems == [])'
+}
+
 revocations_outlast_pods() {
     local before
     before=$(received shop)
