@@ -95,9 +95,13 @@ pub fn create(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     write(path, contents, mode, None, false)
 }
 
-/// [`create`], for a file that the folder's owner must be able to read even if root writes it.
 pub fn create_for_folders_owner(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    write(path, contents, mode, Some(folder_of(path)), false)
+    create_for_owner_of(folder_of(path), path, contents, mode)
+}
+
+/// [`create`], for a file that the owner of `model` must be able to read even if root writes it.
+pub fn create_for_owner_of(model: &Path, path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    write(path, contents, mode, Some(model), false)
 }
 
 /// Writes a file in place of any that exists. A symbolic link stays, and its target is replaced.

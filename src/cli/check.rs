@@ -13,6 +13,7 @@ use crate::clock::unix_seconds;
 use crate::config::{self, Config, ConfigError, Diagnostic, KeyLines, ValueError};
 use crate::keys::{Keys, KeysError, tls};
 use crate::text::printable;
+use crate::tunnel::machine::{Machine, Setup};
 use crate::{files, status};
 
 const EXAMPLES: &str = "\
@@ -62,13 +63,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// What loading does not judge: whether the tables agree, and keys and certificates are fit for use.
+/// What loading does not judge: whether the tables agree, the imports suit this machine, and keys and certificates are fit for use.
 fn examine(config: &Config, path: &Path) -> CheckOutput {
     let mut verdict = CheckOutput { problems: Vec::new(), warnings: config.warnings.clone() };
     let lines = KeyLines::read(path);
     verdict.warnings.extend(config::cross_check(config, &lines).iter().map(Diagnostic::to_string));
     verdict.warnings.extend(exposed_keys(config));
+    let setup = Setup::of(config, &Machine::read(), &[]);
+    let warnings = setup.iter().flat_map(|setup| &setup.warnings);
+    verdict
+        .warnings
+        .extend(warnings.map(|it| lines.problem_at(&["imports", &it.import], it.error.clone()).to_string()));
     let mut report = |key: &[&str], error| verdict.problems.push(lines.problem_at(key, error));
+    for mistake in setup.into_iter().flat_map(|setup| setup.mistakes) {
+        report(&["imports", &mistake.import], mistake.error);
+    }
     let keys = match Keys::load(&config.keys_dir) {
         Ok(keys) => Some(keys),
         Err(absent @ KeysError::Missing(_)) => {

@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
     Usage, admit, check, completions, consume, credentials, demo, doctor, grant, init, invite, offers,
-    revoke, rotate_key, routes, run, status, token,
+    reload, revoke, rotate_key, routes, run, status, token,
 };
 use crate::config;
 use crate::sim::command as sim;
@@ -29,6 +29,8 @@ enum Command {
     Grant(grant::Args),
     Consume(consume::Args),
     Run(run::Args),
+    #[command(hide = true)]
+    Reload(reload::Args),
     Invite(invite::Args),
     Routes(routes::Args),
     Check(check::Args),
@@ -55,8 +57,9 @@ impl Command {
             Self::Grant(args) => grant::run(args).await,
             Self::Consume(args) => consume::run(args).await,
             Self::Run(args) => run::run(args).await,
+            Self::Reload(args) => reload::run(&args),
             Self::Invite(args) => invite::run(args).await,
-            Self::Routes(args) => routes::run(&args),
+            Self::Routes(args) => routes::run(args).await,
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args).await,
             Self::Admit(args) => admit::run(args).await,
@@ -85,7 +88,8 @@ pub fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) => {
             let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
-            note!("error: {}", lines.join("\n"));
+            let priority = crate::telemetry::journal_priority(tracing::Level::ERROR);
+            note!("{priority}error: {}", lines.join(&format!("\n{priority}")));
             ExitCode::from(if error.is::<Usage>() || error.is::<config::ConfigError>() { 2 } else { 1 })
         }
     }

@@ -3,6 +3,7 @@
 mod link;
 mod spaces;
 mod template;
+mod tunnel;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
@@ -22,7 +23,7 @@ use crate::juju::DEFAULT_PORT;
 use crate::juju::address::{Scope, scope_of};
 use crate::juju::store::{Store, StoredController};
 use crate::keys::Keys;
-use crate::net::{Host, HostPort};
+use crate::net::{Host, HostPort, HostSet, PortRange};
 use crate::status::table::joined;
 use crate::text::printable;
 
@@ -31,6 +32,8 @@ Examples:
   cmr-gateway init --from-juju prod --advertise gw.example.com:17070
   cmr-gateway init --from-juju staging --advertise gw.example.com:17071
   cmr-gateway init --from-juju prod --link public --invitation public.invite
+  cmr-gateway init --export db --hosts '*.db.internal' --ports 5432 --advertise gw.example.com:17071
+  cmr-gateway init --import db.invite
   cmr-gateway init    # keys for a configuration that you wrote";
 
 /// Create whatever is missing of the configuration and keys
@@ -39,15 +42,33 @@ Examples:
 /// client does, and appends that controller with its HA and management spaces marked `never`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
+#[command(group = clap::ArgGroup::new("table").args(["from_juju", "export", "import"]))]
+#[command(group = clap::ArgGroup::new("listener").args(["from_juju", "export"]))]
+#[command(group = clap::ArgGroup::new("tunnel").args(["export", "import"]))]
 pub struct Args {
     /// Add the controller that `juju controllers` lists under this name
     #[arg(long, value_name = "NAME")]
     from_juju: Option<String>,
-    /// Where consuming controllers reach this gateway; may be repeated
+    /// Add an export of this name
+    #[arg(long, value_name = "NAME", requires_all = ["hosts", "ports", "advertise"], value_parser = config::parse_name)]
+    export: Option<Name>,
+    /// Add the import that `invite --export` wrote to this file, for this machine alone unless it has an importer
+    #[arg(long, value_name = "FILE", conflicts_with = "advertise")]
+    import: Option<PathBuf>,
+    /// The names, `*.` domains, IPs and networks to export, or those of the invitation to import
+    #[arg(long, num_args = 1.., value_delimiter = ',', requires = "tunnel", value_parser = config::parse_hosts)]
+    hosts: Vec<HostSet>,
+    /// Their ports, or ranges such as 9092-9094
+    #[arg(long, num_args = 1.., value_delimiter = ',', requires = "tunnel", value_parser = config::parse_ports)]
+    ports: Vec<PortRange>,
+    /// Domains under which the exporter also looks for a name
+    #[arg(long, value_name = "DOMAIN", num_args = 1.., value_delimiter = ',', requires = "export", value_parser = config::parse_domain)]
+    search: Vec<String>,
+    /// Where consuming controllers, or an export's importers, reach this gateway; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_parser = advertised)]
-    advertise: Vec<HostPort>,
+    advertise: Vec<String>,
     /// Where the gateway listens for them [default: every interface, on the advertised port; with --link, nowhere]
-    #[arg(long, value_name = "IP:PORT", requires = "from_juju", value_parser = config::parse_listen)]
+    #[arg(long, value_name = "IP:PORT", requires = "listener", value_parser = config::parse_listen)]
     listen: Option<SocketAddr>,
     /// Serve the controller through a link of this name to a hub, whose port is the default for --advertise
     #[arg(long, value_name = "NAME", requires_all = ["from_juju", "invitation"], value_parser = config::parse_name)]
@@ -68,8 +89,15 @@ pub struct Args {
     config: ConfigFile,
 }
 
-fn advertised(text: &str) -> Result<HostPort, config::ValueError> {
-    config::parse_advertised(text, Some(DEFAULT_PORT))
+fn advertised(text: &str) -> Result<String, config::ValueError> {
+    config::parse_advertised(text, Some(DEFAULT_PORT)).map(|_| text.to_owned())
+}
+
+impl Args {
+    fn advertise(&self) -> Vec<HostPort> {
+        let port = if self.export.is_some() { tunnel::EXPORT_PORT } else { DEFAULT_PORT };
+        self.advertise.iter().filter_map(|text| config::parse_advertised(text, Some(port)).ok()).collect()
+    }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -79,18 +107,24 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         access_file.create()?;
     }
     let existing = path.exists().then(|| config::load_for_setup(path)).transpose()?;
-    let table = match &args.from_juju {
-        Some(name) => new_table(&args, name, existing.as_ref()).await?,
-        None => None,
+    let (table, subject) = match (&args.from_juju, &args.export, &args.import) {
+        (Some(name), ..) => (new_table(&args, name, existing.as_ref()).await?, "controller"),
+        (_, Some(name), _) => {
+            (tunnel::export(&args, name, existing.as_ref())?.map(|it| (it, files::PUBLIC)), "export")
+        }
+        (.., Some(file)) => {
+            (tunnel::import(&args, file, existing.as_ref())?.map(|it| (it, files::PUBLIC)), "import")
+        }
+        _ => (None, ""),
     };
     match (existing, table) {
         (None, table) => {
-            let (body, mode) = table.unwrap_or_else(|| (template::example(&args.advertise), files::PUBLIC));
+            let (body, mode) = table.unwrap_or_else(|| (template::example(&args.advertise()), files::PUBLIC));
             create(path, &body, mode, &access_file)?
         }
         (Some(_), Some((table, _))) => {
             config::edit::add_tables(path, &table)?;
-            println!("Added the controller to {}.", path.display());
+            println!("Added the {subject} to {}.", path.display());
         }
         (Some(_), None) => println!("Left {} as it is.", path.display()),
     }
@@ -106,11 +140,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         || !config.exports.is_empty()
         || config.importer.is_some()
         || config.service_importer.is_some();
-    if config.controllers.is_empty() && !has_workloads && config.hub.is_none() {
-        println!("Next: cmr-gateway init --from-juju NAME --advertise HOST:PORT");
-    } else {
-        println!("Next: cmr-gateway run");
-    }
+    let is_packaged = path.starts_with("/etc/cmr-gateway");
+    let next = match &args.export {
+        Some(name) => format!("cmr-gateway invite --export {name} --output {name}.invite"),
+        _ if config.controllers.is_empty() && !has_workloads && config.hub.is_none() => {
+            "cmr-gateway init --from-juju NAME --advertise HOST:PORT".into()
+        }
+        _ if is_packaged => "systemctl enable --now cmr-gateway".into(),
+        _ if args.import.is_some() && config.importer.is_some() => {
+            "sudo cmr-gateway routes --apply, and cmr-gateway run".into()
+        }
+        _ => "cmr-gateway run".into(),
+    };
+    println!("Next: {next}");
     Ok(ExitCode::SUCCESS)
 }
 
@@ -139,7 +181,7 @@ async fn new_table(
     }
     let advertise = match &link {
         Some(link) if args.advertise.is_empty() => link.advertise(&table_name(name))?,
-        _ => args.advertise.clone(),
+        _ => args.advertise(),
     };
     let Some(advertised) = advertise.first() else {
         bail!(Usage(
@@ -200,7 +242,7 @@ fn is_configured(args: &Args, stored: &StoredController, config: &Config) -> Res
             )));
         }
         println!("{name} is already configured, as [controllers.{}].", found.name);
-        if !args.advertise.is_empty() && args.advertise != found.advertise {
+        if !args.advertise.is_empty() && args.advertise() != found.advertise {
             println!("It advertises other addresses. To change them, edit the file.");
         }
         return Ok(true);

@@ -29,6 +29,7 @@ mod issue;
 mod login;
 mod offer_file;
 mod offers;
+mod reload;
 mod revoke;
 mod rotate_key;
 mod routes;
@@ -38,7 +39,7 @@ mod status;
 mod token;
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use dispatch::main;
 
@@ -47,14 +48,18 @@ use crate::config::{self, Config, ConfigError, Location};
 /// The `--config` flag.
 #[derive(clap::Args)]
 struct ConfigFile {
-    /// The configuration file
-    #[arg(
-        long = "config",
-        value_name = "FILE",
-        env = "CMR_GATEWAY_CONFIG",
-        default_value = "cmr-gateway.toml"
-    )]
+    /// The configuration file [default: cmr-gateway.toml here, or else the package's in /etc/cmr-gateway]
+    #[arg(long = "config", value_name = "FILE", env = "CMR_GATEWAY_CONFIG")]
+    #[arg(default_value_os_t = default_config(), hide_default_value = true)]
     path: PathBuf,
+}
+
+/// The package's counts if it exists, or if this user could create it.
+fn default_config() -> PathBuf {
+    let (own, packages) = (Path::new("cmr-gateway.toml"), Path::new("/etc/cmr-gateway"));
+    let is_usable =
+        packages.join(own).exists() || rustix::fs::access(packages, rustix::fs::Access::WRITE_OK).is_ok();
+    if own.symlink_metadata().is_err() && is_usable { packages.join(own) } else { own.into() }
 }
 
 impl ConfigFile {

@@ -1,6 +1,7 @@
-//! `routes`: what an importing cloud needs. It is printed, and never applied.
+//! `routes`: prints what an importing cloud needs, or applies this machine's part of it.
 
-use std::collections::BTreeSet;
+mod apply;
+
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
@@ -8,30 +9,42 @@ use anyhow::bail;
 use ipnet::IpNet;
 
 use super::{ConfigFile, Usage};
-use crate::config::{self, Config, Importer};
+use crate::config::{self, Config};
+use crate::text::printable;
 use crate::tunnel::cluster;
+use crate::tunnel::machine::{Setup, formats};
 
 const EXAMPLES: &str = "\
 Examples:
-  cmr-gateway routes
-  cmr-gateway routes --format nft | sudo nft -f -
-  cmr-gateway routes --format coredns --address 10.200.0.2
-  cmr-gateway routes --format kubernetes --namespace gateway | kubectl apply -f -";
+  sudo cmr-gateway routes --apply
+  cmr-gateway routes --address 10.200.0.2
+  cmr-gateway routes --format coredns --address 10.200.0.2 --address 10.200.0.3
+  cmr-gateway routes --format kubernetes --namespace gateway";
 
-/// Print the redirect rule, routes and DNS entries that the imports need
+/// Print or apply the redirect rule, routes and DNS entries that the imports need
 ///
-/// Nothing is applied: the gateway needs no privilege. With no format, all of it is printed and explained.
+/// With no flag, all of it is printed and explained. `run` itself changes nothing, and needs no privilege.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
+    /// As root: install this machine's rule, routes and DNS entry. They last until a reboot
+    #[arg(long, conflicts_with_all = ["format", "addresses", "remove"])]
+    apply: bool,
+    /// Keep them in place and up to date until stopped, and then remove them. The package's unit runs this
+    #[arg(long, requires = "apply")]
+    watch: bool,
+    /// As root: remove what --apply installed
+    #[arg(long, conflicts_with_all = ["format", "addresses"])]
+    remove: bool,
     /// Print only this, as the program reads it
     #[arg(long)]
     format: Option<Format>,
-    /// Where other hosts reach this machine, if the importer listens on every interface
-    #[arg(long, value_name = "IP")]
-    address: Option<IpAddr>,
+    /// Where other hosts reach this machine, if the importer listens on every interface. Repeat it for an address of
+    /// the other family, and for replicas' DNS
+    #[arg(long = "address", value_name = "IP")]
+    addresses: Vec<IpAddr>,
     /// Where the gateway's pods run, for --format kubernetes
     #[arg(long, default_value = "cmr-gateway", value_parser = config::parse_kubernetes_name)]
     namespace: String,
@@ -48,17 +61,25 @@ enum Format {
     Coredns,
     /// Lines for dnsmasq.conf
     Dnsmasq,
-    /// A drop-in for systemd-resolved
+    /// A systemd unit, for another host that has systemd-resolved
     Resolved,
+    /// Routes, as a drop-in for systemd-networkd
+    Networkd,
     /// The namespaces and roles that a pod needs for its imports and exports
     Kubernetes,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    match args {
+        Args { remove: true, .. } => return apply::remove(),
+        Args { watch: true, .. } => return apply::watch(&args.config).await,
+        Args { apply: true, .. } => return apply::once(&args.config).await,
+        _ => {}
+    }
     let config = args.config.load()?;
     match args.format {
-        Some(Format::Kubernetes) => return print_manifests(&config, args),
-        None if config.service_importer.is_some() => return print_manifests(&config, args),
+        Some(Format::Kubernetes) => return print_manifests(&config, &args),
+        None if config.service_importer.is_some() => return print_manifests(&config, &args),
         Some(_) if config.service_importer.is_some() => {
             bail!(Usage(
                 "an importer with mode = \"kubernetes\" needs no rule or DNS entry; use --format kubernetes"
@@ -67,23 +88,15 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }
         _ => {}
     }
-    let Some(importer) = config.importer.as_deref().filter(|_| !config.imports.is_empty()) else {
-        let file = args.config.path.display();
-        bail!(Usage(format!(
-            "{file} imports nothing; run `routes` where [importer] and [imports.NAME] are set"
-        )));
-    };
-    let needs = Needs::of(&config, importer, args.address);
+    let (setup, _) = apply::read_setup(&config).await.ok_or_else(|| imports_nothing(&args.config))?;
+    if !setup.mistakes.is_empty() {
+        bail!(mistakes(&setup));
+    }
+    let cloud = Cloud::of(&setup, &args.addresses)?;
     let text = match args.format {
-        None => needs.explained(),
-        Some(Format::Nft) => needs.nft(),
-        Some(_) if needs.zones.is_empty() => bail!("no import has names, so no DNS entry is needed"),
-        Some(format) => match needs.dns_server() {
-            Some(server) => needs.dns(format, server),
-            None => bail!(Usage(
-                "importer.dns_listen is every interface; say with --address which IP to print".into()
-            )),
-        },
+        None | Some(Format::Kubernetes) => cloud.explained(),
+        Some(Format::Nft) => formats::nft(&setup, None),
+        Some(format) => cloud.text(format)?,
     };
     print!("{text}");
     Ok(ExitCode::SUCCESS)
@@ -102,97 +115,125 @@ fn print_manifests(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-struct Needs<'a> {
-    importer: &'a Importer,
-    /// What must be sent to the importer.
-    networks: Vec<IpNet>,
-    zones: BTreeSet<&'a str>,
-    /// This machine, as other hosts reach it.
-    address: Option<IpAddr>,
+fn imports_nothing(config: &ConfigFile) -> Usage {
+    let file = config.path.display();
+    Usage(format!("{file} has no import for this machine; add one with `cmr-gateway init --import FILE`"))
 }
 
-impl<'a> Needs<'a> {
-    fn of(config: &'a Config, importer: &'a Importer, address: Option<IpAddr>) -> Self {
-        let imports = || config.imports.values().map(|import| &import.destinations);
-        let zones: BTreeSet<&str> = imports().flat_map(|imported| imported.zones()).collect();
-        let pool = (!zones.is_empty()).then_some(importer.pool.into());
-        // nftables refuses a set whose networks overlap.
-        let networks =
-            IpNet::aggregate(&imports().flat_map(|imported| imported.networks()).chain(pool).collect());
-        let listening = importer.dns_listen.into_iter().chain([importer.listen]).map(|socket| socket.ip());
-        let address = address.into_iter().chain(listening).find(|ip| !ip.is_unspecified());
-        Self { importer, networks, zones, address }
-    }
+fn mistakes(setup: &Setup) -> Usage {
+    Usage(Vec::from_iter(setup.mistakes.iter().map(|mistake| printable(&mistake.to_string()))).join("\n"))
+}
 
-    fn dns_server(&self) -> Option<SocketAddr> {
-        Some(SocketAddr::new(self.address?, self.importer.dns_listen?.port()))
-    }
+/// What the other hosts of the importing cloud need.
+struct Cloud<'a> {
+    setup: &'a Setup,
+    /// Where they reach importers. The first of each family is this machine's.
+    addresses: Vec<IpAddr>,
+}
 
-    fn nft(&self) -> String {
-        let listen = self.importer.listen;
-        let rule = |(family, is_v4): (&str, bool)| {
-            let networks = self.networks.iter().filter(|network| network.addr().is_ipv4() == is_v4);
-            let networks = networks.map(ToString::to_string).collect::<Vec<_>>().join(", ");
-            let action = match listen.ip().is_unspecified() {
-                true => format!("redirect to :{}", listen.port()),
-                false => format!("dnat {family} to {listen}"),
-            };
-            (!networks.is_empty())
-                .then(|| format!("\t\t{family} daddr {{ {networks} }} meta l4proto tcp {action}\n"))
-        };
-        let rules: String = [("ip", true), ("ip6", false)].into_iter().filter_map(rule).collect();
-        let chain =
-            |hook| format!("\tchain {hook} {{\n\t\ttype nat hook {hook} priority -110\n{rules}\t}}\n");
-        // Declaring the table first lets it be deleted whether or not it was there.
-        let table = "table inet cmr_gateway";
-        format!("{table}\ndelete {table}\n{table} {{\n{}{}}}\n", chain("prerouting"), chain("output"))
-    }
-
-    fn dns(&self, format: Format, server: SocketAddr) -> String {
-        let zones = self.zones.iter();
-        match format {
-            Format::Coredns => zones
-                .map(|zone| format!("{zone}:53 {{\n    errors\n    cache 30\n    forward . {server}\n}}\n"))
-                .collect(),
-            Format::Dnsmasq => {
-                zones.map(|zone| format!("server=/{zone}/{}#{}\n", server.ip(), server.port())).collect()
-            }
-            Format::Resolved | Format::Nft | Format::Kubernetes => {
-                let domains = zones.map(|zone| format!("~{zone}")).collect::<Vec<_>>().join(" ");
-                format!("[Resolve]\nDNS={server}\nDomains={domains}\n")
-            }
+impl<'a> Cloud<'a> {
+    fn of(setup: &'a Setup, given: &[IpAddr]) -> Result<Self, Usage> {
+        if given.len() > formats::MAX_SERVERS {
+            return Err(Usage(format!("give --address at most {} times", formats::MAX_SERVERS)));
         }
+        let listening =
+            setup.importer.dns_listen.into_iter().chain([setup.importer.listen]).map(|it| it.ip());
+        let mut addresses = given.to_vec();
+        for ip in listening.filter(|ip| !ip.is_unspecified()) {
+            addresses.extend(addresses.iter().all(|other| other.is_ipv4() != ip.is_ipv4()).then_some(ip));
+        }
+        Ok(Self { setup, addresses })
+    }
+
+    fn routes(&self) -> Result<Vec<(IpNet, IpAddr)>, Usage> {
+        let route = |network: IpNet| {
+            let via = self.addresses.iter().find(|ip| ip.is_ipv4() == network.addr().is_ipv4());
+            via.map(|&via| (network, via)).ok_or_else(|| {
+                let version = if network.addr().is_ipv4() { 4 } else { 6 };
+                Usage(format!(
+                    "say with --address which IPv{version} address of this machine {network} goes by"
+                ))
+            })
+        };
+        self.setup.networks().into_iter().map(route).collect()
+    }
+
+    fn dns_servers(&self) -> Result<Vec<SocketAddr>, Usage> {
+        let listen = self.setup.importer.dns_listen.filter(|_| !self.setup.names.is_empty());
+        let listen = listen.ok_or_else(|| Usage("no import has names, so no DNS entry is needed".into()))?;
+        let served = self.addresses.iter().filter(|ip| {
+            ip.is_ipv4() == listen.is_ipv4() || listen.is_ipv6() && listen.ip().is_unspecified()
+        });
+        Some(Vec::from_iter(served.map(|&ip| SocketAddr::new(ip, listen.port()))))
+            .filter(|servers| !servers.is_empty())
+            .ok_or_else(|| {
+                Usage("importer.dns_listen is every interface; say with --address which IP to print".into())
+            })
+    }
+
+    fn text(&self, format: Format) -> Result<String, Usage> {
+        Ok(match format {
+            Format::Networkd if self.setup.importer.is_local() => {
+                return Err(Usage(
+                    "this importer serves its own machine alone, so no host needs a route".into(),
+                ));
+            }
+            Format::Networkd => formats::networkd(&self.routes()?),
+            Format::Coredns => formats::coredns(self.setup, &self.dns_servers()?),
+            Format::Dnsmasq => formats::dnsmasq(self.setup, &self.dns_servers()?),
+            Format::Resolved | Format::Nft | Format::Kubernetes => {
+                let mut servers = self.dns_servers()?;
+                servers.retain(SocketAddr::is_ipv4);
+                if servers.is_empty() {
+                    return Err(Usage(
+                        "the unit for systemd-resolved needs an IPv4 importer.dns_listen".into(),
+                    ));
+                }
+                formats::resolved(self.setup, &servers)
+            }
+        })
     }
 
     fn explained(&self) -> String {
-        let indented = |text: String| text.lines().map(|line| format!("    {line}\n")).collect::<String>();
-        let via = self.address.map_or_else(|| "IMPORTER_IP".to_owned(), |ip| ip.to_string());
-        let routes = self.networks.iter().map(|network| format!("ip route replace {network} via {via}\n"));
-        let mut text = format!(
-            "1. On this machine, send the imported addresses to the importer. It lasts until a reboot, unless you\n   \
-             include it in /etc/nftables.conf: `cmr-gateway routes --format nft | sudo nft -f -`\n\n{}\n\
-             2. On the units' hosts, the Kubernetes nodes or their router, route these addresses to this machine.\n   \
-             Its cloud must let it receive them: turn off its source and destination check, or port security.\n   \
-             The units, or their nodes if those masquerade, must be in importer.allow_from.\n\n{}",
-            indented(self.nft()),
-            indented(routes.collect()),
+        let block = |text: Result<String, Usage>| {
+            let text = text.unwrap_or_else(|missing| format!("({missing})"));
+            String::from_iter(text.lines().map(|line| format!("    {line}").trim_end().to_owned() + "\n"))
+        };
+        let own = format!(
+            "On this machine, send the imported addresses to the importer. The package's unit does that at each boot.\n   \
+             Without it, run `sudo cmr-gateway routes --apply`, which also sets up this machine's DNS. The rule is\n   \
+             (--format nft):\n\n{}",
+            block(Ok(formats::nft(self.setup, None)))
         );
-        if self.zones.is_empty() {
+        if self.setup.importer.is_local() {
+            return format!("   {own}");
+        }
+        let commands = |routes: Vec<_>| {
+            routes.iter().map(|(to, via)| format!("ip route replace {to} via {via}\n")).collect()
+        };
+        let mut text = format!(
+            "1. {own}\n\
+             2. On the units' hosts or their router, route these addresses to this machine. Its cloud must let it receive\n   \
+             them: turn off its source and destination check, or port security. The units must be in importer.allow_from.\n   \
+             Until a reboot:\n\n{}\n   \
+             To make them last, with netplan too, save this as /etc/systemd/network/FILE.d/cmr-gateway.conf and run\n   \
+             `networkctl reload`. FILE is the network file that `networkctl status INTERFACE` names (--format networkd):\n\n{}",
+            block(self.routes().map(commands)),
+            block(self.text(Format::Networkd)),
+        );
+        if self.setup.names.is_empty() {
             return text;
         }
         text += "\n3. Have the units' DNS server ask the importer for these names. It must be in importer.allow_from too.\n";
-        let Some(server) = self.dns_server() else {
-            return text + "   Run this again with --address IP, this machine's, to see the entries.\n";
-        };
         for (format, place) in [
             (Format::Coredns, "CoreDNS, at the top level of its Corefile (--format coredns)"),
-            (Format::Dnsmasq, "Or dnsmasq (--format dnsmasq)"),
+            (Format::Dnsmasq, "Or dnsmasq 2.86 or later (--format dnsmasq)"),
             (
                 Format::Resolved,
-                "Or on each host, in /etc/systemd/resolved.conf.d/cmr-gateway.conf (--format resolved)",
+                "Or on each other host, enable this as cmr-gateway-dns.service (--format resolved)",
             ),
         ] {
-            text += &format!("\n   {place}:\n\n{}", indented(self.dns(format, server)));
+            text += &format!("\n   {place}:\n\n{}", block(self.text(format)));
         }
         text
     }

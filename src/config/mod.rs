@@ -30,7 +30,10 @@ pub use load::{load, load_for_setup, parse_main_file};
 pub use locate::{AdminUrl, KeyLines, Location};
 pub use model::*;
 pub use secret_backends::SecretBackend;
-pub use tunnel::kubernetes_name as parse_kubernetes_name;
+pub use tunnel::{
+    domain as parse_domain, host_set as parse_hosts, kubernetes_name as parse_kubernetes_name,
+    port_range as parse_ports,
+};
 pub use values::{
     address as parse_address, advertised as parse_advertised, fingerprint as parse_fingerprint,
     label as parse_label, listen as parse_listen, name as parse_name, token_id as parse_id,
@@ -38,4 +41,4 @@ pub use values::{
 };
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

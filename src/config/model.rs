@@ -1,7 +1,7 @@
 //! The validated configuration. Paths are resolved and the files that it names are already read.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -266,10 +266,32 @@ pub struct ExportInvitation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Importer {
     pub listen: SocketAddr,
-    pub allow_from: Networks,
+    /// `None` if it serves this machine alone. Its sockets are then on loopback.
+    pub allow_from: Option<Networks>,
     /// Present if any import has names.
     pub dns_listen: Option<SocketAddr>,
     pub pool: Ipv4Net,
+}
+
+impl Importer {
+    pub fn is_local(&self) -> bool {
+        self.allow_from.is_none()
+    }
+
+    /// Where this machine reaches the importer's DNS.
+    pub fn own_dns(&self) -> Option<SocketAddr> {
+        let listen = self.dns_listen?;
+        Some(if listen.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listen.port()).into() } else { listen })
+    }
+
+    /// Where connections to IPs of this family arrive. `None` if `listen` cannot take them.
+    pub fn listen_for(&self, is_ipv4: bool) -> Option<SocketAddr> {
+        let loopback = if is_ipv4 { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
+        match self.listen {
+            listen if listen.is_ipv4() == is_ipv4 || is_ipv4 && listen.ip().is_unspecified() => Some(listen),
+            listen => self.is_local().then(|| (loopback, listen.port()).into()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -284,7 +306,7 @@ pub struct ServiceImporter {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Import {
     pub link: Arc<Link>,
-    /// The exporter decides what is dialled, whatever these say.
+    /// What is sent to the exporter, which decides what is dialled.
     pub destinations: Destinations,
     /// Whether the ports were chosen here. Otherwise they are the invitation's.
     pub has_own_ports: bool,

@@ -2,7 +2,7 @@
 
 mod examples;
 mod mistakes;
-mod tunnel;
+pub mod tunnel;
 
 use std::fs;
 use std::path::Path;

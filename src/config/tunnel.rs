@@ -49,17 +49,21 @@ pub fn read_export(
     })
 }
 
+pub fn host_set(text: &str) -> Result<HostSet, ValueError> {
+    let remedy =
+        r#"write one such as "db.internal", "*.db.svc.cluster.local" or "10.64.140.0/24", with no port"#;
+    text.trim().parse().map_err(|error| ValueError::new(format!("{error}"), remedy))
+}
+
 fn read_hosts(field: &Field) -> Option<HostSet> {
     let text = field.text()?;
     if text.contains('/') && !text.contains("://") {
         return field.network().map(HostSet::Network);
     }
-    let remedy =
-        r#"write one such as "db.internal", "*.db.svc.cluster.local" or "10.64.140.0/24", with no port"#;
-    field.accept(text.parse().map_err(|error| ValueError::new(format!("{error}"), remedy)))
+    field.accept(host_set(text))
 }
 
-fn port_range(text: &str) -> Result<PortRange, ValueError> {
+pub fn port_range(text: &str) -> Result<PortRange, ValueError> {
     text.parse()
         .map_err(|error| ValueError::new(format!("{error}"), r#"write one such as 5432 or "9092-9094""#))
 }
@@ -135,13 +139,21 @@ pub fn kubernetes_name(text: &str) -> Result<String, ValueError> {
 fn read_redirecting_importer(table: &Table, sockets: &mut Sockets) -> Option<Importer> {
     let listen =
         table.require("listen", r#""0.0.0.0:17072""#).and_then(|field| sockets.claim(&field, User::Other));
-    let allow_from =
-        table.require_list("allow_from", r#"["10.200.0.0/16"]"#).and_then(|field| field.networks());
     let dns_listen = table.get("dns_listen").map(|field| sockets.claim(&field, User::Other));
+    let is_on_loopback =
+        listen.iter().chain(dns_listen.iter().flatten()).all(|socket| socket.ip().is_loopback());
+    let allow_from = match table.get("allow_from") {
+        None if is_on_loopback && listen.is_some() => Some(None),
+        _ => table
+            .require_list("allow_from", r#"["10.200.0.0/16"]"#)
+            .and_then(|field| field.networks())
+            .map(Some),
+    };
     let pool = table.get("pool").map_or(Some(DEFAULT_POOL), |field| read_pool(&field))?;
     let (listen, allow_from) = (listen?, allow_from?);
     // A network around the pool, such as 0.0.0.0/0, says nothing about where the units are.
-    if let Some(units) = allow_from.0.iter().find(|units| IpNet::from(pool).contains(*units)) {
+    let mut allowed = allow_from.iter().flat_map(|networks| &networks.0);
+    if let Some(units) = allowed.find(|units| IpNet::from(pool).contains(*units)) {
         table.error(
             format!("the pool {pool} holds {units} of `allow_from`"),
             "set `pool` to a network that this cloud does not use",
@@ -178,7 +190,7 @@ pub fn read_imports(
     let mut earlier: Vec<(Name, HostSet)> = Vec::new();
     let imports = root.named("imports", |name, table| {
         let import = read_import(name, table, invitations)?;
-        let keys = ["ports", "short_names_in", "external_ips"].into_iter().filter_map(|key| table.get(key));
+        let keys = ["short_names_in", "external_ips"].into_iter().filter_map(|key| table.get(key));
         for field in keys.filter(|_| importer.is_some()) {
             field.error("only an importer with mode = \"kubernetes\" uses this", "remove it");
         }
@@ -215,7 +227,10 @@ pub fn read_imports(
     }
     match (root.get("imports"), root.get("importer")) {
         (Some(field), None) if !imports.is_empty() => {
-            field.error("an import needs an [importer]", "add that table, with `listen` and `allow_from`");
+            field.error(
+                "an import needs an [importer]",
+                "add that table, or let `cmr-gateway init --import FILE` write both",
+            );
         }
         (_, Some(field)) if imports.is_empty() => {
             field.warn("nothing is imported", "add [imports.NAME] with an `invitation`")
@@ -263,7 +278,7 @@ fn conflict(importer: &Importer, hosts: &HostSet) -> Option<ValueError> {
             format!("{hosts} overlaps importer.pool, {}", importer.pool),
             "change the pool, or narrow `hosts`",
         ),
-        HostSet::Network(IpNet::V6(_)) if importer.listen.is_ipv4() => (
+        HostSet::Network(IpNet::V6(_)) if importer.listen_for(false).is_none() => (
             format!("{hosts} is IPv6, and importer.listen is not"),
             r#"listen on "[::]:PORT", or leave it out of `hosts`"#,
         ),

@@ -3,23 +3,25 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use hickory_resolver::proto::rr::Name;
+use hickory_resolver::proto::op::Query;
+use hickory_resolver::proto::rr::{Name, Record};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::backoff::Backoff;
-use super::lookup::{Client, Found, LookupError, MAX_RETRY};
+use super::lookup::{Answer, Client, Found, LookupError, MAX_RETRY};
+use super::resolv_conf::{self, FILES, ResolvConf};
+use crate::files::{self, Stamp};
 use crate::net::Host;
 
 const MAX_ADDRESSES: usize = 256;
 const MIN_REFRESH: Duration = Duration::from_secs(1);
 /// Longer TTLs are served from the cache. Looking this often notices an edited hosts file.
 const MAX_REFRESH: Duration = Duration::from_secs(30);
-const SYSTEM_FILES: [&str; 2] = ["/etc/resolv.conf", "/etc/hosts"];
 
 /// What is known about a name. Both fields are empty until the first answer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,7 +49,7 @@ impl Resolution {
     }
 }
 
-type FileTimes = [Option<SystemTime>; SYSTEM_FILES.len()];
+type Stamps = [Stamp; FILES.len()];
 
 /// Clones share one cache, and one background task for each watched name.
 #[derive(Clone)]
@@ -55,7 +57,9 @@ pub struct Resolver(Arc<Shared>);
 
 struct Shared {
     servers: Vec<SocketAddr>,
-    client: Mutex<Option<(Arc<Client>, FileTimes)>>,
+    /// What applies when there are no `servers`.
+    system: fn() -> ResolvConf,
+    client: Mutex<Option<(Arc<Client>, Stamps)>>,
     watched: Mutex<HashMap<String, watch::Sender<Resolution>>>,
 }
 
@@ -69,8 +73,18 @@ impl PartialEq for Resolver {
 impl Resolver {
     /// With no servers, the system's settings apply. The hosts file always does.
     pub fn new(servers: &[SocketAddr]) -> Self {
+        Self::with(servers, ResolvConf::read)
+    }
+
+    /// [`Self::new`] for questions that systemd-resolved has sent here, and so must not be asked of it.
+    pub fn upstream(servers: &[SocketAddr]) -> Self {
+        Self::with(servers, ResolvConf::read_upstream)
+    }
+
+    fn with(servers: &[SocketAddr], system: fn() -> ResolvConf) -> Self {
         Self(Arc::new(Shared {
             servers: servers.to_vec(),
+            system,
             client: Mutex::default(),
             watched: Mutex::default(),
         }))
@@ -149,11 +163,19 @@ impl Resolver {
         }
     }
 
-    async fn find(&self, name: &str, known: Option<&Name>) -> Result<Found, LookupError> {
+    /// Asks the name servers one question, of any type.
+    pub async fn records(&self, query: &Query) -> Result<Answer<Vec<Record>>, LookupError> {
+        Ok(self.client().await?.records(query).await?)
+    }
+
+    async fn client(&self) -> Result<Arc<Client>, LookupError> {
         let shared = self.0.clone();
         let client = tokio::task::spawn_blocking(move || shared.client()).await;
-        let client = client.map_err(|error| LookupError::Outage(error.to_string()))??;
-        let mut found = client.lookup(name, known).await?;
+        client.map_err(|error| LookupError::Outage(error.to_string()))?
+    }
+
+    async fn find(&self, name: &str, known: Option<&Name>) -> Result<Found, LookupError> {
+        let mut found = self.client().await?.lookup(name, known).await?;
         found.addresses.iter_mut().for_each(|ip| *ip = ip.to_canonical());
         found.addresses.sort_unstable();
         found.addresses.dedup();
@@ -165,13 +187,12 @@ impl Resolver {
 impl Shared {
     /// Built anew when the system's files change, as they do when a network comes up late. It blocks.
     fn client(&self) -> Result<Arc<Client>, LookupError> {
-        let file_times =
-            SYSTEM_FILES.map(|path| std::fs::metadata(path).and_then(|file| file.modified()).ok());
-        let mut client = self.client.lock();
-        if let Some((current, _)) = client.as_ref().filter(|(_, times)| *times == file_times) {
+        let (stamps, mut client) = (FILES.map(|path| files::stamp(path.as_ref())), self.client.lock());
+        if let Some((current, _)) = client.as_ref().filter(|(_, seen)| *seen == stamps) {
             return Ok(current.clone());
         }
-        Ok(client.insert((Arc::new(Client::load(&self.servers)?), file_times)).0.clone())
+        let settings = if self.servers.is_empty() { (self.system)() } else { ResolvConf::of(&self.servers) };
+        Ok(client.insert((Arc::new(Client::new(settings, resolv_conf::read_hosts())?), stamps)).0.clone())
     }
 }
 

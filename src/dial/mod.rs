@@ -17,6 +17,7 @@ pub mod name_server;
 mod peers;
 mod proxy;
 mod race;
+mod resolv_conf;
 mod semaphore;
 mod streak;
 
@@ -29,5 +30,6 @@ pub use failure::{Cause, Failure, Stage, within};
 pub use lookup::LookupError;
 pub use peers::{Peers, Protocol};
 pub use race::{Attempt, Pace, race};
+pub use resolv_conf::{RESOLVED_STUB, ResolvConf};
 pub use semaphore::{LifoSemaphore, QueueTime};
 pub use streak::{HealthState, Streak};

@@ -16,7 +16,7 @@ pub fn tunnel(input: &[u8]) {
                 // The exporter must be asked for the very name that the answer is for.
                 assert_eq!(Probe::parse(&host.to_string()), Ok(Probe::Resolve(host)));
             }
-            question.answer(Answer::Address([198, 18, 0, 7].into()))
+            question.answer(Answer::Address { address: [198, 18, 0, 7].into(), zone: "db".into() }, true)
         }
         Err(BadQuestion(reply)) => reply,
     };

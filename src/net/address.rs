@@ -53,6 +53,13 @@ impl Host {
         name.ends_with(".svc") || name.ends_with(".cluster.local")
     }
 
+    pub fn ip(&self) -> Option<IpAddr> {
+        match self {
+            &Self::Ip(ip) => Some(ip),
+            Self::Name(_) => None,
+        }
+    }
+
     /// The name to look up, with its final dot if it has one.
     pub fn name(&self) -> Option<&str> {
         match self {

@@ -31,14 +31,6 @@ impl Destinations {
             _ => None,
         })
     }
-
-    /// The DNS zones that hold the names.
-    pub fn zones(&self) -> impl Iterator<Item = &str> {
-        self.hosts.iter().filter_map(|pattern| match pattern {
-            HostSet::Name(zone) | HostSet::Subdomains(zone) => Some(zone.as_str()),
-            HostSet::Network(_) => None,
-        })
-    }
 }
 
 /// Names are in lower case, with no final dot.
@@ -63,6 +55,23 @@ impl HostSet {
             (Self::Network(network), Host::Ip(ip)) => network.contains(ip),
             _ => false,
         }
+    }
+
+    /// What DNS must send to an importer for these names. That takes in some which this does not match.
+    pub fn zone(&self) -> Option<&str> {
+        match self {
+            Self::Name(zone) | Self::Subdomains(zone) => Some(zone),
+            Self::Network(_) => None,
+        }
+    }
+
+    pub fn is_in_zone(&self, name: &str) -> bool {
+        self.zone().is_some_and(|zone| name == zone || is_under(name, zone))
+    }
+
+    /// Names are given IPv4 addresses.
+    pub fn is_ipv6(&self) -> bool {
+        matches!(self, Self::Network(IpNet::V6(_)))
     }
 
     /// Whether this matches every host that `other` does.

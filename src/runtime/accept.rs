@@ -127,6 +127,9 @@ impl Running {
         let Some(target) = generation.listeners.get(&configured).map(|listener| &listener.target) else {
             return;
         };
+        if matches!(target, AcceptTarget::Importer) && Importer::answers_test(&socket, peer) {
+            return;
+        }
         let origin = Origin { peer, link: None };
         let verdict = check_origin(&generation, target, &origin);
         let may_be_probe = has_probes_header

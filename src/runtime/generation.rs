@@ -6,6 +6,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use tokio_util::task::AbortOnDropHandle;
+
 use super::plan::{LinkPortPlan, Plan, PortPlan};
 use crate::access::Access;
 use crate::config::Name;
@@ -45,6 +47,8 @@ pub struct Generation {
     pub imports: BTreeMap<Name, Arc<Import>>,
     pub importer: Option<Arc<Importer>>,
     pub service_importer: Option<Arc<ServiceImporter>>,
+    /// Of the importer's rule and DNS.
+    _self_test: Option<AbortOnDropHandle<()>>,
 }
 
 impl Deref for Generation {
@@ -170,7 +174,10 @@ impl Generation {
             tracing::warn!("{warning}");
         }
         let (ports, link_ports) = (ports.collect(), link_ports.collect());
+        let self_test =
+            importer.as_ref().map(|it| Importer::keep_testing(Arc::downgrade(it), config.clone()));
         let new = Self {
+            _self_test: self_test.map(|test| AbortOnDropHandle::new(tokio::spawn(test))),
             plan,
             backends,
             ports,

@@ -153,7 +153,12 @@ impl Plan {
             plan.add_entrance(&label, &exports[0].entrances, listen, target);
         }
         if let Some(importer) = &config.importer {
-            plan.add_listener(importer.listen, AcceptTarget::Importer, &Networks::default());
+            // One that serves this machine alone also listens on the other family's loopback, if an import needs it.
+            let hosts = config.imports.values().flat_map(|import| &import.destinations.hosts);
+            let needed = hosts.filter_map(|hosts| importer.listen_for(!hosts.is_ipv6()));
+            for listen in needed.chain([importer.listen]) {
+                plan.add_listener(listen, AcceptTarget::Importer, &Networks::default());
+            }
             if let Some(listen) = importer.dns_listen {
                 plan.add_listener(listen, AcceptTarget::Dns, &Networks::default());
             }

@@ -178,6 +178,14 @@ fn tunnels(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     one.flag("table_healthy", "Whether the latest new name got an address", |importer| {
         importer.table_error.is_none()
     })?;
+    one.split("part", |importer| {
+        let setup = &importer.setup;
+        [
+            ("rule", setup.rule_error.is_none() && setup.mistakes.is_empty()),
+            ("dns", setup.dns_error.is_none()),
+        ]
+    })
+    .flag("set_up", "Whether this machine's rule, and its DNS, lead to the importer", |works| works)?;
     one.split("code", |importer| {
         let answers = importer.dns_answers;
         [

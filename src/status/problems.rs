@@ -111,6 +111,7 @@ fn problems(status: &Status) -> Vec<String> {
     if let Some(error) = status.importer.as_ref().and_then(|importer| importer.table_error.as_ref()) {
         all.push(format!("the importer gives new names no address: {error}"));
     }
+    all.extend(status.importer.iter().flat_map(|importer| importer.setup.problems()));
     for site in status.sites() {
         for port in site.ports.iter().filter(|port| port.unserved) {
             let (site, target, listen) = (&site.name, &port.target, port.listen);

@@ -1,13 +1,14 @@
 //! Which lines are logged, where they go and in what form.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::Instant;
 use tracing::level_filters::LevelFilter;
-use tracing::{Instrument, Span};
+use tracing::{Instrument, Level, Metadata, Span};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
@@ -93,7 +94,7 @@ fn start(
     let is_valid = parsed.is_some();
     let registry = tracing_subscriber::registry().with(parsed.or_else(|| filter(default_filter)));
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(writer)
+        .with_writer(Prioritised(writer))
         .log_internal_errors(false)
         .with_ansi(std::io::stderr().is_terminal());
     // This fails only if logging has already started, which is as good.
@@ -105,6 +106,48 @@ fn start(
         tracing::warn!(
             "RUST_LOG is ignored; give a list of LEVEL and TARGET=LEVEL, such as `warn,audit=info`"
         );
+    }
+}
+
+/// What starts a line of this level if standard error is the journal, which would otherwise take it for `info`.
+pub fn journal_priority(level: Level) -> &'static str {
+    static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
+        let own = rustix::fs::fstat(io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+        own.is_ok_and(|own| std::env::var("JOURNAL_STREAM") == Ok(own))
+    });
+    match level {
+        _ if !*IS_JOURNAL => "",
+        Level::ERROR => "<3>",
+        Level::WARN => "<4>",
+        Level::INFO => "<6>",
+        _ => "<7>",
+    }
+}
+
+struct Prioritised<M>(M);
+
+impl<'w, M: MakeWriter<'w>> MakeWriter<'w> for Prioritised<M> {
+    type Writer = Prefixed<M::Writer>;
+
+    fn make_writer(&'w self) -> Self::Writer {
+        Prefixed("", self.0.make_writer())
+    }
+
+    fn make_writer_for(&'w self, event: &Metadata<'_>) -> Self::Writer {
+        Prefixed(journal_priority(*event.level()), self.0.make_writer_for(event))
+    }
+}
+
+/// The formatter writes each line in one call.
+struct Prefixed<W>(&'static str, W);
+
+impl<W: Write> Write for Prefixed<W> {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.1.write_all(&[self.0.as_bytes(), line].concat()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.1.flush()
     }
 }
 
@@ -125,8 +168,6 @@ fn filter(text: &str) -> Option<Targets> {
 
 #[cfg(test)]
 mod tests {
-    use tracing::Level;
-
     use super::*;
 
     #[test]

@@ -6,7 +6,8 @@ mod reason;
 mod refusals;
 
 pub use logging::{
-    ConnectionSpan, LogFormat, dropped_audit_lines, dropped_log_lines, start_logging, start_queued_logging,
+    ConnectionSpan, LogFormat, dropped_audit_lines, dropped_log_lines, journal_priority, start_logging,
+    start_queued_logging,
 };
 pub use reason::{Reason, Refusal, UNAUTHORIZED};
 pub use refusals::{RecentRefusal, RefusalCount, Refusals};

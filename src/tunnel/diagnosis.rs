@@ -1,29 +1,26 @@
 //! A fresh look at an import or an export, stage by stage, for `doctor`.
 
-use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use socket2::SockRef;
-use tokio::net::TcpSocket;
 use tokio::time::timeout;
 
 use super::Policy;
-use super::importer::{CHECK_PORT, Import};
+use super::importer::{Import, self_test};
+use super::machine::Setup;
 use super::probe::{Outcome, Probe, Reply};
+use super::status::SetupStatus;
 use crate::config;
 use crate::dial::{Check, CheckStage, Fault, Resolver};
 use crate::keys::tls::TlsError;
 use crate::link::{self, Roles};
-use crate::net::{Host, HostPort};
+use crate::net::HostPort;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The rule leads to this very machine.
-const REDIRECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// With no `target`, the stages that need one are left out. An importer in a pod has no `importer` stages.
+/// With no `target`, the stages that need one are left out. An importer in a pod has no `setup` to check.
 pub async fn diagnose_import(
-    importer: Option<&config::Importer>,
+    setup: Option<&Setup>,
     import: &config::Import,
     target: Option<&HostPort>,
     resolver: &Resolver,
@@ -49,24 +46,19 @@ pub async fn diagnose_import(
             reply.unwrap_or_else(|_| Reply::new(Outcome::Unknown, "the exporter did not answer")),
         );
     }
-    let Some(importer) = importer else { return Ok([checks, remote].concat()) };
+    let Some(setup) = setup else { return Ok([checks, remote].concat()) };
     let at_target = remote.pop_if(|check| check.stage == CheckStage::Target);
     checks.append(&mut remote);
 
-    let mut address = match target.map(|target| &target.host) {
-        Some(Host::Ip(ip)) => Some(*ip),
-        _ if import.destinations.zones().next().is_some() => Some(importer.pool.network().into()),
-        _ => import.destinations.networks().next().map(|network| network.addr()),
-    };
-    let name = target.and_then(|target| target.host.name()).filter(|_| at_target.is_some());
-    if let Some((name, server)) = name.zip(importer.dns_listen) {
+    let mut address = target.and_then(|target| Some(SocketAddr::new(target.host.ip()?, target.port)));
+    let named =
+        target.filter(|_| at_target.is_some()).and_then(|target| Some((target.host.name()?, target.port)));
+    if let Some(((name, port), server)) = named.zip(setup.importer.own_dns()) {
         let (check, given) = ask_importer(name, server).await;
-        address = given.or(address);
+        address = given.map(|ip| (ip, port).into());
         checks.push(check);
     }
-    if let Some(address) = address {
-        checks.push(check_redirect(address).await);
-    }
+    checks.extend(check_setup(setup, import, address).await);
     checks.extend(at_target);
     Ok(checks)
 }
@@ -106,10 +98,7 @@ fn exporters_checks(target: &HostPort, reply: Reply) -> Vec<Check> {
 }
 
 /// Asks the running importer, as a unit's DNS server would.
-async fn ask_importer(name: &str, mut server: SocketAddr) -> (Check, Option<IpAddr>) {
-    if server.ip().is_unspecified() {
-        server.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
+async fn ask_importer(name: &str, server: SocketAddr) -> (Check, Option<IpAddr>) {
     let check = Check::new(CheckStage::Dns, format!("{name} at {server}"));
     match Resolver::new(&[server]).lookup(&format!("{name}.")).await {
         Ok(ips) => (check, ips.first().copied()),
@@ -123,35 +112,27 @@ async fn ask_importer(name: &str, mut server: SocketAddr) -> (Check, Option<IpAd
     }
 }
 
-async fn check_redirect(address: IpAddr) -> Check {
-    let connect = async {
-        // With one hop to live, a packet that the rule misses gets no further than the first router.
-        let socket = match address {
-            IpAddr::V4(_) => {
-                TcpSocket::new_v4().and_then(|socket| SockRef::from(&socket).set_ttl_v4(1).map(|()| socket))
-            }
-            IpAddr::V6(_) => TcpSocket::new_v6()
-                .and_then(|socket| SockRef::from(&socket).set_unicast_hops_v6(1).map(|()| socket)),
-        };
-        socket?.connect((address, CHECK_PORT).into()).await
+/// The rule, at `address` if there is one. Then this machine's own DNS, if the importer is there for it.
+async fn check_setup(setup: &Setup, import: &config::Import, address: Option<SocketAddr>) -> Vec<Check> {
+    let remedy = format!("Start the gateway. If it runs, {}.", SetupStatus::REMEDY);
+    let check =
+        Check::new(CheckStage::Redirect, address.map_or("this machine".into(), |it| it.ip().to_string()));
+    if let Some(mistake) = setup.mistakes.iter().find(|mistake| mistake.import == import.link.name) {
+        return vec![check.failed(Fault::Refused, &mistake.error.message).with_remedy(&mistake.error.remedy)];
+    }
+    let outcome = match address {
+        Some(address) => self_test::test_target(address, setup.importer.is_local()).await,
+        None => self_test::test_rule(setup).await,
     };
-    let outcome =
-        timeout(REDIRECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-    let check = Check::new(CheckStage::Redirect, address);
-    let Err(error) = outcome else { return check };
-    let remedy = match error.kind() {
-        // The importer resets this port at once.
-        ErrorKind::ConnectionReset => return check,
-        ErrorKind::ConnectionRefused => {
-            "Start the gateway. If it runs, apply the rule: `cmr-gateway routes --format nft | sudo nft -f -`."
-        }
-        ErrorKind::NetworkUnreachable => {
-            "Give this machine a route for the imported addresses; a default route will do. Then apply the rule: \
-             `cmr-gateway routes --format nft | sudo nft -f -`."
-        }
-        _ => "Apply the rule on this machine: `cmr-gateway routes --format nft | sudo nft -f -`.",
-    };
-    check
-        .failed(Fault::Unreachable, format!("a connection to it does not reach the importer: {error}"))
-        .with_remedy(remedy)
+    if let Err(error) = outcome {
+        return vec![check.failed(Fault::Unreachable, error).with_remedy(remedy)];
+    }
+    if !setup.importer.is_local() || setup.names.is_empty() {
+        return vec![check];
+    }
+    let dns = Check::new(CheckStage::Dns, "this machine's resolver");
+    match self_test::test_dns(setup, &Resolver::new(&[])).await {
+        Ok(()) => vec![check, dns],
+        Err(error) => vec![check, dns.failed(Fault::Unresolved, error).with_remedy(remedy)],
+    }
 }

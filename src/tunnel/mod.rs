@@ -8,6 +8,7 @@ pub mod cluster;
 mod diagnosis;
 mod export;
 mod importer;
+pub mod machine;
 mod policy;
 pub mod probe;
 mod status;
@@ -18,6 +19,6 @@ pub use diagnosis::{diagnose_export, diagnose_import};
 pub use export::{Export, ExportSettings};
 #[cfg(any(test, fuzzing))]
 pub use importer::question;
-pub use importer::{Import, Importer, MAX_QUESTION};
+pub use importer::{Import, Importer, MAX_QUESTION, self_test};
 pub use policy::Policy;
 pub use status::{ExportStatus, ImportStatus, ImporterStatus, ServiceImporterStatus};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::stream::FuturesOrdered;
+use futures_util::stream::FuturesUnordered;
 use ipnet::IpNet;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until};
 
 use super::cluster::Catalog;
 use crate::config::{self, Config, SpaceUse};
@@ -16,8 +16,8 @@ use crate::dial::{self, LookupError, Resolver};
 use crate::net::{Host, HostPort, Networks, forbidden};
 use crate::tunnel::probe::{Outcome, Probe, Reply};
 
-/// Less than a stub resolver waits for the importer.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a candidate's answer waits for those before it. Less than a stub resolver waits for the importer.
+const PRECEDENCE: Duration = Duration::from_secs(3);
 /// Of one name, no more are dialled.
 const MAX_IPS: usize = 32;
 
@@ -136,23 +136,20 @@ impl Policy {
 
     async fn look_up(&self, name: &str) -> Result<Vec<IpAddr>, LookupError> {
         // Asked together, so that a name which gets no answer leaves time for the others.
-        let ask = async |candidate: String| {
-            let answer = timeout(LOOKUP_TIMEOUT, self.resolver.lookup(&candidate)).await;
-            answer.unwrap_or_else(|_| Err(LookupError::Outage("it timed out".to_owned())))
-        };
-        let mut answers = FuturesOrdered::new();
-        for candidate in self.candidates(name) {
-            answers.push_back(ask(candidate));
+        let mut asked = FuturesUnordered::new();
+        for (place, candidate) in self.candidates(name).enumerate() {
+            asked.push(async move { (place, self.resolver.lookup(&candidate).await) });
         }
-        let mut failure = LookupError::NoSuchName;
-        while let Some(answer) = answers.next().await {
-            match answer {
-                Ok(ips) => return Ok(ips),
-                Err(LookupError::NoSuchName) => {}
-                // A cluster's DNS often fails a short name for want of an upstream, and knows the long one.
-                Err(outage) => failure = outage,
+        let (mut answers, deadline) = (vec![None; asked.len()], Instant::now() + PRECEDENCE);
+        while !matches!(answers.iter().find(|answer| !matches!(answer, Some(Err(_)))), None | Some(Some(_))) {
+            let has_any = answers.iter().flatten().any(Result::is_ok);
+            tokio::select! {
+                Some((place, answer)) = asked.next() => answers[place] = Some(answer),
+                () = sleep_until(deadline), if has_any => break,
             }
         }
-        Err(failure)
+        // A cluster's DNS often fails a short name for want of an upstream, and knows the long one.
+        let rank = |answer: &Result<_, _>| (answer.is_err(), *answer == Err(LookupError::NoSuchName));
+        answers.into_iter().flatten().min_by_key(rank).unwrap_or(Err(LookupError::NoSuchName))
     }
 }

@@ -55,7 +55,33 @@ pub struct ImporterStatus {
     pub table_error: Option<String>,
     /// What was lost of the table when it was read.
     pub table_warning: Option<String>,
+    #[serde(default)]
+    pub setup: SetupStatus,
     pub dns_answers: DnsAnswers,
+}
+
+/// What the importer's latest test of its own machine found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SetupStatus {
+    pub rule_error: Option<String>,
+    pub dns_error: Option<String>,
+    /// Imported hosts that would cut this machine off, and so are not applied.
+    pub mistakes: Vec<String>,
+}
+
+impl SetupStatus {
+    pub const REMEDY: &str =
+        "run `sudo cmr-gateway routes --apply`, or with the package see `journalctl -u cmr-gateway-routes`";
+
+    pub fn problems(&self) -> Vec<String> {
+        let failures =
+            [("redirect rule", &self.rule_error), ("DNS", &self.dns_error)].map(|(part, error)| {
+                error
+                    .as_ref()
+                    .map(|error| format!("the importer's {part} does not work: {error}; {}", Self::REMEDY))
+            });
+        failures.into_iter().flatten().chain(self.mistakes.iter().cloned()).collect()
+    }
 }
 
 /// Counts by response code.

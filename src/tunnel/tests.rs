@@ -100,6 +100,7 @@ impl Clouds {
                 "pg.db.test." | "mongo.db.test." | "k-0.endpoints.db.test." | "unlisted.test." => {
                     Ok([127, 0, 0, 1])
                 }
+                "db.test." => Ok([192, 0, 2, 7]),
                 "never.db.test." => Ok([127, 0, 0, 9]),
                 "broken.db.test." => Err(ResponseCode::ServFail),
                 _ => Err(ResponseCode::NXDomain),
@@ -141,8 +142,10 @@ impl Clouds {
         .unwrap();
         let config = parse(
             &folder,
-            "[importer]\nlisten = \"127.0.0.2:0\"\ndns_listen = \"127.0.0.3:0\"\nallow_from = [\"127.0.0.1\"]\n\
-             [imports.db]\ninvitation = \"db.invite\"\n",
+            &format!(
+                "[importer]\nlisten = '127.0.0.2:0'\ndns_listen = '127.0.0.3:0'\nallow_from = ['127.0.0.1']\n\
+             [imports.db]\ninvitation = 'db.invite'\n[dns]\nservers = ['{dns}']\n"
+            ),
         );
         let tls = crate::link::client_config(keys.ca_pem()).unwrap();
         let import = Import::start(config.imports["db"].link.clone(), tls, &Resolver::new(&[dns]), &context);
@@ -175,8 +178,10 @@ impl Clouds {
 
     async fn ask_from(&self, source: IpAddr, name: &str) -> Result<IpAddr, ResponseCode> {
         let question = Query::query(Name::from_ascii(name).unwrap(), RecordType::A);
-        let reply =
-            self.importer.reply_to(&Message::query().add_query(question).to_vec().unwrap(), source).await;
+        let reply = self
+            .importer
+            .reply_to(&Message::query().add_query(question).to_vec().unwrap(), source, true)
+            .await;
         let reply = Message::from_vec(&reply.unwrap()).unwrap();
         match reply.answers.first().map(|record| &record.data) {
             Some(RData::A(address)) => Ok(address.0.into()),
@@ -239,13 +244,21 @@ async fn dns_answers_only_for_what_the_exporter_would_dial() {
         ("never.db.test.", ResponseCode::NXDomain),
         ("broken.db.test.", ResponseCode::ServFail),
         ("unlisted.test.", ResponseCode::Refused),
-        ("db.test.", ResponseCode::Refused),
+        ("test.", ResponseCode::Refused),
     ] {
         assert_eq!(clouds.ask(name).await, Err(code), "{name}");
     }
     assert_eq!(clouds.ask_from([127, 0, 0, 5].into(), "pg.db.test.").await, Err(ResponseCode::Refused));
     assert_eq!(clouds.importer.status().names, 0);
     assert_ne!(clouds.ask("pg.db.test.").await.unwrap(), clouds.ask("mongo.db.test.").await.unwrap());
+}
+
+#[tokio::test]
+async fn a_name_that_only_shares_an_imported_zone_resolves_as_it_did_before() {
+    let clouds = Clouds::start().await;
+    assert_eq!(clouds.ask("DB.test.").await, Ok([192, 0, 2, 7].into()));
+    assert_eq!(clouds.ask("endpoints.").await, Err(ResponseCode::NXDomain));
+    assert_eq!(clouds.ask_from([127, 0, 0, 5].into(), "db.test.").await, Err(ResponseCode::Refused));
 }
 
 #[tokio::test]

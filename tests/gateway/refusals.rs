@@ -154,12 +154,8 @@ async fn a_refused_saas_shows_why_before_4_0_and_recovers_by_itself() {
         let consumer =
             Consumer::of_release(release, scene.gateway.routes.clone(), Duration::from_millis(100));
         let (saas, relation) = relate(&scene.offerer, &consumer, &scene.grant().await).await;
-        let revoke = async |users: &[&str]| {
-            let users = toml_edit::value(toml_edit::Array::from_iter(users.iter().copied()));
-            scene.gateway.folder.edit(|config| config["controllers"]["prod"]["revoked_users"] = users);
-            scene.gateway.reload().await.unwrap();
-        };
-        revoke(&["alice"]).await;
+        let revoke = ["revoke", "--user=alice", "--controller=prod"];
+        scene.gateway.folder.succeed(&revoke).await;
         let is_told = |status| {
             matches!(status, SaasStatus::Error(Fault { code, message, .. })
                 if code == Fault::DISCHARGE_REQUIRED && message.contains("is revoked"))
@@ -167,7 +163,7 @@ async fn a_refused_saas_shows_why_before_4_0_and_recovers_by_itself() {
         until("the refusal", || is_told(saas.status())).await;
         assert_eq!(is_told(saas.shown_status()), release != Release::V4_0, "{release:?}");
 
-        revoke(&[]).await;
+        scene.gateway.folder.succeed(&[&revoke[..], &["--undo"]].concat()).await;
         exchange(&scene.offerer, &relation, "again").await;
         assert_eq!(saas.shown_status(), SaasStatus::Active);
         assert_unharmed(&consumer);

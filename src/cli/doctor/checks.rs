@@ -20,6 +20,7 @@ use crate::status::table::joined;
 use crate::status::{Assessment, CertificateStatus, ControllerStatus, EndKind, certificates};
 use crate::tunnel::Policy;
 use crate::tunnel::cluster::Catalog;
+use crate::tunnel::machine::{Machine, Setup};
 use crate::{link, service, tunnel};
 
 /// The checks of one thing that the configuration names.
@@ -192,10 +193,10 @@ async fn check_tunnels(
     resolver: &Resolver,
 ) -> anyhow::Result<Vec<Checked>> {
     let listed = |destinations: &Destinations| target.filter(|target| destinations.has_host(&target.host));
-    let importer = config.importer.as_deref();
+    let setup = Setup::of(config, &Machine::read(), &[]);
     let imports = stream::iter(config.imports.values()).map(async |import| {
         let checks =
-            tunnel::diagnose_import(importer, import, listed(&import.destinations), resolver).await?;
+            tunnel::diagnose_import(setup.as_ref(), import, listed(&import.destinations), resolver).await?;
         anyhow::Ok(Checked::new("import", &import.link.name, checks))
     });
     let exports = config.exports.values().filter_map(|export| Some((export, listed(&export.destinations)?)));

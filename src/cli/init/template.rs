@@ -103,6 +103,6 @@ ca_cert = {ca_cert}
     }
 }
 
-fn list(items: impl IntoIterator<Item = impl ToString>) -> toml_edit::Array {
+pub fn list(items: impl IntoIterator<Item = impl ToString>) -> toml_edit::Array {
     items.into_iter().map(|item| item.to_string()).collect()
 }

@@ -1,5 +1,7 @@
 //! Name servers on loopback. The addresses in their answers are only data.
 
+use std::net::SocketAddr;
+
 use super::*;
 use crate::dial::name_server::{Says, name_server as server};
 
@@ -11,12 +13,10 @@ const FAILURE: Says = Some(Err(ResponseCode::ServFail));
 
 /// With the search list of a pod.
 async fn look_up(servers: &[SocketAddr], name: &str, known: Option<&str>) -> Result<IpAddr, LookupError> {
-    let (config, mut options) = settings_for(servers);
-    options.ndots = 5;
-    let search = ["cluster.local", "corp.example"].map(|domain| domain.parse().unwrap());
-    let config = ResolverConfig::from_parts(None, search.into(), config.into_parts().2);
+    let pods = ResolvConf::parse("search cluster.local corp.example\noptions ndots:5 timeout:3");
+    let settings = ResolvConf { servers: ResolvConf::of(servers).servers, ..pods };
     let (client, known) =
-        (Client::new(config, options, Hosts::default()).unwrap(), known.map(|name| name.parse().unwrap()));
+        (Client::new(settings, Hosts::default()).unwrap(), known.map(|name| name.parse().unwrap()));
     Ok(client.lookup(name, known.as_ref()).await?.addresses[0])
 }
 
@@ -63,4 +63,49 @@ async fn a_final_dot_or_enough_dots_keep_a_name_from_a_wildcard() {
     for (name, ip) in [("juju.example.", RIGHT), ("a.b.c.d.e.f", RIGHT), ("a.b.c.d.e", WILDCARD)] {
         assert_eq!(look_up(&servers, name, None).await, Ok(ip.into()), "{name}");
     }
+}
+
+/// Its servers would take longer to time out than any test runs.
+fn patient_client(servers: &[SocketAddr]) -> Client {
+    Client::new(
+        ResolvConf { timeout: Duration::from_secs(3600), ..ResolvConf::of(servers) },
+        Hosts::default(),
+    )
+    .unwrap()
+}
+
+async fn found_by(client: &Client) -> Vec<IpAddr> {
+    timeout(Duration::from_secs(60), client.lookup("juju.example.", None)).await.unwrap().unwrap().addresses
+}
+
+#[tokio::test]
+async fn a_silent_server_is_overtaken_before_its_timeout() {
+    let servers = [server(Duration::ZERO, |_| None).await, server(Duration::ZERO, |_| Some(Ok(RIGHT))).await];
+    assert_eq!(found_by(&patient_client(&servers)).await, [IpAddr::from(RIGHT)]);
+}
+
+#[tokio::test]
+async fn a_slow_server_is_not_overtaken_by_a_denial() {
+    let servers =
+        [server(HEAD_START * 3 / 2, |_| Some(Ok(RIGHT))).await, server(Duration::ZERO, |_| DENIAL).await];
+    assert_eq!(found_by(&patient_client(&servers)).await, [IpAddr::from(RIGHT)]);
+}
+
+#[tokio::test]
+async fn a_server_that_drops_aaaa_questions_still_gives_its_a_answer() {
+    let servers = [server(Duration::ZERO, |_| Some(Ok(RIGHT))).await];
+    let filter = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let client = patient_client(&[filter.local_addr().unwrap()]);
+    tokio::spawn(async move {
+        let (mut packet, mut askers) = ([0; 512], std::collections::HashMap::new());
+        while let Ok((length, from)) = filter.recv_from(&mut packet).await {
+            let message = hickory_resolver::proto::op::Message::from_vec(&packet[..length]).unwrap();
+            let to = if from == servers[0] { askers[&message.metadata.id] } else { servers[0] };
+            askers.entry(message.metadata.id).or_insert(from);
+            if message.queries[0].query_type == RecordType::A {
+                filter.send_to(&packet[..length], to).await.unwrap();
+            }
+        }
+    });
+    assert_eq!(found_by(&client).await, [IpAddr::from(RIGHT)]);
 }

@@ -1,17 +1,18 @@
-//! The importer's DNS server. It answers for imported names alone, and is no resolver.
+//! The importer's DNS server. It answers for the imported zones alone, and is no resolver.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hickory_resolver::proto::op::ResponseCode;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
-use super::question::{Answer, BadQuestion, MAX_QUESTION, Question};
+use super::question::{Answer, BadQuestion, MAX_QUESTION, Question, SELF_TEST};
 use super::state::Importer;
-use crate::net::{Capacity, Host, Slot, SlotTable, Stream};
+use crate::net::{Capacity, Host, HostSet, Slot, SlotTable, Stream};
 use crate::telemetry::{Reason, Refusal};
 use crate::tunnel::probe::{Outcome, Probe};
 
@@ -26,7 +27,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 impl Importer {
     pub fn serve_datagram(self: Arc<Self>, socket: Arc<UdpSocket>, packet: Vec<u8>, asker: SocketAddr) {
         tokio::spawn(async move {
-            if let Some(reply) = self.reply_to(&packet, asker.ip()).await {
+            if let Some(reply) = self.reply_to(&packet, asker.ip(), true).await {
                 let _ = socket.send_to(&reply, asker).await;
             }
         });
@@ -39,14 +40,19 @@ impl Importer {
             // An overlong one is cut short, and so is found to be malformed.
             let mut packet = vec![0; length.min(MAX_QUESTION)];
             stream.read_exact(&mut packet).await?;
-            let reply = self.reply_to(&packet, asker.ip()).await.ok_or(io::ErrorKind::InvalidData)?;
+            let reply = self.reply_to(&packet, asker.ip(), false).await.ok_or(io::ErrorKind::InvalidData)?;
             stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).await?;
             io::Result::Ok(length <= MAX_QUESTION)
         };
         while let Ok(Ok(true)) = timeout(IDLE_TIMEOUT, exchange()).await {}
     }
 
-    pub(in crate::tunnel) async fn reply_to(&self, packet: &[u8], source: IpAddr) -> Option<Vec<u8>> {
+    pub(in crate::tunnel) async fn reply_to(
+        &self,
+        packet: &[u8],
+        source: IpAddr,
+        is_datagram: bool,
+    ) -> Option<Vec<u8>> {
         let question = match Question::parse(packet) {
             Ok(question) => question,
             Err(BadQuestion(reply)) => {
@@ -54,28 +60,47 @@ impl Importer {
                 return reply;
             }
         };
-        let answer = self.look_up(question.name(), source).await.unwrap_or_else(|refusal| {
+        if question.query().query_type == SELF_TEST {
+            return question.answer(Answer::SelfTest, is_datagram);
+        }
+        let answer = self.look_up(&question, source).await.unwrap_or_else(|refusal| {
             self.refuse("importer", &refusal, source);
             if refusal.reason.is_temporary() { Answer::Failure } else { Answer::Refused }
         });
         let counts = &mut *self.answers.lock();
-        *match answer {
-            Answer::Address(_) => &mut counts.noerror,
-            Answer::NoSuchName => &mut counts.nxdomain,
-            Answer::Failure => &mut counts.servfail,
-            Answer::Refused => &mut counts.refused,
+        *match answer.code() {
+            ResponseCode::NoError => &mut counts.noerror,
+            ResponseCode::NXDomain => &mut counts.nxdomain,
+            ResponseCode::Refused => &mut counts.refused,
+            _ => &mut counts.servfail,
         } += 1;
-        question.answer(answer)
+        question.answer(answer, is_datagram)
     }
 
-    async fn look_up(&self, host: Option<Host>, source: IpAddr) -> Result<Answer, Refusal> {
-        let settings = self.settings();
+    async fn look_up(&self, question: &Question, source: IpAddr) -> Result<Answer, Refusal> {
+        let (settings, host) = (self.settings(), question.name());
         settings.check_source(source)?;
-        let imported = host.as_ref().and_then(|host| Some((host.name()?, host, settings.import_of(host)?)));
-        let Some((name, host, (import_name, import))) = imported else {
-            let asked = host.map_or_else(|| "what was asked of DNS".to_owned(), |host| host.to_string());
-            return Err(Refusal::new(Reason::NotImported, format!("{asked} is in no import")));
+        let not_imported =
+            |asked: &str| Refusal::new(Reason::NotImported, format!("{asked} is in no import"));
+        let (host, name) = host
+            .as_ref()
+            .and_then(|host| Some((host, host.name()?.trim_end_matches('.'))))
+            .ok_or_else(|| not_imported("what was asked of DNS"))?;
+        let zone =
+            settings.hosts().find(|hosts| hosts.matches(host)).and_then(HostSet::zone).map(str::to_owned);
+        let Some((zone, (import_name, import))) = zone.zip(settings.import_of(host)) else {
+            if !settings.hosts().any(|hosts| hosts.is_in_zone(name)) {
+                return Err(not_imported(name));
+            }
+            let Some(_slots) = wait_in(&self.questions, &settings.forwarder.waiting, source) else {
+                return Err(Refusal::new(
+                    Reason::DnsBusy,
+                    "too many DNS questions are waiting for this machine's DNS",
+                ));
+            };
+            return Ok(settings.forwarder.ask(question.query()).await);
         };
+        let at = |address| Answer::Address { address, zone: zone.clone() };
         let known = settings.names.address_of(name).await;
         let queue = settings.names.queue_of(import_name);
         let Some(_slots) = wait_in(&self.questions, &queue.questions, source) else {
@@ -83,7 +108,7 @@ impl Importer {
                 Reason::DnsBusy,
                 format!("too many DNS questions are waiting for the exporter of {import_name}"),
             );
-            return known.map(Answer::Address).ok_or(busy);
+            return known.map(at).ok_or(busy);
         };
         let limit = if known.is_some() { KNOWN_NAME_TIMEOUT } else { NEW_NAME_TIMEOUT };
         let reply = timeout(limit, import.probe(&Probe::Resolve(host.clone()), Duration::ZERO)).await;
@@ -92,10 +117,10 @@ impl Importer {
                 let current = settings.clone();
                 let import_of =
                     move |name: &str| Some(current.import_of(&Host::Name(name.to_owned()))?.0.clone());
-                Answer::Address(settings.names.assign(name, &queue, import_of).await?)
+                at(settings.names.assign(name, &queue, import_of).await?)
             }
-            Outcome::NoSuchName | Outcome::NotExported => Answer::NoSuchName,
-            Outcome::Unreachable | Outcome::Unknown => known.map_or(Answer::Failure, Answer::Address),
+            Outcome::NoSuchName | Outcome::NotExported => Answer::NoSuchName { zone: zone.clone() },
+            Outcome::Unreachable | Outcome::Unknown => known.map_or(Answer::Failure, at),
         })
     }
 }

@@ -2,14 +2,19 @@
 //!
 //! The file is JSON lines: a header with the version, then one line for each assignment. A later line
 //! replaces an earlier one, so a new name costs one small write.
+//!
+//! A copy in the runtime folder covers a lost `state_dir`: a new table would give some addresses to other names while
+//! DNS caches still hold them. The copy goes with a reboot, which outlasts those caches.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
+use aws_lc_rs::digest;
 use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -38,6 +43,7 @@ struct Line {
 
 pub struct Names {
     path: PathBuf,
+    copy: Option<PathBuf>,
     table: Mutex<AddressTable>,
     loaded: OnceCell<()>,
     /// `path`, unless that could not be read whole. Such a file is never written.
@@ -61,9 +67,14 @@ pub struct Queue {
 
 impl Names {
     /// Named after the pool, so that replicas can share a folder.
-    pub fn new(state_dir: &Path, pool: Ipv4Net) -> Arc<Self> {
+    pub fn new(state_dir: &Path, pool: Ipv4Net, runtime_folder: Option<PathBuf>) -> Arc<Self> {
+        let path = state_dir.join(format!("importer-{}-{}.jsonl", pool.network(), pool.prefix_len()));
+        let whole = std::path::absolute(&path).unwrap_or_default();
+        let id =
+            hex::encode(&digest::digest(&digest::SHA256, whole.as_os_str().as_encoded_bytes()).as_ref()[..8]);
         Arc::new(Self {
-            path: state_dir.join(format!("importer-{}-{}.jsonl", pool.network(), pool.prefix_len())),
+            path,
+            copy: runtime_folder.map(|folder| folder.join(format!("importer-{id}.jsonl"))),
             table: Mutex::new(AddressTable::new(pool)),
             loaded: OnceCell::new(),
             written: OnceLock::new(),
@@ -132,6 +143,11 @@ impl Names {
             let detail = format!("cannot write {}: {error}; make state_dir writable", path.display());
             Refusal::new(Reason::StateUnwritable, detail)
         })?;
+        // The copy is a precaution, and no reason to refuse a name.
+        let _ = self
+            .copy
+            .iter()
+            .try_for_each(|copy| File::options().append(true).open(copy)?.write_all(&json_line(&line)?));
         let mut table = self.table.lock();
         table.insert(address, &line.name, now);
         table.count_for(import);
@@ -143,12 +159,7 @@ impl Names {
         let mut file = match kept.take().filter(|_| path.exists()) {
             Some(file) => file,
             None => {
-                let entry = |(address, name): (_, &str)| Line { address, name: name.to_owned() };
-                let lines: Vec<Line> = self.table.lock().entries().map(entry).collect();
-                let mut text = json_line(&Header { version: VERSION })?;
-                lines.iter().try_for_each(|line| json_line(line).map(|line| text.extend(line)))?;
-                fs::create_dir_all(files::folder_of(path))?;
-                files::replace(path, &text, files::PUBLIC)?;
+                self.write_whole(path)?;
                 File::options().append(true).open(path)?
             }
         };
@@ -156,6 +167,15 @@ impl Names {
         file.sync_data()?;
         *kept = Some(file);
         Ok(())
+    }
+
+    fn write_whole(&self, path: &Path) -> io::Result<()> {
+        let entry = |(address, name): (_, &str)| Line { address, name: name.to_owned() };
+        let lines: Vec<Line> = self.table.lock().entries().map(entry).collect();
+        let mut text = json_line(&Header { version: VERSION })?;
+        lines.iter().try_for_each(|line| json_line(line).map(|line| text.extend(line)))?;
+        fs::create_dir_all(files::folder_of(path))?;
+        files::replace(path, &text, files::PUBLIC)
     }
 
     pub async fn load(self: &Arc<Self>) {
@@ -169,6 +189,7 @@ impl Names {
 
     /// Older tables first. Those of other pools keep a changed pool's addresses with their names.
     fn load_blocking(&self) {
+        self.copy.iter().for_each(|copy| _ = self.load_file(copy));
         let entries = fs::read_dir(files::folder_of(&self.path)).into_iter().flatten().flatten();
         let is_table = |name: &str| name.starts_with("importer-") && name.ends_with(".jsonl");
         let tables = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_table));
@@ -194,6 +215,8 @@ impl Names {
             tracing::warn!("{warning}");
             warning
         });
+        let is_lost = !path.exists() && self.table.lock().len() > 0;
+        self.copy.iter().chain(is_lost.then_some(&path)).for_each(|file| _ = self.write_whole(file));
         self.written.get_or_init(|| path);
     }
 
@@ -222,6 +245,17 @@ impl Names {
     pub fn error(&self) -> Option<String> {
         self.error.lock().clone()
     }
+}
+
+/// The folder that systemd gives the service, or else one in the temporary folder that only this user can write.
+pub fn runtime_folder() -> Option<PathBuf> {
+    std::env::var_os("RUNTIME_DIRECTORY").map(PathBuf::from).or_else(|| {
+        let user = rustix::process::geteuid().as_raw();
+        let folder = std::env::temp_dir().join(format!("cmr-gateway-{user}"));
+        let _ = fs::DirBuilder::new().mode(0o700).create(&folder);
+        let found = folder.symlink_metadata().ok()?;
+        (found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0).then_some(folder)
+    })
 }
 
 async fn sweep(names: Weak<Names>) {
@@ -259,7 +293,7 @@ mod tests {
     use super::*;
 
     fn open(folder: &Path) -> Arc<Names> {
-        Names::new(folder, "198.18.0.0/24".parse().unwrap())
+        Names::new(folder, "198.18.0.0/24".parse().unwrap(), None)
     }
 
     async fn assign(names: &Arc<Names>, name: &str) -> Result<Ipv4Addr, Refusal> {
@@ -287,7 +321,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_address_of_a_long_connection_is_not_given_away_when_it_drops() {
         let (folder, day) = (tempfile::tempdir().unwrap(), 24 * 60 * SWEEP);
-        let names = Names::new(folder.path(), "198.18.0.0/30".parse().unwrap());
+        let names = Names::new(folder.path(), "198.18.0.0/30".parse().unwrap(), None);
         let (connected, idle) =
             (assign(&names, "a.db").await.unwrap(), assign(&names, "b.db").await.unwrap());
         let connection = names.name_at(connected).await;
@@ -312,10 +346,30 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_lost_table_gives_no_address_to_another_name() {
+        let (folder, names) =
+            (tempfile::tempdir().unwrap(), Vec::from_iter((0..100).map(|n| format!("pg-{n}.db"))));
+        let (state, pool) = (folder.path().join("state"), "198.18.0.0/24".parse().unwrap());
+        let fill = async |order: Vec<&String>| {
+            let (table, mut given) = (Names::new(&state, pool, Some(folder.path().into())), HashMap::new());
+            for name in order {
+                given.insert(assign(&table, name).await.unwrap(), name.clone());
+            }
+            given
+        };
+        let before = fill(names.iter().collect()).await;
+        fs::remove_dir_all(&state).unwrap();
+        assert_eq!(fill(names.iter().rev().collect()).await, before);
+        let restored = open(&state);
+        restored.load().await;
+        assert_eq!(restored.usage().0, 100);
+    }
+
+    #[tokio::test]
     async fn a_wider_pool_keeps_every_address_and_another_replicas_takes_none() {
         let folder = tempfile::tempdir().unwrap();
         let address = assign(&open(folder.path()), "a.db").await.unwrap();
-        let with_pool = |pool: &str| Names::new(folder.path(), pool.parse().unwrap());
+        let with_pool = |pool: &str| Names::new(folder.path(), pool.parse().unwrap(), None);
         assert_eq!(with_pool("198.18.0.0/16").address_of("a.db").await, Some(address));
         assert_eq!(with_pool("198.19.0.0/16").address_of("a.db").await, None);
     }

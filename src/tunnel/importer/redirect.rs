@@ -11,21 +11,21 @@ use super::state::{Importer, Settings};
 use crate::net::{Host, HostPort, Stream};
 use crate::telemetry::{Reason, Refusal};
 
-/// `doctor` dials this port, `discard`, to see whether the rule is in place. That is no refusal.
-pub const CHECK_PORT: u16 = 9;
-
 impl Importer {
     /// Serves one connection on `importer.listen` to its end.
     pub async fn serve(&self, socket: TcpStream, caller: SocketAddr) {
         match original_destination(&socket) {
-            Some(destination)
-                if destination.port() == CHECK_PORT && !self.settings().has_port(CHECK_PORT) => {}
             Some(destination) => self.forward(Stream::Tcp(socket), caller, destination).await,
             None => {
                 let detail = "a connection came straight to importer.listen; only the rule of `cmr-gateway routes` may send one";
                 self.refuse("importer", &Refusal::new(Reason::NotRedirected, detail), caller.ip());
             }
         }
+    }
+
+    /// Answers a test of the rule, and says whether this was one.
+    pub fn answers_test(socket: &TcpStream, caller: SocketAddr) -> bool {
+        Self::is_redirected(socket) && super::self_test::answer(socket, caller)
     }
 
     /// Whether the rule sent this connection here. A health check comes straight.

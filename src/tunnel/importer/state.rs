@@ -2,16 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::forwarder::Forwarder;
 use super::import::Import;
 use super::names::Names;
+use super::self_test::{test_dns, test_rule};
 use crate::config::{self, Config, Name};
-use crate::net::{Entrance, Host, SlotTable};
+use crate::dial::Resolver;
+use crate::net::{Entrance, Host, HostSet, SlotTable};
 use crate::telemetry::{Refusal, Refusals};
-use crate::tunnel::status::{DnsAnswers, ImporterStatus};
+use crate::tunnel::machine::{LINK_ADDRESS, Machine, Setup};
+use crate::tunnel::status::{DnsAnswers, ImporterStatus, SetupStatus};
+
+/// Between tests of the rule and DNS. After a failure they come sooner, so that `status` follows a repair at once.
+const TEST_INTERVAL: Duration = Duration::from_secs(2);
+const RETEST_INTERVAL: Duration = Duration::from_millis(500);
 
 /// It outlives reloads, which reach its connections through it.
 pub struct Importer {
@@ -20,11 +29,13 @@ pub struct Importer {
     pub(super) questions: SlotTable,
     pub(super) answers: Mutex<DnsAnswers>,
     pub(super) refusals: Refusals,
+    tested: Mutex<SetupStatus>,
 }
 
 pub(super) struct Settings {
     pub config: Arc<config::Importer>,
     pub names: Arc<Names>,
+    pub forwarder: Forwarder,
     imports: Vec<(Arc<config::Import>, Arc<Import>)>,
 }
 
@@ -34,12 +45,18 @@ impl Settings {
         Some((&config.link.name, import))
     }
 
-    pub fn has_port(&self, port: u16) -> bool {
-        self.imports.iter().any(|(config, _)| config.destinations.has_port(port))
+    pub fn hosts(&self) -> impl Iterator<Item = &HostSet> {
+        self.imports.iter().flat_map(|(config, _)| &config.destinations.hosts)
     }
 
+    /// systemd-resolved asks from the address of the link that `routes --apply` makes.
     pub fn check_source(&self, ip: IpAddr) -> Result<(), Refusal> {
-        if self.config.allow_from.contains(ip) { Ok(()) } else { Err(Refusal::source_not_allowed()) }
+        let is_listed = self.config.allow_from.as_ref().is_none_or(|networks| networks.contains(ip));
+        if is_listed || ip.to_canonical() == LINK_ADDRESS {
+            Ok(())
+        } else {
+            Err(Refusal::source_not_allowed())
+        }
     }
 }
 
@@ -52,25 +69,61 @@ impl Importer {
         imports: &BTreeMap<Name, Arc<Import>>,
         refusals: &Refusals,
     ) -> Arc<Self> {
-        let fresh = Names::new(&config.state_dir, importer.pool);
+        let fresh = Names::new(&config.state_dir, importer.pool, super::names::runtime_folder());
         let kept = running.as_ref().map(|running| running.settings().names.clone());
         let names = kept.filter(|kept| kept.is_same_file(&fresh)).unwrap_or(fresh);
         let loading = names.clone();
         tokio::spawn(async move { loading.load().await });
 
         let imports = config.imports.values().cloned().zip(imports.values().cloned()).collect();
-        let settings = Settings { config: importer, names, imports };
+        let forwarder = Forwarder::new(&config.dns_servers);
+        let settings = Settings { config: importer, names, forwarder, imports };
         let Some(running) = running else {
-            let (questions, answers) = Default::default();
-            return Arc::new(Self {
-                entrance: Entrance::new(settings),
-                questions,
-                answers,
-                refusals: refusals.clone(),
-            });
+            let (questions, answers, tested) = Default::default();
+            let (entrance, refusals) = (Entrance::new(settings), refusals.clone());
+            return Arc::new(Self { entrance, questions, answers, refusals, tested });
         };
         running.entrance.reconfigure(settings);
         running
+    }
+
+    /// Tests this machine's rule and DNS for as long as `config` is in force. The importer's sockets must be open.
+    pub async fn keep_testing(this: Weak<Self>, config: Arc<Config>) {
+        let own =
+            config.importer.as_ref().and_then(|importer| importer.own_dns()).filter(|it| it.port() != 0);
+        let (own, system) = (own.map(|server| Resolver::new(&[server])), Resolver::new(&[]));
+        loop {
+            let config = config.clone();
+            let read = tokio::task::spawn_blocking(move || Setup::of(&config, &Machine::read(), &[])).await;
+            let Ok(Some(setup)) = read else { return };
+            let rule_error = test_rule(&setup).await.err();
+            let mut dns_error = None;
+            if let Some(own) = &own {
+                dns_error = test_dns(&setup, own).await.err();
+            }
+            // With no rule, the question would go to this machine's DNS servers.
+            if setup.importer.is_local() && rule_error.is_none() && dns_error.is_none() {
+                dns_error = test_dns(&setup, &system).await.err();
+            }
+            let mistakes = setup.mistakes.iter().map(ToString::to_string).collect();
+            let found = SetupStatus { rule_error, dns_error, mistakes };
+            let pause = if found.rule_error.is_some() || found.dns_error.is_some() {
+                RETEST_INTERVAL
+            } else {
+                TEST_INTERVAL
+            };
+            let Some(known) =
+                this.upgrade().map(|this| std::mem::replace(&mut *this.tested.lock(), found.clone()))
+            else {
+                return;
+            };
+            match (known.problems().is_empty(), &found.problems()[..]) {
+                (true, problems) => problems.iter().for_each(|problem| tracing::warn!("{problem}")),
+                (false, []) => tracing::info!("the importer's rule and DNS work"),
+                _ => {}
+            }
+            tokio::time::sleep(pause).await;
+        }
     }
 
     /// Resets every connection, and refuses new ones.
@@ -101,6 +154,7 @@ impl Importer {
             capacity,
             table_error: names.error(),
             table_warning: names.damage(),
+            setup: self.tested.lock().clone(),
             dns_answers: *self.answers.lock(),
         }
     }

@@ -81,7 +81,7 @@ async fn repeating_changes_nothing_and_a_second_controller_is_only_appended() {
     assert_eq!(folder.read(CONFIG), edited);
 
     succeed(&folder, "init --from-juju staging.eu --advertise staging.test").await;
-    let added = folder.read(CONFIG).strip_prefix(&edited).unwrap().to_owned();
+    let added = folder.read(CONFIG).strip_prefix(edited.trim_start_matches('\u{feff}')).unwrap().to_owned();
     assert!(added.contains(staging.uuid()) && !added.replace("\r\n", "").contains('\n'), "{added}");
     assert!(succeed(&folder, "offers staging.eu").await.contains("staging.eu:admin/db.pg"));
     assert_eq!(folder.read("keys/ca.pem"), ca);

@@ -86,6 +86,8 @@ impl Folder {
         let binary = std::env::var_os("GATEWAY_UNDER_TEST");
         let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_cmr-gateway").into()));
         command.args(args).current_dir(self.dir.path()).env_clear().env("JUJU_DATA", self.path("juju"));
+        // Otherwise an installed package's configuration could be the default.
+        command.env("CMR_GATEWAY_CONFIG", "cmr-gateway.toml");
         command.stdin(Stdio::null()).kill_on_drop(true);
         command
     }
