@@ -12,6 +12,7 @@ debian_packages=(
 conda_packages=(cargo-deny cargo-machete docker-compose etcd kubernetes-client kubernetes-server)
 cloud_packages=(coredns mongodb=8.0)
 cluster_packages=(busybox-static catatonit conntrack containerd containernetworking-plugins iptables runc)
+systemd_packages=(debootstrap systemd-container)
 vault_packages=(vault)
 python_linters=(ruff==0.17.8 mypy==2.5.0)
 cargo_deb_version=3.8.0
@@ -55,6 +56,7 @@ install_apart() {
 
 install_cloud_packages() { install_apart clouds "coredns mongod" "${cloud_packages[@]}"; }
 install_vault() { install_apart vault vault "${vault_packages[@]}"; }
+install_systemd_packages() { install_from_debian "${systemd_packages[@]}"; }
 
 install_cluster_packages() {
     local package packages=()
