@@ -245,3 +245,26 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: "gw:17080"}
             exp_annotations: {summary: "gw:17080 cannot read or save its revocations. Run cmr-gateway status."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="cmr-gateway", instance="gw:17080"}', values: 1x5 stale}
+    alert_rule_test:
+      - {alertname: CmrGatewayAbsent, eval_time: 9m}
+      - alertname: CmrGatewayAbsent
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: cmr-gateway}
+            exp_annotations: {summary: "Nothing scrapes cmr-gateway. Its machine may be down."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'cmr_gateway_importer_set_up{instance="gw:17080", part="rule"}', values: 1 0 1 0x5}
+      - {series: 'cmr_gateway_importer_set_up{instance="gw:17080", part="dns"}', values: 1x8}
+    alert_rule_test:
+      - {alertname: CmrGatewayImporterNotSetUp, eval_time: 4m}
+      - alertname: CmrGatewayImporterNotSetUp
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "gw:17080", part: rule}
+            exp_annotations: {summary: "The rule for imports does not work on gw:17080. Run cmr-gateway status."}

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer."
 
+      - alert: CmrGatewayAbsent
+        expr: absent(up{job="cmr-gateway"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nothing scrapes {{ or $labels.juju_unit $labels.job }}. Its machine may be down."
+
       - alert: CmrGatewayControllerUnreachable
         expr: cmr_gateway_controller_healthy == 0
         for: 1m
@@ -76,6 +83,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Import {{ $labels.import }} reaches no exporter. Run cmr-gateway doctor."
+
+      - alert: CmrGatewayImporterNotSetUp
+        expr: cmr_gateway_importer_set_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.part }} for imports does not work on {{ $labels.instance }}. Run cmr-gateway status."
 
       - alert: CmrGatewayExportUnlinked
         # Behind a load balancer, an importer links to only one of the replicas.
