@@ -23,7 +23,7 @@ invite:
 revoke:
   description: Shut a credential or a user out. This unit enforces it at once, and those in `unconfirmed` at their next hook.
   params:
-    id: {type: string, description: "A credential's id, or the start of it."}
+    id: {type: string, description: "A credential's id, or the start of it. Juju takes digits for a number, so write id='\"7389\"'."}
     label: {type: string, description: A credential's label.}
     user: {type: string, description: A user of `controller`.}
     controller: {type: string, description: The controller's name in `config`.}

@@ -1,6 +1,7 @@
 """The actions. Each runs the command of its name, and hands what that wrote to the other units."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,9 +14,10 @@ import ledger
 from configuration import ACCESS, CONFIG
 from deployment import Deployment
 from folders import read_file
+from juju_secrets import read_secret
 from problems import Problem
 from program import Result, failure
-from replicas import Replicas, check_size, read_secret
+from replicas import Replicas, check_size
 
 Params = Mapping[str, Any]
 Results = dict[str, str]
@@ -35,13 +37,18 @@ class Actions:
         }
         if not is_ready.get(name, self.deployment.is_serving):
             raise Problem(f"this unit is not serving: {problems[0]}")
-        results: Results = getattr(self, name)(params)
+        try:
+            results: Results = getattr(self, name)(params)
+        except Problem as problem:
+            raise Problem(without_flags(str(problem))) from None
         return results
 
     def grant(self, params: Params) -> Results:
         login = read_secret(self.model, params["login"], "`login`")
         if not {"username", "password"} <= login.keys():
             raise Problem("the `login` secret needs the keys username and password")
+        if not login["username"].strip() or len(login["password"].strip().splitlines()) != 1:
+            raise Problem("in the `login` secret, username and password must each be one line")
         endpoints = [f"--endpoint={name}" for name in sorted(_items(params.get("endpoints", "")))]
         user = params.get("user") or login["username"].strip()
         terms = ["grant", f"--user={user}", *_flags(params, "label"), *endpoints, "--", params["offer"]]
@@ -195,6 +202,21 @@ class Actions:
         if result.returncode != 0:
             raise Problem(f"{command} found a problem") if result.stdout else failure(result)
         return _warnings(result)
+
+
+def without_flags(message: str) -> str:
+    """The gateway's errors name its flags, which whoever runs an action cannot give."""
+    message = message.replace("--login and --password-file", "the `login` secret")
+    message = re.sub(r"'--login <USER>'", "the `login` secret's username", message)
+    # Clap's advice on a value that it rejects.
+    message = message.partition("\n\nFor more information")[0]
+    message = re.sub(r"'--([a-z-]+) <[A-Z_]+>'", r"`\1`", message)
+    # A whole command in backticks stays as it is.
+    return re.sub(r"(`[^`]*`)|--(id|label|user|controller|model|offer|export)\b(?!-)", _parameter, message)
+
+
+def _parameter(match: re.Match[str]) -> str:
+    return match[1] or f"`{match[2]}`"
 
 
 def _warnings(result: Result) -> Results:

@@ -26,6 +26,7 @@ class GatewayCharm(ops.CharmBase):
             on["cos-agent"].relation_joined,
         ):
             framework.observe(event, self._reconcile)
+        framework.observe(on["replicas"].relation_departed, self._on_departed)
         framework.observe(on.secret_remove, self._remove_revision)
         framework.observe(on.stop, self._stop)
         framework.observe(on.remove, self._remove)
@@ -35,6 +36,11 @@ class GatewayCharm(ops.CharmBase):
     def _reconcile(self, _: ops.EventBase) -> None:
         self.deployment.reconcile()
 
+    def _on_departed(self, event: ops.RelationDepartedEvent) -> None:
+        # A unit that leaves sees all the others depart, and would take its keys for the last copy.
+        if event.departing_unit != self.unit:
+            self.deployment.reconcile()
+
     def _remove_revision(self, event: ops.SecretRemoveEvent) -> None:
         # The newest holds the keys, even if no unit tracks it yet.
         if event.revision < event.secret.get_info().revision:
@@ -42,11 +48,19 @@ class GatewayCharm(ops.CharmBase):
 
     def _stop(self, _: ops.StopEvent) -> None:
         if self.deployment.machine.belongs_to(self.deployment.unit):
-            self.deployment.machine.stop()
+            self.deployment.machine.service.stop()
 
     def _remove(self, _: ops.RemoveEvent) -> None:
-        if self.deployment.machine.belongs_to(self.deployment.unit):
-            self.deployment.machine.remove()
+        machine = self.deployment.machine
+        if machine.belongs_to(self.deployment.unit):
+            machine.remove(keep_keys=not (machine.are_keys_copied() and self._has_survivors()))
+
+    def _has_survivors(self) -> bool:
+        """If not, the application may be going, and its secret with it."""
+        try:
+            return self.app.planned_units() > 0
+        except ops.ModelError:
+            return False
 
     def _run_action(self, event: ops.ActionEvent) -> None:
         name = event.handle.kind.removesuffix("_action")

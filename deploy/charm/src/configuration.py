@@ -17,6 +17,7 @@ ACCESS = "access.toml"
 # Where the charm keeps these. `init` writes the same, so its file can be given as it is.
 MANAGED = {"keys_dir": "keys", "state_dir": "state", "issued_dir": "issued", "access_file": ACCESS}
 ADDED_LINE = f'access_file = "{ACCESS}" # added by the charm\n'
+GENERATED_LINE = "# written by the charm\n"
 
 Files = Mapping[str, str]
 
@@ -77,6 +78,10 @@ def controllers(config: str) -> dict[str, str]:
     return {name: uuid for name, table in tables.items() if (uuid := uuid_of(table.get("uuid")))}
 
 
+def has_importer(config: str) -> bool:
+    return "importer" in document(config)
+
+
 def uuid_of(value: object) -> str:
     """Empty if it is none."""
     try:
@@ -87,10 +92,13 @@ def uuid_of(value: object) -> str:
 
 def first_mistake(config: str, errors: list[dict[str, Any]]) -> str:
     """Words for the errors of `check --json`, with the line as it is in the option."""
-    error = errors[0]
+    # A misspelt key also counts as missing, and so may cause the errors that come before it.
+    error = min(errors, key=lambda error: not error["message"].startswith("unknown key"))
     place, line = str(error["file"]).rpartition("/")[2], error.get("line")
     if place == CONFIG:
         place, line = "config", line and line - config.startswith(ADDED_LINE)
+    if config.startswith(GENERATED_LINE):
+        place, line = "", None
     words = [f"{place} line {line}" if line else place, error.get("key"), error["message"]]
     remedy = error.get("remedy")
     if unread := re.match(r"cannot read (?:\S*/)?([^/\s]+): No such file", error["message"]):

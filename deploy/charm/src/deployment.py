@@ -1,10 +1,9 @@
 """Brings the unit into line with its options, secrets and peers. Every hook does the same, so their order is free."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
-from pathlib import Path
+from functools import partial
 
 import ops
 
@@ -13,16 +12,14 @@ import configuration
 import cos
 import ledger
 from configuration import ACCESS, Files, Setup
+from folders import CHARM
+from juju_secrets import read_secret
 from machine import TOO_OLD, Machine
 from problems import Pending, Problem, noting
 from program import Record
-from replicas import Replicas, read_secret
-from status import Status
-
-# The pack script puts the project's service, alert rules and dashboard here.
-CHARM = Path(__file__).parent.parent
-
-logger = logging.getLogger(__name__)
+from replicas import Replicas
+from rollout import Rollout
+from status import Status, unit_status
 
 
 class Deployment:
@@ -34,11 +31,8 @@ class Deployment:
 
     def reconcile(self, changes: Mapping[str, str] | None = None) -> list[Problem]:
         """Makes an action's changes to the ledger, if any, and returns what stands in the unit's way."""
-        problems: list[Problem] = []
-        self.has_ledger = self.is_serving = False
-        with noting(problems):
-            self.machine.prepare(self.unit, CHARM / "systemd")
-            self._converge(changes or {}, problems)
+        rollout = Rollout(self.model, self.machine)
+        problems = rollout.run(partial(self._converge, changes or {}, rollout))
         status = self.machine.program.status() if self.machine.belongs_to(self.unit) else None
         if status:
             self.model.unit.set_ports(*(ops.Port(protocol, port) for protocol, port in status.ports))
@@ -47,7 +41,11 @@ class Deployment:
         self.model.unit.status = unit_status(problems, status)
         return problems
 
-    def _converge(self, changes: Mapping[str, str], problems: list[Problem]) -> None:
+    def _converge(self, changes: Mapping[str, str], rollout: Rollout, problems: list[Problem]) -> None:
+        self.has_ledger = self.is_serving = False
+        if rival := self.machine.rival_of(self.unit):
+            raise Problem(f"this machine has another gateway's files: {rival}; remove it, and /etc/cmr-gateway")
+        self.machine.claim(self.unit)
         machine, replicas, option = self.machine, Replicas(self.model), str(self.model.config["config"])
         unit, now = self.model.unit.name, _now()
         entries = machine.adopt(ledger.change(replicas.ledger(), changes), f"unknown (found on {unit})", now)
@@ -59,10 +57,15 @@ class Deployment:
         with noting(problems):
             wanted = Setup(configuration.render(option), self._secret_files("files"))
         with noting(problems):
-            self._install_binary([setup for setup in (wanted, installed) if setup], entries)
+            rollout.upgrade([setup for setup in (wanted, installed) if setup], entries)
         if not machine.program.binary.exists():
             return
-        if not machine.program.can_undo():
+        if rollout.is_waiting:
+            # It may be meant for the new binary.
+            wanted = None
+        if not machine.program.fits_charm():
+            if rollout.is_waiting:
+                return
             raise Problem(f"no change reaches the gateway, because {TOO_OLD}")
         if installed:
             machine.write_access(entries)
@@ -88,6 +91,7 @@ class Deployment:
     def _serve(self, replicas: Replicas, setup: Setup, entries: ledger.Ledger) -> None:
         self.machine.serve(setup, entries)
         self.has_ledger = self.is_serving = True
+        self.machine.note_keys_copied(replicas.others_have(setup.keys))
         can_retire = sum(name.startswith("signing-") for name in setup.keys) > 1
         replicas.report_keys(setup.keys, self._seen(entries) if can_retire else None)
 
@@ -108,16 +112,6 @@ class Deployment:
     def _secret_files(self, option: str) -> Files:
         uri = self.model.config.get(option)
         return configuration.files_of(read_secret(self.model, str(uri), f"`{option}`")) if uri else {}
-
-    def _install_binary(self, setups: list[Setup], entries: ledger.Ledger) -> None:
-        try:
-            resource = self.model.resources.fetch("binary")
-        except (ops.ModelError, NameError) as error:
-            if not self.machine.program.binary.exists():
-                raise Problem("there is no resource; run `juju attach-resource APP binary=FILE`") from None
-            logger.warning("keeping the binary, because the resource cannot be fetched: %s", error)
-        else:
-            self.machine.install_binary(resource, setups, entries)
 
     def _provide_keys(self, replicas: Replicas, wanted: Setup) -> None:
         program, current, given = self.machine.program, replicas.keys(), self._secret_files("keys")
@@ -155,22 +149,15 @@ class Deployment:
     def _describe_to_cos(self, status: Status | None) -> None:
         model = self.model
         topology = {"juju_model": model.name, "juju_model_uuid": model.uuid, "juju_application": model.app.name}
+        peers = model.get_relation("replicas")
+        units = sorted(unit.name for unit in (model.unit, *(peers.units if peers else ())))
         for relation in model.relations["cos-agent"]:
+            bag = relation.data[model.unit]
             # A gateway that is down keeps its scrape job, which is what raises the alert.
-            if status or "config" not in relation.data[model.unit]:
-                alerts, dashboard = (CHARM / "alerts.yml").read_text(), (CHARM / "cmr-gateway.json").read_bytes()
-                target = status.scrape_target if status else None
-                relation.data[model.unit].update(cos.databag(target, alerts, dashboard, topology))
-
-
-def unit_status(problems: list[Problem], status: Status | None) -> ops.StatusBase:
-    """What the operator must mend comes before what will come by itself."""
-    blocking = [str(problem) for problem in problems if not isinstance(problem, Pending)]
-    if blocking := blocking + (status.problems if status else []):
-        return ops.BlockedStatus(" ".join(blocking[0].split()))
-    if problems:
-        return ops.WaitingStatus(str(problems[0]))
-    return ops.ActiveStatus() if status else ops.BlockedStatus("the gateway does not answer")
+            target = status.scrape_target if status else cos.target_in(bag)
+            alerts, dashboard = (CHARM / "alerts.yml").read_text(), (CHARM / "cmr-gateway.json").read_bytes()
+            jobs = [cos.scrape_job(target, topology, model.unit.name)] if target else []
+            bag.update(cos.databag(jobs, cos.alert_rules(alerts, topology, units), dashboard))
 
 
 def _now() -> str:

@@ -1,9 +1,13 @@
 """Writes that the running gateway never sees half of, and that touch nothing that is already right."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+# The pack script puts the project's systemd files, alert rules and dashboard here.
+CHARM = Path(__file__).parent.parent
 
 # A user and a group.
 Owner = tuple[int, int]
@@ -51,3 +55,12 @@ def write_folder(folder: Path, files: Mapping[str, str], owner: Owner = UNCHANGE
     for path in stale:
         path.unlink()
     return any(written) or bool(stale)
+
+
+def remove(*paths: Path) -> None:
+    """Files, links and whole folders, if they exist."""
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -75,9 +75,9 @@ class Program:
     def is_gateway(self) -> bool:
         return self.runner([str(self.binary), "--version"], "").stdout.startswith("cmr-gateway ")
 
-    def can_undo(self) -> bool:
-        """One that cannot also refuses the records in the charm's access file."""
-        return "--undo" in self.runner([str(self.binary), "revoke", "--help"], "").stdout
+    def fits_charm(self) -> bool:
+        """One without `reload` does not work with the charm's systemd files, and may refuse its access file."""
+        return self.runner([str(self.binary), "reload", "--help"], "").returncode == 0
 
     def credentials(self) -> list[Record]:
         records: list[Record] = json.loads(self.must("credentials", "--json").stdout)["credentials"]

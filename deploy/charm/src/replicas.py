@@ -7,22 +7,13 @@ import ops
 import configuration
 import ledger
 from configuration import Files
+from juju_secrets import newest_content
 from ledger import Ledger
 from problems import Pending, Problem
 from program import Record
 
 # Juju's limit on a secret's values together, in base64.
 MAX_SECRET_BYTES = 1_000_000
-
-
-def read_secret(model: ops.Model, uri: str, name: str) -> dict[str, str]:
-    """Its newest revision. Tracking that one is what brings the next secret-changed."""
-    try:
-        return model.get_secret(id=uri).get_content(refresh=True)
-    except ops.ModelError:
-        raise Problem(f"cannot read the {name} secret; check its URI, and run `juju grant-secret`") from None
-    except UnicodeDecodeError:
-        raise Problem(f"the {name} secret is not UTF-8 text; use PEM and JSON files") from None
 
 
 def check_size(keys: Files) -> None:
@@ -58,8 +49,7 @@ class Replicas:
         if "keys-secret" not in self.shared:
             return None
         try:
-            secret = self.model.get_secret(id=self.shared["keys-secret"])
-            return configuration.files_of(secret.get_content(refresh=True))
+            return configuration.files_of(newest_content(self.model, self.shared["keys-secret"]))
         except ops.ModelError:
             raise Pending("cannot read the application's keys from Juju's secret backend") from None
 
@@ -81,6 +71,9 @@ class Replicas:
 
     def units_with_other_keys(self) -> list[str]:
         return sorted(name for name, bag in self.units.items() if bag.get("keys") != self.shared.get("keys"))
+
+    def others_have(self, keys: Files) -> bool:
+        return any(self.units[name].get("keys") == configuration.digest(keys) for name in self.other_units())
 
     def other_units(self) -> list[str]:
         return sorted(self.units.keys() - {self.model.unit.name})

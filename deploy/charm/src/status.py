@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, Literal
 
+import ops
+
+from problems import Pending, Problem
+
 Port = tuple[Literal["tcp", "udp"], int]
 
 
@@ -37,6 +41,16 @@ def read(answer: dict[str, Any]) -> Status | None:
         ports=ports(listeners),
         scrape_target=scrape_target(admin),
     )
+
+
+def unit_status(problems: list[Problem], status: Status | None) -> ops.StatusBase:
+    """What the operator must mend comes before what will come by itself."""
+    blocking = [str(problem) for problem in problems if not isinstance(problem, Pending)]
+    if blocking := blocking + (status.problems if status else []):
+        return ops.BlockedStatus(" ".join(blocking[0].split()))
+    if problems:
+        return ops.WaitingStatus(str(problems[0]))
+    return ops.ActiveStatus() if status else ops.BlockedStatus("the gateway does not answer")
 
 
 def ports(listeners: list[dict[str, str]]) -> frozenset[Port]:

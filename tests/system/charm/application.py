@@ -11,7 +11,7 @@ from unittest import mock
 import ops
 import yaml
 from charm import GatewayCharm
-from deployment import CHARM
+from folders import CHARM
 from machine import Machine
 from ops import testing
 from supervisor import Supervisor
@@ -34,6 +34,8 @@ class Unit:
         self.state = testing.State()
         self.bag, self.cos, self.tracked = {}, None, {}
         self.has_peers = False
+        # A dead machine's unit stays in the peer relation, and runs no hook.
+        self.is_dead = False
 
     @property
     def status(self):
@@ -62,6 +64,7 @@ class Application:
         self.config, self.bag, self.units, self.leader = {}, {}, [], None
         # By id: the secret with its newest content, and the unit that owns it, if one does.
         self.secrets = {}
+        self.dying = set()
         # The hooks that are due, each with its unit.
         self.queue = []
         # All that a reader of `juju debug-log` and `juju show-task` could see.
@@ -88,6 +91,20 @@ class Application:
         if self.leader is unit:
             self.leader = self.units[0]
             self.hook(self.leader, "leader_elected")
+
+    def remove(self, *units):
+        """All of them are dying before the first hears of it, as when the application is removed."""
+        self.dying = set(units)
+        for unit in units:
+            for other in (other for other in self.units if other is not unit):
+                self.hook(unit, "relation_departed", (other.number, unit.number))
+            unit.has_peers = False
+            for name in ("stop", "remove"):
+                self.hook(unit, name)
+            self.units.remove(unit)
+            self.queue = [due for due in self.queue if due[0] is not unit]
+            self.queue += [(other, "relation_departed", (unit.number, unit.number)) for other in self.units]
+        self.settle()
 
     def configure(self, **options):
         self.config = {name: value for name, value in (self.config | options).items() if value is not None}
@@ -118,7 +135,8 @@ class Application:
         for _ in range(50):
             if not self.queue:
                 return
-            self.hook(*self.queue.pop(0))
+            if not (due := self.queue.pop(0))[0].is_dead:
+                self.hook(*due)
         raise AssertionError("the units keep waking each other")
 
     def action(self, unit, name, **params):
@@ -141,6 +159,7 @@ class Application:
             model=MODEL,
             leader=unit is self.leader,
             config=self.config,
+            planned_units=len(set(self.units) - self.dying),
             secrets=secrets.values(),
             relations=[peers] * unit.has_peers + [unit.cos] * bool(unit.cos),
             resources=[testing.Resource(name="binary", path=self.resource)] if self.resource else [],
@@ -195,6 +214,8 @@ def _event(on, name, subject, peers, cos, secrets):
             return on.relation_created(peers)
         case "relation_changed":
             return on.relation_changed(peers, remote_unit=subject if subject in peers.peers_data else None)
+        case "relation_departed":
+            return on.relation_departed(peers, remote_unit=subject[0], departing_unit=subject[1])
         case "relation_joined":
             return on.relation_joined(cos, remote_unit=0)
         case "secret_changed":

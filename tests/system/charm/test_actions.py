@@ -2,7 +2,7 @@
 
 import json
 
-from conftest import eventually, fails, refusals
+from conftest import eventually, fails, is_blocked, refusals
 from ops import testing
 
 HUB = """
@@ -40,7 +40,11 @@ def test_a_failed_grant_makes_no_secret(app, unit, grant):
     logins = {
         "cannot read the `login` secret": "secret:" + "0" * 20,
         "needs the keys username and password": app.add_secret({"password": "admin-password"}),
-        "password": app.add_secret({"username": "admin", "password": "mistyped"}),
+        "refused the login of admin.*; check the `login` secret$": app.add_secret(
+            {"username": "admin", "password": "mistyped"}
+        ),
+        "must each be one line": app.add_secret({"username": "admin", "password": "one\ntwo"}),
+        "for the `login` secret's username": app.add_secret({"username": "two words", "password": "mistyped"}),
     }
     secrets = set(app.secrets)
     for words, login in logins.items():
@@ -73,8 +77,13 @@ dns_listen = "10.20.0.10:5353"
 [imports.db]
 invitation = "files/db.invite"
 """
+    unit.systemd.has_mirror = False
     app.configure(config=world.config(more=HUB + importer), files=app.add_secret({"db-invite": invitation}))
+    assert is_blocked(unit, "an importer needs nftables and iproute2, which apt cannot install: E: Unable")
+    unit.systemd.has_mirror, unit.systemd.has_routes = True, False
+    app.everywhere("update_status")
     assert {("tcp", 5353), ("udp", 5353)} < unit.ports, unit.status
+    assert unit.systemd.has_routes and (unit.machine.root / "usr/bin/nft").exists()
 
 
 def test_a_revoked_user_stays_out_of_a_renamed_controller_until_it_is_undone(app, unit, world, grant):
@@ -95,6 +104,7 @@ def test_a_revocation_that_does_nothing_fails(app, unit):
         "give one of": {},
         "give the user's controller": {"user": "bob"},
         "no credential has that label": {"label": "shop"},
+        "`id` takes .* hexadecimal digits": {"id": "xy"},
         "is not revoked": {"id": "ab" * 16, "undo": True},
     }.items():
         with fails(words):

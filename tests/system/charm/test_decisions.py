@@ -9,7 +9,11 @@ import cos
 import ledger
 import pytest
 import replicas
+import tenants
+import turns
 from problems import Problem
+from tenants import Tenant
+from turns import TURN_SECONDS, Turn
 
 import access
 import status
@@ -129,6 +133,76 @@ def test_ports_leave_out_loopback_and_the_admin_listener():
 
 def test_every_selector_of_a_rule_is_narrowed():
     rule = {"expr": 'up{job="cmr-gateway"} + cmr_gateway_a + rate(cmr_gateway_b{c="d"}[5m])'}
-    rules = cos.alert_rules(json.dumps({"groups": [{"name": "g", "rules": [rule]}]}), {"app": "gw"})
+    rules = cos.alert_rules(json.dumps({"groups": [{"name": "g", "rules": [rule]}]}), {"app": "gw"}, ["gw/0"])
     narrowed = 'up{app="gw"} + cmr_gateway_a{app="gw"} + rate(cmr_gateway_b{app="gw",c="d"}[5m])'
     assert rules == {"groups": [{"name": "gw_g", "rules": [{"expr": narrowed, "labels": {"app": "gw"}}]}]}
+
+
+def test_the_turn_goes_round_and_past_a_dead_unit():
+    requests = dict.fromkeys(["gw/0", "gw/1", "gw/2"], 0)
+    assert turns.next_turn(Turn(), requests, 5) == Turn("gw/0", 5)
+    assert turns.next_turn(Turn("gw/1", 5), requests, 4 + TURN_SECONDS) == Turn("gw/1", 5)
+    assert turns.next_turn(Turn("gw/1", 5), requests, 5 + TURN_SECONDS).unit == "gw/2"
+    assert turns.next_turn(Turn("gw/2", 5), {"gw/0": 0, "gw/1": 0}, 6) == Turn("gw/0", 6)
+    # A dead unit that is alone in the line wakes nobody.
+    assert turns.next_turn(Turn("gw/1", 5), {"gw/1": 0}, 9 * TURN_SECONDS) == Turn("gw/1", 5)
+    assert turns.next_turn(Turn("gw/1", 5), {}, 6) == Turn()
+
+
+def test_with_no_leader_at_work_units_still_go_one_by_one():
+    def going(requests, now):
+        return [unit for unit in requests if turns.may_restart(unit, Turn(), dict.fromkeys(requests, 0), now)]
+
+    assert going(["gw/1", "gw/2"], 2 * TURN_SECONDS) == []
+    assert going(["gw/1", "gw/2"], 2 * TURN_SECONDS + 1) == ["gw/1"]
+    assert going(["gw/2"], 2 * TURN_SECONDS + 2) == ["gw/2"]
+
+
+def tenant(option="", **secret):
+    return Tenant("/", tenants.wish_of(option, {key.replace("_", "-"): text for key, text in secret.items()}))
+
+
+def test_the_applications_on_a_machine_share_one_configuration():
+    units = {
+        "a/0": tenant("imports.db.ports = [5432]", db_invite="1"),
+        "b/0": tenant('importer.pool = "100.64.0.0/16"', db_invite="1", logs="2"),
+    }
+    setup = tenants.setup_of(units)
+    assert (setup.files, setup.keys) == ({"db.invite": "1", "logs.invite": "2"}, {})
+    assert configuration.parse(setup.config) == {
+        "importer": tenants.IMPORTER | {"pool": "100.64.0.0/16"},
+        "imports": {
+            "db": {"invitation": "files/db.invite", "ports": [5432]},
+            "logs": {"invitation": "files/logs.invite"},
+        },
+    }
+    assert tenants.setup_of({"a/0": tenant()}) is None
+
+
+def test_a_new_invitation_is_no_conflict_between_two_units_of_one_application():
+    units = {"a/0": tenant(db_invite="old"), "a/1": tenant(db_invite="old"), "ab/0": tenant(logs="2")}
+    renewed = tenants.with_wish(units, "a/1", tenant(db_invite="new").wish)
+    assert tenants.setup_of(renewed).files == {"db.invite": "new", "logs.invite": "2"}
+
+
+@pytest.mark.parametrize(
+    ("option", "secret", "words"),
+    [
+        ("[controllers.prod]", {"db_invite": "1"}, "config sets controllers"),
+        ("imports = 1", {"db_invite": "1"}, "config sets imports"),
+        ("imports.bd.ports = [1]", {"db_invite": "1"}, "has no key bd-invite"),
+        ('imports.db.invitation = "x"', {"db_invite": "1"}, "without `invitation`"),
+        ("", {"logs": "1", "logs_invite": "2"}, "two keys"),
+        ("", {"db_invite": "other"}, "has an import db; rename"),
+        ("imports.db.ports = [1]", {"db_invite": "1"}, "sets imports.db.ports otherwise"),
+    ],
+)
+def test_imports_that_the_subordinate_cannot_add(option, secret, words):
+    with pytest.raises(Problem, match=words):
+        tenants.setup_of({"a/0": tenant("imports.db.ports = [2]", db_invite="1"), "b/0": tenant(option, **secret)})
+
+
+def test_a_unit_that_was_removed_by_force_stops_being_a_tenant(folder):
+    stays = Tenant(str(folder), tenant(db_invite="1").wish)
+    tenants.save(folder / "tenants", {"a/0": Tenant(str(folder / "gone")), "a/1": stays})
+    assert tenants.load(folder / "tenants") == {"a/1": stays}

@@ -12,8 +12,7 @@ import yaml
 from application import MODEL, Unit
 from configuration import secret_of
 from conftest import BINARY, eventually, is_blocked, refusals, script
-from deployment import CHARM
-from folders import read_folder
+from folders import CHARM, read_folder, write_file
 from ops import testing
 
 ACTIVE = testing.ActiveStatus()
@@ -40,8 +39,8 @@ def test_the_packed_charm_runs_on_its_own_packages(folder):
 
 def test_it_runs_the_projects_service_with_private_files(unit):
     root = unit.machine.root
-    service = (root / "etc/systemd/system/cmr-gateway.service").read_text()
-    assert service == (DEPLOY / "systemd/cmr-gateway.service").read_text()
+    for name in ("cmr-gateway.service", "cmr-gateway-routes.service"):
+        assert (root / "etc/systemd/system" / name).read_text() == (DEPLOY / "systemd" / name).read_text()
     assert unit.systemd.enabled and unit.state.workload_version == unit.gateway()["version"]
     assert json.loads(unit.machine.program.run("check", "--json").stdout)["warnings"] == []
     for name in ("cmr-gateway.toml", "access.toml", "keys/ca.key", "keys/signing-1.key"):
@@ -112,10 +111,17 @@ def test_ports_follow_the_configuration_and_a_busy_one_is_undone(app, unit, worl
 
 def test_a_gateway_that_cannot_start_says_why(app, world):
     unit = app.add_unit(0)
-    app.configure(config=world.config().replace("0.0.0.0:", "10.20.0.99:"))
-    assert is_blocked(unit, "the gateway does not start") and "10.20.0.99" in unit.status.message
+    squatter = world.spawn(*unit.systemd.inside, BINARY, "sim", "workload", "--listen=0.0.0.0:17072")
+    eventually(lambda: squatter.lines("listening"))
+    app.configure(config=world.config(port=17072))
+    assert is_blocked(unit, "the gateway does not start") and "17072" in unit.status.message
     app.configure(config=world.config())
     assert unit.status == ACTIVE
+
+
+def test_a_misspelt_key_comes_before_what_it_causes(app, unit, world):
+    app.configure(config=world.config().replace("listen", "listne"))
+    assert is_blocked(unit, "controllers.prod.listne: unknown key; did you mean `listen`? (and 1 more)")
 
 
 def test_update_status_restarts_the_gateway_and_shows_its_first_problem(app, unit, world):
@@ -232,6 +238,21 @@ def test_another_gateways_machine_is_left_alone(app, world):
     assert (unit.file("keys/ca.key"), unit.systemd.commands) == ("theirs", [])
 
 
+@pytest.mark.parametrize(
+    ("path", "text", "words"),
+    [
+        ("usr/bin/cmr-gateway", "the package's", "installed by hand"),
+        ("etc/cmr-gateway/.juju-unit", f"{MODEL.uuid} other/3", "the gateway of other/3"),
+    ],
+)
+def test_a_gateway_that_has_no_configuration_yet_is_left_alone_too(app, world, path, text, words):
+    app.config, unit = {"config": world.config()}, Unit(0, app.folder)
+    write_file(unit.machine.root / path, text.encode())
+    for hook in ("install", "stop", "remove"):
+        app.hook(unit, hook)
+    assert is_blocked(unit, words) and (unit.machine.root / path).read_text() == text
+
+
 def test_damage_to_the_ledger_or_the_access_file_loses_no_revocation(app, unit):
     app.action(unit, "revoke", id="ab" * 16)
     (unit.machine.folder / "access.toml").write_text("revoked_ids = [")
@@ -252,12 +273,18 @@ def test_an_unused_revision_of_the_keys_is_removed(app, unit):
         assert app.hook(unit, "secret_remove", (app.bag["keys-secret"], revision)).removed_secret_revisions == removed
 
 
-def test_stop_and_remove_leave_only_the_folder(app, unit):
+def test_stop_and_remove_leave_only_the_last_copy_of_the_keys(app, unit):
     app.hook(unit, "stop")
     assert not unit.systemd.is_active() and not unit.systemd.enabled
     app.hook(unit, "remove")
     assert not unit.machine.program.binary.exists() and unit.systemd.loaded is None
     assert "PRIVATE KEY" in unit.file("keys/ca.key")
+
+
+def test_a_unit_that_never_had_keys_leaves_nothing(app):
+    unit = app.add_unit(0)
+    app.remove(unit)
+    assert not unit.machine.folder.exists() and "cmr-gateway" not in (unit.machine.root / "etc/passwd").read_text()
 
 
 def test_cos_agent_gets_the_scrape_job_the_rules_and_the_dashboard(app, unit, world, folder):
@@ -282,3 +309,41 @@ def test_cos_agent_gets_the_scrape_job_the_rules_and_the_dashboard(app, unit, wo
     for rule in rules:
         assert f'juju_model_uuid="{MODEL.uuid}"' in rule["expr"] and "job=" not in rule["expr"]
         assert rule["labels"]["juju_application"] == "cmr-gateway"
+
+
+def test_cos_tells_units_apart_and_alerts_on_one_whose_machine_is_dead(app, unit, folder):
+    app.add_unit(1)
+    for each in app.units:
+        each.cos = testing.Relation("cos-agent", id=2)
+        app.hook(each, "relation_joined")
+    first, second = (json.loads(each.cos.local_unit_data["config"]) for each in app.units)
+    labels = [data["metrics_scrape_jobs"][0]["static_configs"][0]["labels"] for data in (first, second)]
+    assert labels == [{"instance": f"edge_0ffe0ffe_cmr-gateway/{number}"} for number in (0, 1)]
+    assert first["metrics_alert_rules"] == second["metrics_alert_rules"]
+
+    topology = {"juju_model": "edge", "juju_model_uuid": MODEL.uuid, "juju_application": "cmr-gateway"}
+    matchers = ",".join(f'{label}="{value}"' for label, value in topology.items())
+    series = [
+        {"series": f'up{{{matchers},juju_unit="cmr-gateway/{number}"}}', "values": values}
+        for number, values in enumerate(["1x20", "1x5 stale"])
+    ]
+    alert = {
+        "exp_labels": topology | {"severity": "critical", "juju_unit": "cmr-gateway/1"},
+        "exp_annotations": {"summary": "Nothing scrapes cmr-gateway/1. Its machine may be down."},
+    }
+    times = [
+        {"alertname": "CmrGatewayAbsent", "eval_time": time, "exp_alerts": alerts}
+        for time, alerts in (("9m", []), ("12m", [alert]))
+    ]
+    tests = [{"interval": "1m", "input_series": series, "alert_rule_test": times}]
+    (folder / "rules.json").write_text(json.dumps(first["metrics_alert_rules"]))
+    (folder / "test.json").write_text(json.dumps({"rule_files": ["rules.json"], "tests": tests}))
+    subprocess.run(["promtool", "test", "rules", folder / "test.json"], check=True)
+
+    # A unit that was removed is not missed, even by one whose gateway is down and keeps its scrape job.
+    unit.systemd.stop()
+    unit.machine.program.binary.unlink()
+    app.resource = None
+    app.remove(app.units[1])
+    after = unit.cos.local_unit_data["config"]
+    assert "cmr-gateway/1" not in after and json.loads(after)["metrics_scrape_jobs"] == first["metrics_scrape_jobs"]

@@ -196,3 +196,25 @@ def test_an_admission_reaches_the_other_unit(app, unit, world, capsys):
     app.configure(config=world.config())
     world.consume(json.dumps(offer), unit).receives()
     assert listed(app, unit, capsys) == {"old shop": False}
+
+
+def test_a_removed_unit_takes_its_keys_off_the_machine(app, unit):
+    other = app.add_unit(1)
+    app.remove(other)
+    assert not other.machine.folder.exists() and not (other.machine.root / "var/lib/cmr-gateway").exists()
+    assert unit.status == ACTIVE
+    app.remove(unit)
+    assert "PRIVATE KEY" in unit.file("keys/ca.key")
+
+
+def test_the_keys_stay_when_the_application_goes(app, unit):
+    other = app.add_unit(1)
+    app.remove(unit, other)
+    assert all("PRIVATE KEY" in each.file("keys/ca.key") for each in (unit, other))
+
+
+def test_the_keys_stay_if_no_other_unit_has_them_yet(app, unit):
+    app.resource = None
+    keyless = app.add_unit(1)
+    app.remove(unit)
+    assert "PRIVATE KEY" in unit.file("keys/ca.key") and keyless.machine.program.keys() == {}
