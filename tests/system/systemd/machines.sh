@@ -94,7 +94,7 @@ boot() {
         export SYSTEMD_NSPAWN_API_VFS_WRITABLE=network
         exec systemd-nspawn --boot --quiet --directory "$(root_of "$name")" --machine "$name" --register=no --keep-unit \
             "--network-namespace-path=/run/netns/$name" --resolv-conf=off --timezone=off --link-journal=no \
-            --console=read-only
+            --console=read-only --capability=CAP_NET_ADMIN
     ) </dev/null >>"$scratch/$name-console.log" 2>&1 &
     echo $! >"$machines/$name/nspawn.pid"
     disown
