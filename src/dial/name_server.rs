@@ -18,7 +18,7 @@ pub async fn name_server(delay: Duration, says: impl Fn(&str) -> Says + Send + '
         while let Ok((length, client)) = socket.recv_from(&mut packet).await {
             let mut reply = Message::from_vec(&packet[..length]).unwrap().into_response();
             let question = reply.queries[0].clone();
-            match says(&question.name().to_ascii()) {
+            match says(&question.name().to_lowercase().to_ascii()) {
                 None => continue,
                 Some(Err(code)) => reply.metadata.response_code = code,
                 Some(Ok(ip)) if question.query_type() == RecordType::A => {

@@ -5,6 +5,7 @@ mod grant;
 mod init;
 mod keys;
 mod moving;
+mod tunnels;
 
 use serde_json::{Map, Value, json};
 
