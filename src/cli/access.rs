@@ -88,9 +88,11 @@ pub async fn wait_until_enforced(
         &remedy,
     );
     Ok(match enforcing.await.map_err(|lacking| anyhow!("this is recorded, but not in force at:{lacking}"))? {
-        _ if location.kubernetes_state.is_some() && !replicas.are_listed => {
-            "Every pod that watches the state enforces it. To have that confirmed, list them in admin.replicas.".into()
-        }
+        // Pods made the state, so some may be running, wherever this command is.
+        _ if location.kubernetes_state.is_some() && !replicas.are_listed => bail!(
+            "this is recorded, but may not be in force: the pods are not known. List them in admin.replicas or \
+             with --admin, and run this again"
+        ),
         0 if replicas.endpoints.is_empty() => "No gateway was asked, because admin.listen has port 0.".into(),
         0 => "No gateway is running, and admin.replicas lists none. One that starts from this file enforces it.".into(),
         count => format!("It is in force at {}.", counted(count as u64, "gateway")),

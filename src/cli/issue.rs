@@ -20,18 +20,26 @@ pub fn describe<C>(claims: C, label: Option<String>) -> LabelledClaims<C> {
     LabelledClaims { claims, label, issued: Some(unix_seconds(SystemTime::now())), is_own: false }
 }
 
-/// The credential works without its record, so a failure is only a warning.
+/// For what must go ahead without its record: an admin token, which an outage calls for, and what is in use already.
 pub async fn record(location: &Location, record: Record) {
+    if let Err(error) = try_record(location, record).await {
+        note!("warning: {error}; note the id");
+    }
+}
+
+/// Fails only with a cluster's state, since `issued_dir` may be read-only by design.
+async fn try_record(location: &Location, record: Record) -> anyhow::Result<()> {
     let issued = record.issued.or(Some(unix_seconds(SystemTime::now())));
     let record = Record { issued, issuer: Some(Author::now().by), ..record };
     let (id, dir) = (record.id.clone(), location.issued_dir.display());
     if let Some(state) = &location.kubernetes_state {
         if let Err(error) = Snapshot::record(state, record).await {
-            note!("warning: cannot record {id} in {state}: {error}; note the id");
+            bail!("cannot record {id} in {state}: {error}");
         }
     } else if let Err(error) = issued::write(&location.issued_dir, &record) {
         note!("warning: cannot record {id} in {dir}: {error}; note the id, and check issued_dir");
     }
+    Ok(())
 }
 
 /// The record comes first, so that a command that is killed leaves no credential that is in no list.
@@ -51,7 +59,7 @@ pub async fn record_and_write(
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let record_path = issued::path(&location.issued_dir, &new.id);
-    record(location, new).await;
+    try_record(location, new).await.context("nothing was issued, because it would be in no list")?;
     write_secret(path, text, may_replace).inspect_err(|_| {
         // Part of what went to standard output may have been read.
         if !is_stdout(path) {
