@@ -17,9 +17,9 @@ pub fn compare<'a>(gateways: impl IntoIterator<Item = (String, &'a mut Status)>)
         let (before, [(_, status), after @ ..]) = gateways.split_at_mut(index) else { continue };
         for export in &mut status.exports {
             let others = before.iter().chain(&*after).flat_map(|(_, other)| &other.exports);
-            let same =
+            let mut same =
                 others.filter(|other| other.name == export.name && other.advertise == export.advertise);
-            export.is_linked_elsewhere = same.map(|other| !other.importers.is_empty()).max();
+            export.is_linked_elsewhere = Some(same.any(|other| !other.importers.is_empty()));
         }
     }
     for (admin, status) in gateways {
@@ -112,18 +112,21 @@ mod tests {
         let link = serde_json::json!({"source": "192.0.2.1:1", "token_id": "a", "since": 0, "protocol_version": 1,
             "peer_version": "", "peer_draining": false, "responsive": true, "streams": 0});
         let exporter = |links: usize| {
-            let export = serde_json::json!({"name": "db", "hosts": [], "ports": [], "importers": vec![&link; links],
+            let export = serde_json::json!({"name": "db", "hosts": [], "ports": [], "importers": vec![&link; links], "cluster": {},
                 "failures_total": 0, "links_total": 0, "streams_total": 0, "sent_bytes_total": 0, "received_bytes_total": 0});
             Status { exports: vec![serde_json::from_value(export).unwrap()], ..Status::default() }
         };
-        for (links, problems) in [([0, 1], 0), ([1, 0], 0), ([0, 0], 2)] {
-            let mut all = links.map(exporter);
+        for (links, problems) in [(&[0, 1][..], 0), (&[1, 0], 0), (&[0, 0], 2), (&[0], 1), (&[1], 0)] {
+            let mut all = Vec::from_iter(links.iter().copied().map(exporter));
             compare(all.iter_mut().map(|status| (String::new(), status)));
             assert_eq!(
                 all.iter().flat_map(|it| crate::status::Assessment::of(it).problems).count(),
                 problems
             );
         }
+        // A pod's page knows of no other replica.
+        let page = crate::status::Assessment::of(&exporter(0));
+        assert_eq!((page.problems.len(), page.warnings.len()), (0, 1));
     }
 
     #[test]
