@@ -1,5 +1,8 @@
 //! The client of the cluster's API, and its errors in an operator's words.
 
+#[cfg(test)]
+pub mod fake;
+
 use kube::{Client, Error};
 
 /// With the service account in a pod, and the kubeconfig's current context elsewhere.

@@ -225,6 +225,7 @@ tests:
     input_series:
       - {series: cmr_gateway_importer_problems, values: 0 1 0 1x6}
       - {series: 'cmr_gateway_export_problems{export="db"}', values: 0 1 0 1x6}
+      - {series: 'cmr_gateway_export_service_unready{export="db", service="db/pg"}', values: _ 1 stale 1x6}
       - {series: 'cmr_gateway_access_problems{instance="gw:17080"}', values: 0 1 0 1x6}
     alert_rule_test:
       - {alertname: CmrGatewayImportedServicesWrong, eval_time: 4m}
@@ -235,6 +236,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "An imported name has no Service, or one that leads nowhere. Run cmr-gateway status."}
+      - {alertname: CmrGatewayExportedServiceUnready, eval_time: 7m}
+      - alertname: CmrGatewayExportedServiceUnready
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, export: db, service: db/pg}
+            exp_annotations: {summary: "Service db/pg of export db has no ready pod."}
       - alertname: CmrGatewayExportNotListed
         eval_time: 9m
         exp_alerts:

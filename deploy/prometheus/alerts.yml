@@ -151,3 +151,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Export {{ $labels.export }} cannot list its cluster's names. Run cmr-gateway status."
+
+      - alert: CmrGatewayExportedServiceUnready
+        expr: cmr_gateway_export_service_unready > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Service {{ $labels.service }} of export {{ $labels.export }} has no ready pod."

@@ -108,3 +108,29 @@ impl Objects for ConfigMaps {
         objects.boxed()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubernetes::fake::Server;
+
+    #[tokio::test]
+    async fn an_empty_page_is_no_deletion_and_an_expired_watch_is_no_failure() {
+        let server = Server::start().await;
+        let api = Api::namespaced(server.client(), "db");
+        let maps = ConfigMaps { api, namespace: "db".into(), state: "state".into() };
+        let serve = async {
+            server.expect("limit=").await.list(&[], "more").await;
+            server.expect("continue=more").await.list(&["first"], "").await;
+            server.expect("watch=true").await.expire().await;
+            server.expect("limit=").await.list(&["second"], "").await;
+            server.expect("watch=true").await.expire().await;
+            server.expect("limit=").await.list(&[], "").await;
+            server.expect("watch=true").await.refuse(403).await;
+        };
+        let names = maps.watch("name").map(|event| event.map(|mut object| object.data.remove("name")));
+        let (seen, ()) = tokio::join!(names.take(4).collect::<Vec<_>>(), serve);
+        assert_eq!(seen[..3], [Ok(Some("first".into())), Ok(Some("second".into())), Ok(None)]);
+        assert!(seen[3].as_ref().is_err_and(|it| it.contains("no permission to watch")), "{seen:?}");
+    }
+}

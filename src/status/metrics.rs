@@ -167,6 +167,9 @@ fn tunnels(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let mut all = Series::new(out, "export_", &in_clusters, |(name, _)| vec![("export", name)]);
     all.gauge("names", "Names that it announces", |(_, cluster)| cluster.names)?;
     all.gauge("problems", "What keeps it from reading its cluster", |(_, cluster)| cluster.problems.len())?;
+    let unready = in_clusters.iter().flat_map(|&(name, it)| it.unready.iter().map(move |it| (name, it)));
+    Series::new(out, "export_", unready, |(name, service)| vec![("export", name), ("service", service)])
+        .flag("service_unready", "An exported Service that has no ready pod", |_| true)?;
     let mut one = Series::new(out, "importer_", &status.kubernetes_importer, |_| Vec::new());
     one.gauge("services", "Imported hosts that have a Service", |importer| {
         importer.names.iter().filter(|name| name.cluster_ip.is_some()).count()

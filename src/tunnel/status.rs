@@ -24,7 +24,7 @@ pub struct ExportStatus {
     /// Present if it watches a cluster.
     #[serde(default)]
     pub cluster: Option<CatalogStatus>,
-    /// Whether another replica has an importer, if `status` asked any.
+    /// Whether another replica has an importer. Only `status` knows.
     #[serde(skip)]
     pub is_linked_elsewhere: Option<bool>,
     #[serde(flatten)]
@@ -72,6 +72,8 @@ pub struct DnsAnswers {
 pub struct CatalogStatus {
     /// How many it announces.
     pub names: usize,
+    /// The first exported Services that have no ready pod, as `NAMESPACE/NAME`.
+    pub unready: Vec<String>,
     pub problems: Vec<String>,
     pub warnings: Vec<String>,
 }

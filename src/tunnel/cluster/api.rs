@@ -71,7 +71,7 @@ mod calls {
     use std::time::Duration;
 
     use futures_util::StreamExt;
-    use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
+    use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
     use kube::runtime::watcher::{self, Event};
     use kube::{Api, Client};
     use serde_json::{Value, json};
@@ -88,6 +88,9 @@ mod calls {
     const TIMEOUT: Duration = Duration::from_secs(15);
     /// After an error, a watch that has lasted this long is taken to work.
     const PROBATION: Duration = Duration::from_secs(1);
+    const PROBE_INTERVAL: Duration = Duration::from_secs(20);
+    /// Each watch is then resumed, which also replaces a connection that has died in silence.
+    const WATCH_SECONDS: u32 = 60;
     const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(4));
 
     async fn client() -> Result<Client, ApiError> {
@@ -100,7 +103,7 @@ mod calls {
         Ok(client().await?.default_namespace().to_owned())
     }
 
-    async fn api(kind: Kind, namespace: &str) -> Result<Api<DynamicObject>, ApiError> {
+    fn api(client: Client, kind: Kind, namespace: &str) -> Api<DynamicObject> {
         let resource = ApiResource {
             group: kind.group().into(),
             version: "v1".into(),
@@ -108,10 +111,10 @@ mod calls {
             kind: format!("{kind:?}"),
             plural: kind.resource().into(),
         };
-        Ok(match namespace {
-            EVERY_NAMESPACE => Api::all_with(client().await?, &resource),
-            _ => Api::namespaced_with(client().await?, namespace, &resource),
-        })
+        match namespace {
+            EVERY_NAMESPACE => Api::all_with(client, &resource),
+            _ => Api::namespaced_with(client, namespace, &resource),
+        }
     }
 
     /// `error` is `None` for a call that timed out.
@@ -139,13 +142,37 @@ mod calls {
     }
 
     pub(super) async fn watch(shared: Arc<Shared>, scope: Scope, selector: Option<String>) {
-        let (mut backoff, mut has_failed) = (Backoff::new(PAUSES.0, PAUSES.1), false);
+        loop {
+            match client().await {
+                Ok(client) => watch_on(client, &shared, &scope, selector.as_deref()).await,
+                Err(error) => shared.update(&scope, |collection| collection.error = Some(error)),
+            }
+            sleep(PAUSES.1).await;
+        }
+    }
+
+    /// Never returns.
+    pub(super) async fn watch_on(client: Client, shared: &Shared, scope: &Scope, selector: Option<&str>) {
+        let (api, mut backoff) = (api(client, scope.0, &scope.1), Backoff::new(PAUSES.0, PAUSES.1));
+        let config = match selector {
+            Some(labels) if scope.0 == Kind::Pod => watcher::Config::default().labels(labels),
+            Some(fields) => watcher::Config::default().fields(fields),
+            None => watcher::Config::default(),
+        };
+        let config = config.timeout(WATCH_SECONDS);
         loop {
             let started = Instant::now();
-            let Err(error) = watch_once(&shared, &scope, selector.as_deref(), has_failed).await;
-            // A watch that has expired is only listed again.
-            has_failed = error.code != Some(410);
-            shared.update(&scope, |collection| collection.error = has_failed.then_some(error));
+            let Err(error) = tokio::select! {
+                outcome = watch_once(&api, &config, shared, scope) => outcome,
+                outcome = probe(&api, &config, scope) => outcome,
+            };
+            shared.update(scope, |collection| {
+                collection.stale_since.get_or_insert_with(Instant::now);
+                // A watch that has expired is only listed again.
+                if error.code != Some(410) {
+                    collection.error = Some(error);
+                }
+            });
             if started.elapsed() > 4 * TIMEOUT {
                 backoff.reset();
             }
@@ -153,18 +180,33 @@ mod calls {
         }
     }
 
+    /// A watch on a server that hangs looks like one on which nothing changes.
+    async fn probe(
+        api: &Api<DynamicObject>,
+        config: &watcher::Config,
+        (kind, namespace): &Scope,
+    ) -> Result<Infallible, ApiError> {
+        let (label_selector, field_selector) = (config.label_selector.clone(), config.field_selector.clone());
+        let one = ListParams { label_selector, field_selector, limit: Some(1), ..Default::default() };
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            in_time(api.list(&one)).await.map_err(|error| explain(error, "list", *kind, namespace))?;
+        }
+    }
+
+    /// The error is `None` if the call timed out.
+    async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Option<kube::Error>> {
+        timeout(TIMEOUT, call).await.map_or(Err(None), |outcome| outcome.map_err(Some))
+    }
+
     async fn watch_once(
+        api: &Api<DynamicObject>,
+        config: &watcher::Config,
         shared: &Shared,
         scope @ (kind, namespace): &Scope,
-        selector: Option<&str>,
-        mut has_failed: bool,
     ) -> Result<Infallible, ApiError> {
-        let config = match selector {
-            Some(labels) if *kind == Kind::Pod => watcher::Config::default().labels(labels),
-            Some(fields) => watcher::Config::default().fields(fields),
-            None => watcher::Config::default(),
-        };
-        let mut events = pin!(watcher::watcher(api(*kind, namespace).await?, config));
+        let mut has_failed = shared.view.lock().0.get(scope).is_some_and(|it| it.error.is_some());
+        let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
         let parse = |object: DynamicObject| Object::parse(*kind, &json!(object));
         let failed = |error, verb| explain(error, verb, *kind, namespace);
         // `Some` while the list is being read.
@@ -190,8 +232,10 @@ mod calls {
             match event {
                 Some(Event::Init) => listed = Some(BTreeMap::new()),
                 Some(Event::InitApply(object)) => listed.get_or_insert_default().extend([parse(object)]),
-                Some(Event::InitDone) => shared.update(scope, |it| it.objects = listed.take()),
-                event => shared.update(scope, |Collection { objects, error }| {
+                Some(Event::InitDone) => {
+                    shared.update(scope, |it| (it.objects, it.stale_since) = (listed.take(), None))
+                }
+                event => shared.update(scope, |Collection { objects, error, .. }| {
                     (*error, has_failed) = (None, false);
                     match (event, objects) {
                         (Some(Event::Apply(object)), Some(objects)) => objects.extend([parse(object)]),
@@ -204,7 +248,7 @@ mod calls {
     }
 
     pub async fn write(change @ Change { key, version, body }: &Change, owner: &str) -> Result<(), ApiError> {
-        let (api, options) = (api(key.kind, &key.namespace).await?, PostParams::default());
+        let (api, options) = (api(client().await?, key.kind, &key.namespace), PostParams::default());
         let typed = |json: &Value| serde_json::from_value(json.clone()).map_err(kube::Error::SerdeError);
         let call = async {
             let Some(mut json) = body.as_ref().map(|body| body.render(key, owner, version.as_deref())) else {
@@ -227,7 +271,96 @@ mod calls {
                 outcome => outcome.map(drop),
             }
         };
-        let outcome = timeout(TIMEOUT, call).await.map_or(Err(None), |outcome| outcome.map_err(Some));
-        outcome.map_err(|error| explain(error, change.verb(), key.kind, &key.namespace))
+        in_time(call).await.map_err(|error| explain(error, change.verb(), key.kind, &key.namespace))
+    }
+}
+
+#[cfg(feature = "kubernetes")]
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::{self, Instant};
+
+    use super::super::objects::{Collection, Kind};
+    use super::*;
+    use crate::kubernetes::fake::Server;
+
+    /// Watches the Services of `db`.
+    fn watch(server: &Server) -> Watches {
+        let (mut watches, client) = (Watches::default(), server.client());
+        let (shared, scope) = (watches.shared.clone(), (Kind::Service, "db".to_owned()));
+        watches.view().0.insert(scope.clone(), Collection::default());
+        let key = scope.clone();
+        let task = tokio::spawn(async move { calls::watch_on(client, &shared, &scope, None).await });
+        watches.tasks.insert(key, (None, AbortOnDropHandle::new(task)));
+        watches
+    }
+
+    fn seen(watches: &Watches) -> Collection {
+        watches.view().collection(Kind::Service, "db").unwrap().clone()
+    }
+
+    fn names(watches: &Watches) -> Vec<String> {
+        watches.view().all(Kind::Service).map(|(key, _)| key.name.clone()).collect()
+    }
+
+    async fn until(watches: &Watches, holds: impl Fn(Collection) -> bool) {
+        let wait = async {
+            while !holds(seen(watches)) {
+                watches.changed().await;
+            }
+        };
+        time::timeout(Duration::from_secs(60), wait).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_list_counts_only_with_its_last_page_and_an_expired_watch_lists_again() {
+        let server = Server::start().await;
+        let watches = watch(&server);
+        server.expect("limit=").await.list(&["a"], "more").await;
+        let last_page = server.expect("continue=more").await;
+        assert!(seen(&watches).objects.is_none());
+        last_page.list(&["b"], "").await;
+        let open = server.expect("watch=true").await;
+        assert_eq!(names(&watches), ["a", "b"]);
+
+        open.expire().await;
+        server.expect("limit=").await.list(&["c"], "more").await;
+        // The token for a page expires too.
+        server.expect("continue=more").await.refuse(410).await;
+        let again = server.expect("limit=").await;
+        assert_eq!((names(&watches), seen(&watches).error), (vec!["a".into(), "b".into()], None));
+        again.list(&["b", "d"], "").await;
+        server.expect("watch=true").await;
+        assert_eq!(names(&watches), ["b", "d"]);
+    }
+
+    #[tokio::test]
+    async fn a_server_that_hangs_or_refuses_is_an_error_until_it_answers_and_removes_nothing() {
+        let server = Server::start().await;
+        let watches = watch(&server);
+        server.expect("limit=").await.list(&["a"], "").await;
+        let mut open = server.expect("watch=true").await;
+        open.event("ADDED", "b").await;
+        until(&watches, |it| it.objects.unwrap().len() == 2).await;
+
+        time::pause();
+        until(&watches, |it| it.error.is_some()).await;
+        time::resume();
+        let (hung, noticed) = (seen(&watches), Instant::now());
+        assert!(hung.error.unwrap().text.contains("took too long to list services in db"));
+        assert!(hung.stale_since.is_some_and(|since| since <= noticed));
+
+        server.expect("limit=500").await.refuse(403).await;
+        let next = server.expect("limit=500").await;
+        assert!(seen(&watches).error.unwrap().text.contains("no permission to list services in db"));
+        assert_eq!(seen(&watches).stale_since, hung.stale_since);
+        assert_eq!(names(&watches), ["a", "b"]);
+
+        next.list(&["b"], "").await;
+        let _open = server.expect("watch=true").await;
+        until(&watches, |it| it.error.is_none()).await;
+        assert_eq!((names(&watches), seen(&watches).stale_since), (vec!["b".into()], None));
     }
 }

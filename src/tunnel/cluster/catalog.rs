@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::api::Watches;
@@ -19,7 +19,10 @@ use crate::tunnel::status::CatalogStatus;
 pub(super) const KINDS: [Kind; 2] = [Kind::Service, Kind::EndpointSlice];
 /// Changes that come within this time are announced together.
 const PAUSE: Duration = Duration::from_millis(200);
-const MAX_WARNINGS: usize = 20;
+/// How many Services with no ready pod are named.
+const MAX_UNREADY: usize = 20;
+/// How long pods are dialled unseen. It outlasts an API server's restart, but in time their IPs go to other pods.
+pub(super) const MAX_STALENESS: Duration = Duration::from_secs(300);
 
 /// Dropping it ends the watches.
 pub struct Catalog {
@@ -45,7 +48,8 @@ impl Catalog {
         if let Some(running) = running.filter(|it| it.export == *export && it.domain == domain) {
             return running;
         }
-        let (sender, snapshots) = watch::channel(Arc::new(Snapshot::of(&View::default(), export, domain)));
+        let (sender, snapshots) =
+            watch::channel(Arc::new(Snapshot::of(&View::default(), export, domain, Instant::now())));
         let (export, domain) = (export.clone(), domain.to_owned());
         let task = tokio::spawn(follow(export.clone(), domain.clone(), sender));
         Arc::new(Self { export, domain, snapshots, _task: AbortOnDropHandle::new(task) })
@@ -61,7 +65,7 @@ async fn follow(export: Destinations, domain: String, snapshots: watch::Sender<A
     let namespaces = namespaces(&export, &domain).into_iter();
     watches.follow(namespaces.flat_map(|it| KINDS.map(|kind| ((kind, it.to_owned()), None))).collect());
     loop {
-        snapshots.send_replace(Arc::new(Snapshot::of(&watches.view(), &export, &domain)));
+        snapshots.send_replace(Arc::new(Snapshot::of(&watches.view(), &export, &domain, Instant::now())));
         watches.changed().await;
         sleep(PAUSE).await;
     }
@@ -78,8 +82,8 @@ pub(super) fn namespaces<'a>(export: &'a Destinations, domain: &str) -> BTreeSet
 }
 
 impl Snapshot {
-    pub(super) fn of(view: &View, export: &Destinations, domain: &str) -> Self {
-        let problems = view.problems();
+    pub(super) fn of(view: &View, export: &Destinations, domain: &str, now: Instant) -> Self {
+        let mut problems = view.problems();
         let is_listed = |namespace: &str| KINDS.iter().all(|&kind| view.listed(kind, namespace).is_some());
         let unread = Vec::from_iter(namespaces(export, domain).into_iter().filter(|it| !is_listed(it)));
         let why = match problems.first() {
@@ -92,6 +96,16 @@ impl Snapshot {
         let is_current = |namespace: &str| KINDS.iter().all(|&kind| view.is_current(kind, namespace));
         listing.unlisted.retain(|hosts| !scope_of(hosts, domain).is_some_and(is_current));
 
+        let is_outdated = |namespace: &str| {
+            let since = view.collection(Kind::EndpointSlice, namespace).and_then(|it| it.stale_since);
+            since.is_some_and(|since| now >= since + MAX_STALENESS)
+        };
+        if namespaces(export, domain).into_iter().any(is_outdated) {
+            let minutes = MAX_STALENESS.as_secs() / 60;
+            problems.push(format!(
+                "it has not seen its pods for {minutes} minutes, so it reaches only the ports that Services list"
+            ));
+        }
         let mut pods = BTreeMap::<(&str, &str), BTreeSet<_>>::new();
         for (key, object) in view.all(Kind::EndpointSlice) {
             if let Body::Addresses(addresses) = &object.body {
@@ -99,7 +113,7 @@ impl Snapshot {
             }
         }
         let is_exported = |name: &String| export.has_host(&Host::Name(name.clone()));
-        let (mut services, mut warnings) = (BTreeMap::new(), Vec::new());
+        let (mut services, mut unready) = (BTreeMap::new(), BTreeSet::new());
         // An importer's own Services would go round in a loop between two clusters that import from each other.
         for (key, object) in view.all(Kind::Service).filter(|(_, object)| object.owner.is_none()) {
             let Some(service) = object.service() else { continue };
@@ -107,23 +121,36 @@ impl Snapshot {
             let pods = Vec::from_iter(pods.get(&(&key.namespace, &key.name)).into_iter().flatten());
             let hostnames = pods.iter().filter_map(|(_, pod)| pod.as_ref()).filter(|_| service.is_headless());
             let of_pods = Vec::from_iter(hostnames.map(|pod| format!("{pod}.{name}")).filter(is_exported));
+            let scopes = [key.namespace.as_str(), EVERY_NAMESPACE];
+            let is_known = scopes.iter().any(|it| view.listed(Kind::EndpointSlice, it).is_some())
+                && !scopes.into_iter().any(is_outdated);
             if is_exported(&name) {
-                if pods.is_empty() && service.cluster_ip.is_some() && warnings.len() < MAX_WARNINGS {
-                    warnings.push(format!("{key} leads nowhere, because it has no ready pod"));
+                if is_known && pods.is_empty() && service.cluster_ip.is_some() && unready.len() < MAX_UNREADY
+                {
+                    unready.insert(format!("{}/{}", key.namespace, key.name));
                 }
                 // As in any cluster, a headless Service's name stands for its pods, if they have names.
                 listing.names.extend(of_pods.is_empty().then(|| name.clone()));
             }
             listing.names.extend(of_pods);
-            if service.ip().is_some() {
+            if is_known && service.ip().is_some() {
                 let ips = pods.iter().map(|(ip, _)| *ip).collect();
                 services.insert(name, (service.ports.keys().copied().collect(), ips));
             }
         }
+        let warnings = unready
+            .iter()
+            .map(|it| format!("Service {it} leads nowhere, because it has no ready pod"))
+            .collect();
         Self {
             line: listing.render(export),
             is_settled: unread.is_empty() || !problems.is_empty(),
-            status: CatalogStatus { names: listing.names.len(), problems, warnings },
+            status: CatalogStatus {
+                names: listing.names.len(),
+                problems,
+                warnings,
+                unready: Vec::from_iter(unready),
+            },
             services,
         }
     }

@@ -231,7 +231,6 @@ impl ServiceImporter {
                 replica.ledger = Some(ledger).filter(|ledger| ledger.revision > 0);
             }
             if writes.is_empty() {
-                plan.changes.retain(|_| plan.status.is_writer);
                 for change in writer.choose(plan.changes, Instant::now()) {
                     let owner = owner.clone();
                     writes.push(async move {

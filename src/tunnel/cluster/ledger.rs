@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::{Host, HostPort};
 
+const VERSION: u64 = 1;
 /// These keep the ConfigMap under its 1 MiB, and bound the pods' sockets.
 pub const MAX_NAMES: usize = 1000;
 pub const MAX_POD_PORTS: usize = 4096;
@@ -29,6 +30,8 @@ pub struct Ledger {
     pub retired: BTreeMap<u16, u64>,
     /// Where objects may have been made, so that they are found when no import names the namespace any more.
     pub namespaces: BTreeSet<String>,
+    /// The imports whose exporters the writer does not hear. Any replica that does keeps their entries.
+    pub unheard: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,16 +47,26 @@ pub fn sha256(text: &str) -> String {
     hex::encode(digest(&SHA256, text.as_bytes()))
 }
 
+fn version(data: &BTreeMap<String, String>) -> Option<u64> {
+    data.get("version")?.parse().ok()
+}
+
 impl Ledger {
-    /// `None` if it was edited by hand.
+    /// Whether a later release wrote it.
+    pub fn is_newer(data: &BTreeMap<String, String>) -> bool {
+        version(data) > Some(VERSION)
+    }
+
+    /// `None` if it was edited by hand, or is newer.
     pub fn parse(data: &BTreeMap<String, String>) -> Option<Self> {
         let text = data.get("ledger").filter(|text| data.get("sha256") == Some(&sha256(text)))?;
-        serde_json::from_str(text).ok()
+        serde_json::from_str(text).ok().filter(|_| version(data) == Some(VERSION))
     }
 
     pub fn render(&self) -> BTreeMap<String, String> {
         let text = serde_json::to_string(self).unwrap_or_default();
-        BTreeMap::from([("sha256".to_owned(), sha256(&text)), ("ledger".to_owned(), text)])
+        let fields = [("version", VERSION.to_string()), ("sha256", sha256(&text)), ("ledger", text)];
+        fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
     }
 
     /// By pod port.

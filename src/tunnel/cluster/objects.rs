@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::clock::unix_seconds;
 use crate::net::HostSet;
@@ -294,6 +295,8 @@ pub struct Collection {
     /// `None` until it has been listed. It outlasts an `error`.
     pub objects: Option<BTreeMap<Key, Object>>,
     pub error: Option<ApiError>,
+    /// Of the first error since `objects` was listed.
+    pub stale_since: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,4 +1,6 @@
-//! The namespaces and permissions that a configuration's exports and imports need, as manifests.
+//! The permissions that a configuration's exports and imports need, as manifests.
+//!
+//! There is no Namespace among them: applying a bare one over somebody else's would take its labels away.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +11,10 @@ use crate::config::Config;
 const READ: &str = "list, watch";
 const WRITE: &str = "list, watch, create, update, delete";
 const RBAC: &str = "rbac.authorization.k8s.io";
+const USE: &str = "\
+# This command applies these, and makes each of their namespaces that does not exist:
+#   kubectl auth reconcile --remove-extra-permissions --remove-extra-subjects -f -
+";
 
 /// For a gateway that runs as `account` in `own`. Empty if it needs none.
 pub fn manifests(config: &Config, own: &str, account: &str) -> String {
@@ -19,12 +25,10 @@ pub fn manifests(config: &Config, own: &str, account: &str) -> String {
             kind.resource()
         )
     };
-    let mut text = String::new();
     // By namespace and use.
     let mut roles = BTreeMap::new();
     if let Some(importer) = &config.service_importer {
         for namespace in reconciler::namespaces(&config.imports, &importer.cluster_domain) {
-            text += &format!("---\napiVersion: v1\nkind: Namespace\nmetadata:\n  name: \"{namespace}\"\n");
             roles.insert((namespace, "import"), Kind::OF_A_NAME.map(|kind| rule(kind, WRITE)).concat());
         }
         let rules = roles.entry((own.to_owned(), "import")).or_insert_with(|| rule(Kind::Service, WRITE));
@@ -43,6 +47,7 @@ pub fn manifests(config: &Config, own: &str, account: &str) -> String {
             );
         }
     }
+    let mut text = String::from(if roles.is_empty() { "" } else { USE });
     for ((namespace, purpose), rules) in roles {
         let name = format!("{own}-{account}-{purpose}");
         let (kind, place) = match namespace.as_str() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::ledger::{Entry, GRACE, Ledger, MAX_NAMES, MAX_POD_PORTS, sha256};
 use super::listing::Listing;
 use super::objects::{
-    Addresses, Body, ClusterName, HEADLESS, Key, Kind, Object, POD_LABEL, Pod, Service, View,
+    Addresses, Body, ClusterName, HEADLESS, Key, Kind, OWNER_LABEL, Object, POD_LABEL, Pod, Service, View,
     labels_in_cluster, namespace_of,
 };
 use crate::config::{self, Import, Name};
@@ -35,7 +35,7 @@ pub struct Inputs<'a> {
 pub struct Plan {
     /// What this replica must serve. `None` until the cluster has been read.
     pub ledger: Option<Ledger>,
-    /// Only the writer among the replicas makes them.
+    /// What this replica must write.
     pub changes: Vec<Change>,
     /// Whether the Services lead to this pod.
     pub is_selected: bool,
@@ -74,20 +74,28 @@ impl Inputs<'_> {
             plan.status.problems.push(format!("{key} is taken, so nothing is imported; {remedy}"));
             return Plan { ledger: self.remembered.cloned(), ..plan };
         }
-        let stored =
-            object.and_then(|it| if let Body::Data(data) = &it.body { Ledger::parse(data) } else { None });
+        let data = object.and_then(|it| if let Body::Data(data) = &it.body { Some(data) } else { None });
+        if data.is_some_and(Ledger::is_newer) {
+            let remedy = "upgrade cmr-gateway, or delete it once no pod of the later release runs";
+            plan.status.problems.push(format!("{key} is in a newer format, so no name changes; {remedy}"));
+            return Plan { ledger: self.remembered.cloned(), ..plan };
+        }
+        let stored = data.and_then(Ledger::parse);
         let newest = self.remembered.into_iter().chain(&stored).max_by_key(|ledger| ledger.revision);
         let Some(ledger) = newest.cloned().or_else(|| self.ledger_of_services()) else { return plan };
 
-        let mut next = self.advance(&ledger, &mut plan.status);
-        if stored.as_ref() != Some(&next) {
+        let (is_writer, is_stored) = (plan.status.is_writer, stored.as_ref() == Some(&ledger));
+        // Every replica reports the problems that the writer would meet.
+        let advanced = self.advance(&ledger, &mut plan.status);
+        let mut next = if is_writer { advanced } else { self.stand_in(&ledger) };
+        if (is_writer || is_stored && plan.is_selected) && stored.as_ref() != Some(&next) {
             next.revision = self.now.max(ledger.revision.saturating_add(1));
             let version = object.map(|object| object.version.clone());
             plan.changes.push(Change { key, version, body: Some(Body::Data(next.render())) });
         }
         // Objects follow the stored ledger, so no Service points to a port that the replicas have not agreed on.
         let wanted = self.wanted_objects(&ledger, &mut plan.status);
-        if stored.as_ref() == Some(&ledger) {
+        if is_writer && is_stored {
             plan.changes.extend(self.differences(wanted, &ledger));
         }
         let own = [Kind::ConfigMap, Kind::Service, Kind::Pod];
@@ -170,6 +178,20 @@ impl Inputs<'_> {
         }
         next.namespaces.retain(|namespace| self.may_have_objects_in(namespace));
         next.namespaces.extend(namespaces(self.imports, &self.importer.cluster_domain));
+        let is_alone = self.pods().nth(1).is_none();
+        let unheard = self.imports.keys().filter(|name| !is_alone && !self.listings.contains_key(*name));
+        next.unheard = unheard.map(ToString::to_string).collect();
+        next
+    }
+
+    /// Only where the writer asks for it, so that the two never undo each other's work.
+    fn stand_in(&self, ledger: &Ledger) -> Ledger {
+        let mut next = ledger.clone();
+        for (name, import) in self.imports {
+            if ledger.unheard.contains(&name.to_string()) && self.listings.contains_key(name) {
+                self.advance_import(import, &mut next, &mut Vec::new());
+            }
+        }
         next
     }
 
@@ -304,6 +326,11 @@ impl Inputs<'_> {
             let existing = self.own_service(host).and_then(Service::ip);
             let (cluster_ip, external_ip) =
                 (existing.or(entry.cluster_ip), host.parse().ok().filter(|_| import.external_ips));
+            if let Some(ip) = external_ip {
+                let has_ip = |it: &Object| it.service().is_some_and(|it| it.external_ips.contains(&ip));
+                let rivals = self.view.all(Kind::Service).filter(|(_, it)| has_ip(it) && !self.owns(it));
+                taken.extend(rivals.filter(|(_, it)| it.owner.is_some()).map(|(key, _)| key.clone()));
+            }
             let service = Service {
                 host: Some(host.clone()),
                 special_type: None,
@@ -362,11 +389,28 @@ impl Inputs<'_> {
             let addresses = Body::Addresses(Addresses { service: name.to_owned(), ..addresses });
             wanted.extend([(endpoints, addresses.clone()), (slice, addresses)]);
         }
-        let remedy = "delete it, or leave its name out of the import's `hosts` or `short_names_in`";
-        status.problems.extend(
-            taken.iter().map(|key| format!("{key} is taken, so it does not lead to its import; {remedy}")),
-        );
+        status.problems.extend(taken.iter().map(|key| self.explain_taken(key)));
         wanted
+    }
+
+    /// Nothing here shows whether another importer still runs, so its objects are for a person to delete.
+    fn explain_taken(&self, key: &Key) -> String {
+        let remedy = match self.view.get(key).filter(|it| !self.owns(it)).and_then(|it| it.owner.as_ref()) {
+            Some(owner) => format!(
+                "if the importer {owner} was renamed or removed, run `kubectl delete \
+                 services,endpoints,endpointslices,configmaps -A -l {OWNER_LABEL}={owner}`"
+            ),
+            None => "delete it, or leave its name out of the import's `hosts` or `short_names_in`".to_owned(),
+        };
+        format!("{key} is taken, so it does not lead to its import; {remedy}")
+    }
+
+    /// Kubernetes keeps the addresses of a Service that selects pods, and copies the Service's labels to them.
+    fn is_kept_by_kubernetes(&self, key: &Key, object: &Object, wanted: &BTreeMap<Key, Body>) -> bool {
+        let Body::Addresses(addresses) = &object.body else { return false };
+        let key = Key::new(Kind::Service, &key.namespace, &addresses.service);
+        let mut services = wanted.get(&key).into_iter().chain(self.view.get(&key).map(|it| &it.body));
+        services.any(|body| matches!(body, Body::Service(service) if !service.selector.is_empty()))
     }
 
     fn differences(&self, wanted: BTreeMap<Key, Body>, ledger: &Ledger) -> Vec<Change> {
@@ -377,9 +421,9 @@ impl Inputs<'_> {
         };
         let own =
             Kind::OF_A_NAME.into_iter().flat_map(|kind| self.view.all(kind)).filter(|(_, it)| self.owns(it));
-        let mut changes = Vec::from_iter(
-            own.filter(|(key, _)| !wanted.contains_key(key)).map(|(key, old)| delete(key, old)),
-        );
+        let unwanted = own
+            .filter(|(key, old)| !wanted.contains_key(key) && !self.is_kept_by_kubernetes(key, old, &wanted));
+        let mut changes = Vec::from_iter(unwanted.map(|(key, old)| delete(key, old)));
         for (key, body) in wanted {
             let old = self.view.get(&key);
             // Addresses wait for their Service, lest they join one that somebody else is making.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::catalog::Snapshot;
-use super::ledger::{CLOCK_MARGIN, GRACE, Ledger};
+use super::catalog::{MAX_STALENESS, Snapshot};
+use super::ledger::{CLOCK_MARGIN, GRACE, Ledger, sha256};
 use super::objects::*;
 use super::reconciler::{Change, Inputs, Plan};
 use super::writer::{MAX_CHANGES, Writer};
@@ -58,8 +58,9 @@ impl Cluster {
     fn new(import: &str) -> Self {
         let kinds = [Kind::ConfigMap, Kind::Pod].into_iter().chain(Kind::OF_A_NAME);
         let scopes = kinds.flat_map(|kind| ["gw", "db", "app"].map(|namespace| (kind, namespace.to_owned())));
-        let view =
-            View(scopes.map(|it| (it, Collection { objects: Some([].into()), error: None })).collect());
+        let view = View(
+            scopes.map(|it| (it, Collection { objects: Some([].into()), ..Default::default() })).collect(),
+        );
         let config = try_config("", import).unwrap();
         let mut cluster = Self { config, view, listings: [].into(), remembered: None, writes: 0, now: 1000 };
         cluster.set_pod("gw-a", true);
@@ -113,7 +114,8 @@ impl Cluster {
             return false;
         }
         let Some(body) = body else { return self.objects(key.kind, &key.namespace).remove(key).is_some() };
-        let mut json = body.render(key, "gw.cmr-gateway", version.as_deref());
+        let owner = format!("gw.{}", self.config.service_importer.as_ref().unwrap().name);
+        let mut json = body.render(key, &owner, version.as_deref());
         if key.kind == Kind::Service && json["spec"]["clusterIP"].is_null() {
             json["spec"]["clusterIP"] = json!(std::net::Ipv4Addr::from_bits(0x0a2b_0000 + self.writes));
         }
@@ -122,15 +124,19 @@ impl Cluster {
     }
 
     fn settle(&mut self) -> Plan {
+        self.settle_as("gw-a")
+    }
+
+    fn settle_as(&mut self, pod: &str) -> Plan {
         for _ in 0..8 {
-            let plan = self.plan_as("gw-a");
+            let plan = self.plan_as(pod);
             self.remembered = plan.ledger.clone().filter(|ledger| ledger.revision > 0);
             if plan.changes.is_empty() {
                 return plan;
             }
             plan.changes.iter().for_each(|change| assert!(self.apply(change), "{change:?}"));
         }
-        panic!("it never settles: {:?}", self.plan_as("gw-a").changes)
+        panic!("it never settles: {:?}", self.plan_as(pod).changes)
     }
 
     /// The ClusterIP and pod port of `name`, and so of everything that DNS says of it.
@@ -222,14 +228,99 @@ fn the_newest_ready_pod_writes_and_two_writers_lose_nothing() {
     }
     let [first, second] = ["one", "two"].map(|name| {
         cluster.announce(&[name]);
-        cluster.plan_as("gw-a").changes
+        assert_eq!(cluster.plan_as("gw-a").changes, []);
+        cluster.plan_as("gw-b").changes
     });
     assert!(first.iter().all(|change| change.key.kind == Kind::ConfigMap && cluster.apply(change)));
     assert!(!cluster.apply(&second[0]));
     cluster.announce(&["one", "two"]);
-    cluster.settle();
+    cluster.settle_as("gw-b");
     assert_eq!([cluster.way_to("one").1, cluster.way_to("two").1], [20000, 20001]);
     assert_problem(&cluster.plan_as("unlabelled"), "no imported Service leads to pod unlabelled");
+}
+
+#[test]
+fn a_replica_that_hears_the_exporter_stands_in_for_a_writer_that_does_not() {
+    let mut cluster = Cluster::with(&["old"]);
+    cluster.set_pod("gw-b", false);
+    cluster.listings.clear();
+    cluster.settle();
+    cluster.announce(&["new"]);
+    assert_eq!(cluster.plan_as("unlabelled").changes, []);
+    assert!(!cluster.settle_as("gw-b").status.is_writer);
+    cluster.listings.clear();
+    assert_eq!(cluster.plan_as("gw-b").changes, []);
+    cluster.settle();
+    assert_eq!(cluster.records("db", "new"), [(cluster.way_to("new").0, None)]);
+    assert_eq!(cluster.records("db", "old"), []);
+
+    cluster.announce(&["new"]);
+    assert_eq!(cluster.plan_as("gw-b").changes, []);
+    cluster.settle();
+    cluster.announce(&["heard-only-by-b"]);
+    assert_eq!(cluster.plan_as("gw-b").changes, []);
+}
+
+#[test]
+fn addresses_that_inherit_the_importers_label_are_left_to_kubernetes() {
+    let mut cluster = Cluster::new("short_names_in = ['gw']");
+    cluster.announce(&["pg-0.pg"]);
+    let name = cluster.settle().status.names[0].service.split('.').next().unwrap().to_owned();
+    let labels = json!({OWNER_LABEL: "gw.cmr-gateway", "kubernetes.io/service-name": name});
+    for (kind, name) in [(Kind::Endpoints, name.clone()), (Kind::EndpointSlice, format!("{name}-x7k2p"))] {
+        cluster.put(kind, json!({"metadata": {"namespace": "gw", "name": name, "labels": labels}}));
+    }
+    assert_eq!(cluster.plan_as("gw-a").changes, []);
+    // The watch of Services may be behind those of addresses.
+    cluster.objects(Kind::Service, "gw").remove(&Key::new(Kind::Service, "gw", &name));
+    assert_eq!(Vec::from_iter(cluster.plan_as("gw-a").changes.iter().map(Change::verb)), ["create"]);
+    cluster.announce(&[""; 0]);
+    cluster.settle();
+    assert_eq!(cluster.records("gw", "pg"), []);
+}
+
+#[test]
+fn a_ledger_of_version_1_is_read_and_a_newer_one_is_never_overwritten() {
+    let text = r#"{"revision":5,"entries":{"pg.db.svc.cluster.local":{"ports":{"5432":20007},"cluster_ip":null,
+        "gone":null}},"retired":{"20000":900},"namespaces":["db"],"unheard":[]}"#;
+    let stored = |version: &str| {
+        let metadata = json!({"namespace": "gw", "name": LEDGER, "labels": {OWNER_LABEL: "gw.cmr-gateway"}});
+        json!({"metadata": metadata, "data": {"version": version, "ledger": text, "sha256": sha256(text)}})
+    };
+    let mut cluster = Cluster::new("");
+    cluster.put(Kind::ConfigMap, stored("1"));
+    cluster.settle();
+    assert_eq!(cluster.way_to("pg").1, 20007);
+
+    cluster.put(Kind::ConfigMap, stored("2"));
+    cluster.announce(&["other"]);
+    for remembered in [cluster.remembered.clone(), None] {
+        cluster.remembered.clone_from(&remembered);
+        let plan = cluster.plan_as("gw-a");
+        assert_problem(&plan, "is in a newer format");
+        assert_eq!((plan.changes, plan.ledger), (vec![], remembered));
+    }
+}
+
+#[test]
+fn what_an_importer_left_under_its_old_name_is_a_problem_with_the_guides_command() {
+    let guide = include_str!("../../../docs/guide/kubernetes.md");
+    let command = guide.lines().find(|line| line.starts_with("kubectl delete")).unwrap();
+    let command = command.replace("cmr-importer.cmr-gateway", "gw.cmr-gateway");
+    for import in ["", "hosts = ['10.64.140.10']\nexternal_ips = true"] {
+        let mut cluster = Cluster::new(import);
+        cluster.announce(&["pg"]);
+        cluster.settle();
+        let left = cluster.bodies();
+        (cluster.config, cluster.remembered) = (try_config("name = 'renamed'", import).unwrap(), None);
+        assert_problem(&cluster.settle(), &format!("`{command}`"));
+        assert!(left.iter().all(|it| cluster.bodies().contains(it)));
+        for objects in cluster.view.0.values_mut().flat_map(|it| &mut it.objects) {
+            objects.retain(|_, it| it.owner.as_deref() != Some("gw.cmr-gateway"));
+        }
+        assert_eq!(cluster.settle().status.problems, [""; 0]);
+        assert_eq!(cluster.bodies().len(), left.len());
+    }
 }
 
 #[test]
@@ -377,7 +468,8 @@ fn an_exporter_lists_services_and_named_pods_and_knows_the_pods_behind_a_placeho
         cluster.put(Kind::EndpointSlice, json!({"metadata": metadata, "endpoints": [pod(1), pod(2)]}));
     }
     let export = destinations(&["*.db.svc.cluster.local", "*.unread.svc.cluster.local"], "5432");
-    let snapshot = Snapshot::of(&cluster.view, &export, "cluster.local");
+    let now = Instant::now();
+    let snapshot = Snapshot::of(&cluster.view, &export, "cluster.local", now);
     let listing: Listing = serde_json::from_slice(&snapshot.line).unwrap();
     assert_eq!(listing.names, ["empty", "pg", "pg-1.pods"].map(|name| format!("{name}.{ZONE}")).into());
     assert_eq!((&listing.unlisted[..], snapshot.is_settled), (&export.hosts[1..], false));
@@ -385,6 +477,17 @@ fn an_exporter_lists_services_and_named_pods_and_knows_the_pods_behind_a_placeho
     let pods = |name, port| snapshot.pods_instead(&format!("{name}.{ZONE}"), port);
     assert_eq!(pods("pg", 5432), Some(&[[10, 42, 0, 1].into()][..]));
     assert_eq!([pods("pg", 65535), pods("pods", 5432)], [None, None]);
+    assert_eq!(snapshot.status.unready, ["db/empty"]);
+
+    cluster.collection(Kind::EndpointSlice, "db").stale_since = Some(now);
+    for (age, is_dialled) in [(MAX_STALENESS / 2, true), (MAX_STALENESS, false)] {
+        let stale = Snapshot::of(&cluster.view, &export, "cluster.local", now + age);
+        assert_eq!(stale.pods_instead(&format!("pg.{ZONE}"), 5432).is_some(), is_dialled);
+        assert_eq!(stale.status.problems.iter().any(|it| it.contains("has not seen its pods")), !is_dialled);
+        assert_eq!(stale.status.names, snapshot.status.names);
+    }
+    *cluster.collection(Kind::EndpointSlice, "db") = Collection::default();
+    assert_eq!(Snapshot::of(&cluster.view, &export, "cluster.local", now).status.unready, [""; 0]);
 }
 
 #[tokio::test]
@@ -405,7 +508,7 @@ fn the_roles_are_for_the_namespaces_in_use() {
             documents.iter().filter(|it| it["kind"] == kind).map(|it| it["metadata"][field].clone()),
         )
     };
-    assert_eq!(places("Namespace", "name"), json!(["app", "db"]));
+    assert_eq!(places("Namespace", "name"), json!([]));
     assert_eq!(places("Role", "namespace"), json!(["app", "db", "gw"]));
     assert_eq!(places("RoleBinding", "namespace"), json!(["app", "db", "gw"]));
     (config.service_importer, config.kubernetes) = (None, None);
