@@ -3,6 +3,8 @@
 
 primary=pg-primary.db.svc.cluster.local
 member=pg-0.pg-endpoints.db.svc.cluster.local
+# Turns the guide's blocks round, for west's metrics.
+swap='s/context east/context west/; t; s/context west/context east/; s/\bdb\b/metrics/g'
 
 # The machine cloud's gateway exports its database, and is a hub.
 start_machine_gateway() {
@@ -37,8 +39,16 @@ import_into_west() (
     enter_copy databases west
     "$binary" invite --export machines --output importer/files/machines.invite --config ../machine/cmr-gateway.toml
     { block Import 1 && block "Literal IPs" 1; } | sed '/^allow_from/s|]|, "10.0.0.0/24"]|' | configure importer
+    # A later client-side apply would take away what this one gives.
+    kubectl apply --filename - <<<'{apiVersion: v1, kind: Namespace, metadata: {name: app, labels: {team: shop}}}'
+    kubectl get namespace app --output yaml >"$scratch/app.yaml"
     follow Import 2
 )
+
+namespace_is_untouched() {
+    grep 'team: shop' "$scratch/app.yaml"
+    kube west get namespace app --output yaml | diff "$scratch/app.yaml" -
+}
 
 connect_databases() {
     export_from_east
@@ -46,7 +56,6 @@ connect_databases() {
 }
 
 connect_metrics() (
-    local swap='s/context east/context west/; t; s/context west/context east/; s/\bdb\b/metrics/g'
     enter_copy metrics west
     configure exporter <<TOML
 [exports.metrics]
@@ -97,7 +106,15 @@ alerts_have_their_metrics() {
     local name names
     { metrics_of west/cmr-importer && metrics_of east/cmr-exporter; } >"$scratch/metrics.txt"
     names=$(sed -n '/name: cmr-gateway-kubernetes/,$p' "$checkout/deploy/prometheus/alerts.yml" | grep -o 'cmr_gateway_[a-z_]*')
-    for name in $names; do [ "$(grep -cE "^$name(\{.*\})? 0$" "$scratch/metrics.txt")" = 2 ]; done
+    for name in $names; do
+        if [ "$name" = cmr_gateway_export_service_unready ]; then
+            # It has a series only for such a Service, as in taken_name.
+            grep "^# TYPE $name " "$scratch/metrics.txt"
+            [ "$(grep -c "^$name" "$scratch/metrics.txt")" = 0 ]
+        else
+            [ "$(grep -cE "^$name(\{.*\})? 0$" "$scratch/metrics.txt")" = 2 ]
+        fi
+    done
 }
 
 literal_ip() {
@@ -174,6 +191,7 @@ taken_name() {
     kube east --namespace db create service clusterip cache --tcp 5432
     await 15 west-1 status_names west/cmr-importer 'db/cache is taken'
     await 15 east-1 shows east/cmr-exporter 'all(.exports[0].cluster.warnings | any(test("db/cache leads nowhere")))'
+    [ "$(metrics_of east/cmr-exporter | grep -cxF 'cmr_gateway_export_service_unready{export="db",service="db/cache"} 1')" = 2 ]
     kube east --namespace db delete service cache
     await 15 west-1 in_gateway west/cmr-importer status
     [ "$("${west[@]}" get service cache --output yaml)" = "$before" ]
@@ -181,7 +199,10 @@ taken_name() {
 
 missing_permission() {
     local account=system:serviceaccount:cmr-importer:cmr-gateway
-    kube west --namespace db delete rolebinding cmr-importer-cmr-gateway-import
+    # The watches stay allowed, or one that is resumed meanwhile would report its own refusal instead.
+    kube west --namespace db patch role cmr-importer-cmr-gateway-import --type json \
+        --patch '[{"op": "replace", "path": "/rules", "value": [{"apiGroups": ["", "discovery.k8s.io"],
+            "resources": ["services", "endpoints", "endpointslices"], "verbs": ["list", "watch"]}]}]'
     await 15 west-api refused no kube west --namespace db auth can-i create services --as $account
     kube west --namespace db delete service pg-primary
     await 30 west-1 status_names west/cmr-importer 'cannot create resource "services"'
@@ -199,6 +220,9 @@ rollout_loses_no_connection() {
     local client=west/app/client-0 marker=/tmp/rollout-${1%/*} counter lost made
     lost_connections $client $primary 1000 30 "$marker" >"$scratch/lost" &
     counter=$!
+    # After a failure, the connections would go on through the later checks.
+    # shellcheck disable=SC2064 # The variables are gone by then.
+    trap "in_pod $client rm -f $marker" EXIT
     await 30 west-1 in_pod $client test -e "$marker"
     replace_pods "$1" rollout restart deployment/cmr-gateway
     in_pod $client rm "$marker"
@@ -209,12 +233,74 @@ rollout_loses_no_connection() {
     [ "$lost" -le 1 ]
 }
 
-api_server_away() {
+# owned_by CLUSTER OWNER JSONPATH: a line for each of that importer's objects.
+owned_by() {
+    kube "$1" get services,endpoints,endpointslices,configmaps --all-namespaces \
+        --selector "cmr-gateway/imported-by=$2" --output "jsonpath={range .items[*]}{$3}{'\n'}{end}"
+}
+
+# It also gets short names in its own namespace, where Kubernetes copies its label to addresses.
+rename_importer() {
+    local old before
+    enter_copy metrics east
+    read -ra old <<<"$(pods_of east/cmr-importer)"
+    sed -i '/^\[importer\]/a name = "renamed"' importer/cmr-gateway.toml
+    echo 'short_names_in = ["cmr-importer"]' >>importer/cmr-gateway.toml
+    sed -i 's|cmr-gateway/importer: .*|cmr-gateway/importer: renamed|' importer/kustomization.yaml
+    follow Import 2 "$swap"
+    gateway_kube east/cmr-importer wait --for delete --timeout 180s "${old[@]/#/pod/}"
+    await 30 east-1 status_names east/cmr-importer "run .$(block Import 3)"
+    await 60 east-1 targets_are east down
+    follow Import 3
+    await 60 east-1 targets_are east up
+    await 30 east-1 in_gateway east/cmr-importer status
+    [ -z "$(owned_by east cmr-importer.cmr-gateway .kind)" ]
+    before=$(owned_by east cmr-importer.renamed .metadata.uid | grep .)
+    # Several passes of the importer, in which nothing may be deleted.
+    sleep 3
+    [ "$(owned_by east cmr-importer.renamed .metadata.uid)" = "$before" ]
+}
+
+exporters_api_server_away() {
     signal KILL east-api
     await 10 east-api refused 'was refused' kube east get namespace db
     postgres_imported
+}
+
+# kubectl cannot reach a pod meanwhile, so a node asks. East's API server starts during the wait.
+importers_api_server_hangs() {
+    local service pod
+    enter_copy databases west
+    service=$(kubectl --namespace db get endpoints pg-primary --output 'jsonpath={.subsets[0].addresses[0].ip}')
+    pod=$(gateway_kube west/cmr-importer get pods --output 'jsonpath={.items[0].status.podIP}')
+    trap 'signal CONT west-api' EXIT
+    signal STOP west-api
     start_api_server east
     kube east --namespace db expose service pg-primary --name later
+    await 60 west-1 refused 'the API server took too long to list' \
+        on west-1 "$binary" status --admin "$pod:17080" --config importer/cmr-gateway.toml
+    psql_verified west-1 $primary "hostaddr=$service"
+}
+
+api_servers_are_back() {
     await 90 east-api resolves later.db.svc.cluster.local
     postgres_imported
+    await 60 west-api in_gateway west/cmr-importer status
+}
+
+only_the_machines_service_is_left() {
+    [ "$(owned_by west cmr-importer.cmr-gateway .metadata.name | grep -v '^cmr-gateway-10-64-140-10')" = cmr-gateway-imports ]
+}
+
+remove_import() {
+    enter_copy databases west
+    sed -i '/^\[imports.db\]/,/^short_names_in/d' importer/cmr-gateway.toml
+    follow Import 2
+    # The kubelet updates the files of a pod that has changed at once, and of others within a minute or two.
+    gateway_kube west/cmr-importer annotate pods --all edited=yes
+    await 150 west-1 only_the_machines_service_is_left
+    await 30 west-1 is_unknown $primary
+    kube west --namespace db get service cache
+    literal_ip
+    await 30 west-1 in_gateway west/cmr-importer status
 }

@@ -94,7 +94,8 @@ revoke_in_other_pod() {
 # revoked_are LABEL...: exactly these, in the order of the alphabet, of the five grants on record.
 revoked_are() {
     in_gateway $controller_gateway credentials --json | jq --exit-status --arg wanted "$*" \
-        '.credentials | debug | length == 5 and (map(select(.revoked) | .label) | sort | join(" ") == $wanted)'
+        '.credentials | map(select(.kind != "admitted")) | debug
+        | length == 5 and (map(select(.revoked) | .label) | sort | join(" ") == $wanted)'
 }
 
 two_revokes_at_once() {
@@ -112,6 +113,16 @@ revoke_from_outside() {
     await 10 west-api revoked_are first second shop spare
     in_gateway $controller_gateway revoke --undo --label spare
     revoked_are first second shop
+}
+
+unconfirmed_commands_fail() {
+    enter_copy controller west
+    sed '/^replicas/d' cmr-gateway.toml >unlisted.toml
+    refused 'recorded, but may not be in force' cmr-gateway revoke --label shop --config unlisted.toml
+    # This context's namespace has no state.
+    enter_copy databases east
+    refused 'nothing was issued' cmr-gateway invite --export db --output lost.invite --config exporter/cmr-gateway.toml
+    [ ! -e lost.invite ]
 }
 
 has_all_state_objects() {
@@ -135,7 +146,37 @@ revocations_outlast_pods() {
     [ "$(received shop)" = "$before" ]
     revoked_are first second shop
     grep ^counts "$scratch/kept.log" | tail -n 1 | grep 'suspensions=0 terminations=0 losses=0'
+}
+
+admit_macaroon() {
+    local uuid=c0c0c0c0-0000-4000-8000-000000000001
+    in_gateway $controller_gateway admit 9c1185a5c5e9fc54612808977ee8f548 --label old --controller prod \
+        --model $uuid --offer $uuid --user bob
+}
+
+admit_in_pod() {
+    local said
+    await 30 west-api shows $controller_gateway true
+    said=$(admit_macaroon)
+    [[ $said == *"is now admitted in the cluster's"*"in force at 2 gateways"* ]]
+    in_gateway $controller_gateway credentials --json |
+        jq --exit-status '[.credentials[] | select(.kind == "admitted") | .label] == ["old"]'
+}
+
+saved_state_is_restored() {
     enter_copy controller west
     follow "A controller's gateway" 4
     [ "$(grep -c '^  kind: ConfigMap' state.yaml)" = 16 ]
+    signal TERM shop
+    signal TERM kept
+    replace_pods $controller_gateway scale deployment/cmr-gateway --replicas 0
+    gateway_kube $controller_gateway delete configmaps --selector cmr-gateway/state --wait=false
+    gateway_kube $controller_gateway scale deployment/cmr-gateway --replicas 2
+    rolled_out west cmr-gateway deployment/cmr-gateway
+    in_gateway $controller_gateway credentials --json | jq --exit-status '.credentials == []'
+    follow "A controller's gateway" 5
+    await 30 west-api revoked_are first second shop
+    [[ $(in_gateway $controller_gateway revoke --label shop) == *"is already revoked"*"in force at 2 gateways"* ]]
+    [[ $(admit_macaroon) == *"is already admitted"*"in force at 2 gateways"* ]]
+    await 30 west-api shows $controller_gateway 'all(.access.problems == [])'
 }
