@@ -249,7 +249,7 @@ rename_importer() {
     sed -i 's|cmr-gateway/importer: .*|cmr-gateway/importer: renamed|' importer/kustomization.yaml
     follow Import 2 "$swap"
     gateway_kube east/cmr-importer wait --for delete --timeout 180s "${old[@]/#/pod/}"
-    await 30 east-1 status_names east/cmr-importer "run .$(block Import 3)"
+    await 30 east-1 shows east/cmr-importer "all(.kubernetes_importer.problems | any(contains(\"$(block Import 3)\")))"
     await 60 east-1 targets_are east down
     follow Import 3
     await 60 east-1 targets_are east up
