@@ -19,7 +19,7 @@ Examples:
   sudo cmr-gateway routes --apply
   cmr-gateway routes --address 10.200.0.2
   cmr-gateway routes --format coredns --address 10.200.0.2 --address 10.200.0.3
-  cmr-gateway routes --format kubernetes --namespace gateway";
+  cmr-gateway routes --format kubernetes --namespace gateway | kubectl auth reconcile -f -";
 
 /// Print or apply the redirect rule, routes and DNS entries that the imports need
 ///
@@ -65,7 +65,7 @@ enum Format {
     Resolved,
     /// Routes, as a drop-in for systemd-networkd
     Networkd,
-    /// The namespaces and roles that a pod needs for its imports and exports
+    /// The roles that a pod needs for its imports and exports
     Kubernetes,
 }
 

@@ -127,7 +127,8 @@ impl Running {
         let Some(target) = generation.listeners.get(&configured).map(|listener| &listener.target) else {
             return;
         };
-        if matches!(target, AcceptTarget::Importer) && Importer::answers_test(&socket, peer) {
+        let importer = generation.importer.as_ref().filter(|_| matches!(target, AcceptTarget::Importer));
+        if importer.is_some_and(|importer| importer.answers_test(&socket, peer)) {
             return;
         }
         let origin = Origin { peer, link: None };

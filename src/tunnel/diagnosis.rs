@@ -121,7 +121,7 @@ async fn check_setup(setup: &Setup, import: &config::Import, address: Option<Soc
         return vec![check.failed(Fault::Refused, &mistake.error.message).with_remedy(&mistake.error.remedy)];
     }
     let outcome = match address {
-        Some(address) => self_test::test_target(address, setup.importer.is_local()).await,
+        Some(address) => self_test::test_target(address, &setup.importer).await,
         None => self_test::test_rule(setup).await,
     };
     if let Err(error) = outcome {

@@ -12,6 +12,7 @@ use crate::cli::Usage;
 use crate::config::{self, Config, ExportInvitation, Name};
 use crate::files;
 use crate::net::Destinations;
+use crate::status::table::joined;
 use crate::tunnel::machine::{Machine, Setup};
 
 pub const EXPORT_PORT: u16 = 17071;
@@ -118,6 +119,9 @@ fn check(path: &Path, tables: &str, name: &Name) -> anyhow::Result<()> {
             "nothing was written, because {}; name what to import with --hosts",
             mistake.error.message
         )));
+    }
+    if let Some(Destinations { hosts, ports }) = config.imports.get(name).map(|import| &import.destinations) {
+        println!("Import {name} takes {} on {}.", joined(hosts), joined(ports));
     }
     setup.warnings.iter().filter(|it| it.import == *name).for_each(|warning| note!("warning: {warning}"));
     Ok(())

@@ -16,11 +16,13 @@ use crate::files::{self, Stamp};
 use crate::net::HostPort;
 use crate::telemetry::{LogFormat, start_logging};
 use crate::tunnel::machine::{Machine, Setup, apply, needed_addresses};
-use crate::tunnel::self_test::{test_dns, test_rule};
+use crate::tunnel::self_test::{greeting, test_dns, test_rule};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// While the gateway is stopped every test fails, and applying again changes nothing.
 const PAUSE_AFTER_NO_CHANGE: Duration = Duration::from_secs(4);
+/// Tests do not see every change, such as a wider rule under the same name.
+const REAPPLY_AFTER: Duration = Duration::from_secs(60);
 /// A name with no answer by then cannot be dialled now either.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -116,6 +118,7 @@ struct Follower {
     needed: Needed,
     resolver: Resolver,
     applied: Option<(Setup, Machine)>,
+    last_applied: Instant,
     next_repair: Instant,
     logged: Vec<String>,
 }
@@ -123,7 +126,15 @@ struct Follower {
 impl Follower {
     fn new() -> Self {
         let (config, needed, applied, logged) = Default::default();
-        Self { config, needed, resolver: Resolver::new(&[]), applied, next_repair: Instant::now(), logged }
+        Self {
+            config,
+            needed,
+            resolver: Resolver::new(&[]),
+            applied,
+            last_applied: Instant::now(),
+            next_repair: Instant::now(),
+            logged,
+        }
     }
 
     async fn step(&mut self, file: &ConfigFile) {
@@ -165,9 +176,20 @@ impl Follower {
             self.applied = None;
             return Ok(());
         };
-        if wanted == self.applied && (Instant::now() < self.next_repair || self.works(setup).await) {
+        let (is_same, since) = (wanted == self.applied, self.last_applied.elapsed());
+        if is_same && since < REAPPLY_AFTER && (Instant::now() < self.next_repair || self.works(setup).await)
+        {
             return Ok(());
         }
+        // The gateway has not taken the new file yet, or has refused it.
+        if let Some((old, _)) = &self.applied
+            && greeting(&old.importer) != greeting(&setup.importer)
+            && !old.redirects.is_empty()
+            && test_rule(old).await.is_ok()
+        {
+            return Ok(());
+        }
+        self.last_applied = Instant::now();
         // So that a failure is tried again, and what it left is removed at the end.
         self.applied = Some((setup.clone(), Machine::default()));
         if apply::apply(setup, machine)? {

@@ -24,8 +24,8 @@ impl Importer {
     }
 
     /// Answers a test of the rule, and says whether this was one.
-    pub fn answers_test(socket: &TcpStream, caller: SocketAddr) -> bool {
-        Self::is_redirected(socket) && super::self_test::answer(socket, caller)
+    pub fn answers_test(&self, socket: &TcpStream, caller: SocketAddr) -> bool {
+        Self::is_redirected(socket) && super::self_test::answer(socket, caller, &self.settings().config)
     }
 
     /// Whether the rule sent this connection here. A health check comes straight.

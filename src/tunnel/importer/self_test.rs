@@ -12,24 +12,31 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 use super::question::SELF_TEST;
+use crate::config::Importer;
 use crate::dial::Resolver;
 use crate::net::HostSet;
 use crate::tunnel::machine::Setup;
 
 /// No workload dials a far address from these, so the importer knows a test by its source.
-const SOURCES: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::new(127, 117, 0, 72)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
-const GREETING: &[u8; 12] = b"cmr-gateway\n";
+pub const TEST_SOURCES: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(127, 117, 0, 72)), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// Everything that is tested is on this very machine.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// So many networks, and so many zones, stand for all.
 const MAX_TESTED: usize = 16;
 
+/// All of the importer's settings that its rule depends on.
+pub fn greeting(importer: &Importer) -> String {
+    let dns = importer.dns_listen.map(|listen| listen.to_string()).unwrap_or_default();
+    format!("cmr-gateway {} {dns} {}\n", importer.listen, importer.pool)
+}
+
 /// Greets the caller, if it is a test.
-pub fn answer(socket: &TcpStream, caller: SocketAddr) -> bool {
-    let is_test = SOURCES.contains(&caller.ip().to_canonical());
+pub fn answer(socket: &TcpStream, caller: SocketAddr, importer: &Importer) -> bool {
+    let is_test = TEST_SOURCES.contains(&caller.ip().to_canonical());
     if is_test {
         // A new connection has room for it.
-        let _ = SockRef::from(socket).send(GREETING);
+        let _ = SockRef::from(socket).send(greeting(importer).as_bytes());
     }
     is_test
 }
@@ -37,26 +44,29 @@ pub fn answer(socket: &TcpStream, caller: SocketAddr) -> bool {
 /// Why some connection that the rule should take does not reach the importer.
 pub async fn test_rule(setup: &Setup) -> Result<(), String> {
     for target in setup.samples().take(MAX_TESTED) {
-        test_target(target, setup.importer.is_local()).await?;
+        test_target(target, &setup.importer).await?;
     }
     Ok(())
 }
 
-/// The importer's own machine `needs_route` too, since the rule sees only what has one.
-pub async fn test_target(target: SocketAddr, needs_route: bool) -> Result<(), String> {
-    let outcome =
-        timeout(TIMEOUT, greeting_from(target)).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
+/// An importer for this machine alone needs a route too, since the rule sees only what has one.
+pub async fn test_target(target: SocketAddr, importer: &Importer) -> Result<(), String> {
+    let outcome = timeout(TIMEOUT, expect(target, greeting(importer)))
+        .await
+        .unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
     outcome.map_err(|error| format!("a connection to {target} does not reach the importer: {error}"))?;
     let any =
         if target.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
     // Connecting a datagram socket sends nothing.
     match UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(target)) {
-        Err(error) if needs_route => Err(format!("this machine has no route to {}: {error}", target.ip())),
+        Err(error) if importer.is_local() => {
+            Err(format!("this machine has no route to {}: {error}", target.ip()))
+        }
         _ => Ok(()),
     }
 }
 
-async fn greeting_from(target: SocketAddr) -> io::Result<()> {
+async fn expect(target: SocketAddr, greeting: String) -> io::Result<()> {
     let socket = if target.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     // A packet that the rule misses stays on this machine. With IPv6 it gets no further than the first router.
     if target.is_ipv4() {
@@ -64,10 +74,15 @@ async fn greeting_from(target: SocketAddr) -> io::Result<()> {
     } else {
         SockRef::from(&socket).set_unicast_hops_v6(1)?;
     }
-    socket.bind((SOURCES[usize::from(target.is_ipv6())], 0).into())?;
-    let mut heard = [0; GREETING.len()];
-    socket.connect(target).await?.read_exact(&mut heard).await?;
-    if heard == *GREETING { Ok(()) } else { Err(io::Error::other("something else answers")) }
+    socket.bind((TEST_SOURCES[usize::from(target.is_ipv6())], 0).into())?;
+    let mut heard = vec![0; greeting.len()];
+    let length = socket.connect(target).await?.read(&mut heard).await?;
+    let is_expected = heard[..length] == *greeting.as_bytes();
+    if is_expected {
+        Ok(())
+    } else {
+        Err(io::Error::other("another program answers, or one with other settings"))
+    }
 }
 
 /// Why `resolver` does not send some imported name to the importer.

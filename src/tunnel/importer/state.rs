@@ -49,7 +49,7 @@ impl Settings {
         self.imports.iter().flat_map(|(config, _)| &config.destinations.hosts)
     }
 
-    /// systemd-resolved asks from the address of the link that `routes --apply` makes.
+    /// Only this machine can send from the address of the link that `routes --apply` makes.
     pub fn check_source(&self, ip: IpAddr) -> Result<(), Refusal> {
         let is_listed = self.config.allow_from.as_ref().is_none_or(|networks| networks.contains(ip));
         if is_listed || ip.to_canonical() == LINK_ADDRESS {

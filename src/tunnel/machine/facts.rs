@@ -20,6 +20,7 @@ pub struct Machine {
     pub name_servers: Vec<IpAddr>,
     /// Those that are asked in the end.
     pub upstream_servers: Vec<IpAddr>,
+    pub search_domains: Vec<String>,
     pub has_resolved: bool,
     /// What its Juju agents dial. Only root can read that.
     pub juju_controllers: Vec<HostPort>,
@@ -30,16 +31,17 @@ impl Machine {
     pub fn read() -> Self {
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
         let addresses =
-            interfaces.filter(|it| !["lo", LINK].contains(&&*it.name)).filter_map(|it| match it.addr {
+            interfaces.filter(|it| it.name != LINK && !it.is_loopback()).filter_map(|it| match it.addr {
                 IfAddr::V4(address) => IpNet::new(address.ip.into(), address.prefixlen).ok(),
                 IfAddr::V6(address) => IpNet::new(address.ip.into(), address.prefixlen).ok(),
             });
-        let (stubs, name_servers): (Vec<_>, _) =
-            ResolvConf::read().ips().partition(|&ip| ip == RESOLVED_STUB);
+        let settings = ResolvConf::read();
+        let (stubs, name_servers): (Vec<_>, _) = settings.ips().partition(|&ip| ip == RESOLVED_STUB);
         Self {
             addresses: addresses.collect(),
             name_servers,
             upstream_servers: ResolvConf::read_upstream().ips().collect(),
+            search_domains: settings.search.iter().map(|it| it.to_lowercase().to_ascii()).collect(),
             has_resolved: !stubs.is_empty() || glibc_asks_resolved(),
             juju_controllers: juju_controllers(),
         }

@@ -3,9 +3,12 @@
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use ipnet::IpNet;
+
 use super::setup::Redirect;
 use super::{LINK, LINK_ADDRESS, LINK_PREFIX, Machine, Setup, TABLE};
 use crate::net::HostSet;
+use crate::tunnel::self_test::TEST_SOURCES;
 
 /// How many DNS servers the link has addresses for.
 pub const MAX_SERVERS: usize = (1 << (32 - LINK_PREFIX)) - 3;
@@ -34,7 +37,7 @@ pub fn nft_removal() -> String {
     format!("table {TABLE}\ndelete table {TABLE}\n")
 }
 
-/// The redirect rule. With a `machine`, also what sends that machine's questions to the importer's DNS.
+/// The redirect rule. With a `machine`, also what that machine needs to use the importer and its DNS itself.
 pub fn nft(setup: &Setup, machine: Option<&Machine>) -> String {
     let spared = setup
         .left_out
@@ -59,6 +62,18 @@ pub fn nft(setup: &Setup, machine: Option<&Machine>) -> String {
             rules.insert(0, format!("ct original zone {ZONE} udp dport 53 dnat ip to {server}"));
             chains += &question_chains(&setup.names, &machine.name_servers);
         }
+    }
+    if let Some(allowed) = machine.and(setup.importer.allow_from.as_ref()) {
+        // The machine's own connections may leave by an address that is not the units'.
+        let sources =
+            allowed.0.iter().copied().filter(|it| it.addr().is_ipv4()).chain([TEST_SOURCES[0].into()]);
+        let ports = setup.importer.dns_listen.iter().chain([&setup.importer.listen]).map(SocketAddr::port);
+        let rule = format!(
+            "oif lo ct status dnat ip saddr != {{ {} }} meta l4proto {{ tcp, udp }} th dport {{ {} }} snat ip to {LINK_ADDRESS}",
+            joined(IpNet::aggregate(&sources.collect()), ", "),
+            joined(ports, ", ")
+        );
+        chains += &chain("postrouting", "type nat hook postrouting priority 90", &[rule]);
     }
     chains += &chain("output", "type nat hook output priority -110", &rules);
     format!("{}table {TABLE} {{\n{chains}}}\n", nft_removal())
@@ -121,8 +136,10 @@ pub fn link_commands() -> [String; 2] {
 }
 
 /// The server comes last. Until then the link would be a default route for DNS.
-pub fn resolved_commands(setup: &Setup, servers: &[SocketAddr]) -> [String; 3] {
+pub fn resolved_commands(setup: &Setup, servers: &[SocketAddr]) -> [String; 5] {
     [
+        format!("resolvectl dnssec {LINK} no"),
+        format!("resolvectl dnsovertls {LINK} no"),
         format!("resolvectl default-route {LINK} false"),
         format!(
             "resolvectl domain {LINK} {}",
@@ -180,7 +197,7 @@ pub fn dnsmasq(setup: &Setup, servers: &[SocketAddr]) -> String {
 }
 
 /// A drop-in for the `.network` file of a unit's host.
-pub fn networkd(routes: &[(ipnet::IpNet, IpAddr)]) -> String {
+pub fn networkd(routes: &[(IpNet, IpAddr)]) -> String {
     joined(
         routes.iter().map(|(network, via)| format!("[Route]\nDestination={network}\nGateway={via}\n")),
         "\n",

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use super::Machine;
 use crate::config::{self, Config, Name, ValueError};
-use crate::net::{HostPort, HostSet, PortRange};
+use crate::net::{Host, HostPort, HostSet, PortRange};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setup {
@@ -43,6 +43,9 @@ impl fmt::Display for Mistake {
     }
 }
 
+/// Whoever writes an invitation must not get what is sent to these, a cloud's metadata service among them.
+const LOCAL_NETWORKS: [&str; 6] =
+    ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "::/127", "fe80::/10", "fd00:ec2::/32"];
 const NARROW: &str = "set the import's `hosts` to leave that out";
 
 impl Setup {
@@ -138,11 +141,18 @@ fn mistake(
         );
     }
     if let HostSet::Network(network) = hosts {
+        if let Some(own) = LOCAL_NETWORKS.iter().find(|own| own.parse().is_ok_and(|own| hosts.overlaps(&own)))
+        {
+            return error(
+                format!("{network} overlaps {own}, which leads to this machine or its own link"),
+                NARROW,
+            );
+        }
         if let Some(own) = machine.addresses.iter().find(|own| network.contains(&own.addr())) {
             return error(format!("{network} covers this machine's own network, {own}"), NARROW);
         }
         let mut units = importer.allow_from.iter().flat_map(|networks| &networks.0);
-        let units = units.find(|units| network.contains(*units) && !units.addr().is_loopback())?;
+        let units = units.find(|units| network.contains(*units))?;
         return error(format!("{network} covers the units' network, {units} of importer.allow_from"), NARROW);
     }
     let is_cluster =
@@ -152,7 +162,13 @@ fn mistake(
             r#"set the import's `hosts` to the models that it needs, such as "*.db.svc.cluster.local""#;
         return error(format!("{hosts} covers a cluster's whole domain"), remedy);
     }
-    if let Some(address) = needed.iter().find(|address| hosts.matches(&address.host)) {
+    let is_searched = |name: &str| {
+        let mut full = machine.search_domains.iter().map(|domain| Host::Name(format!("{name}.{domain}")));
+        !name.contains('.') && full.any(|host| hosts.matches(&host))
+    };
+    if let Some(address) =
+        needed.iter().find(|it| hosts.matches(&it.host) || it.host.name().is_some_and(is_searched))
+    {
         return error(format!("{hosts} covers {address}, which this machine dials for itself"), NARROW);
     }
     let pool = HostSet::Network(importer.pool.into());

@@ -21,8 +21,9 @@ fn config(importer: &str, hosts: &[&str], more: &str) -> Config {
 fn machine() -> Machine {
     Machine {
         addresses: vec!["10.200.0.2/24".parse().unwrap()],
+        search_domains: vec!["lan.test".into()],
         name_servers: vec![[10, 64, 0, 53].into()],
-        juju_controllers: ["10.64.0.9:17070", "juju.mgmt.test:17070"]
+        juju_controllers: ["10.64.0.9:17070", "juju.mgmt.test:17070", "juju:17070"]
             .map(|it| it.to_owned().try_into().unwrap())
             .into(),
         ..Machine::default()
@@ -43,6 +44,9 @@ fn what_would_cut_the_machine_off_is_a_mistake_and_the_rest_is_applied() {
         ("*.svc.cluster.local", "whole domain"),
         ("*.svc.other.domain", "whole domain"),
         ("*.local", "whole domain"),
+        ("127.0.0.1", "leads to this machine"),
+        ("169.254.169.254", "leads to this machine"),
+        ("*.lan.test", "juju:17070"),
         ("*.mgmt.test", "juju.mgmt.test:17070"),
     ] {
         let setup = setup(FOR_CLOUD, &[hosts, "10.7.0.0/24"]);
