@@ -7,8 +7,10 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::dials::Dials;
 use super::fair_queue::FairQueue;
 use super::lockout::Lockouts;
+use super::logins::Logins;
 use super::secrets::SecretFetcher;
 use super::shared::{Rate, Shared};
 use super::traffic::{self, TrafficStatus};
@@ -26,6 +28,8 @@ pub struct Backend {
     pub(super) proxy: Arc<Shared>,
     pub(super) state: watch::Sender<BackendState>,
     pub(super) traffic: traffic::Traffic,
+    pub(super) logins: Logins,
+    pub(super) dials: Dials,
     pub(super) renewals: Mutex<RenewalCache>,
     pub(super) discharger: FairQueue<64>,
     pub(super) secrets: SecretFetcher,
@@ -55,6 +59,8 @@ impl Backend {
             proxy,
             state,
             traffic: traffic::Traffic::default(),
+            logins: Logins::default(),
+            dials: Dials::default(),
             renewals: Mutex::default(),
             discharger: FairQueue::default(),
             secrets: SecretFetcher::default(),
@@ -77,7 +83,12 @@ impl Backend {
     pub fn traffic(&self) -> TrafficStatus {
         let now = unix_seconds(SystemTime::now());
         let locked_out = self.proxy.lockouts.lock().of(&self.name, now);
-        TrafficStatus { locked_out, ..self.traffic.status(&self.rules(), &self.proxy.credentials, now) }
+        TrafficStatus {
+            locked_out,
+            remembered_logins: self.logins.remembered(),
+            pending_dials: self.dials.pending(),
+            ..self.traffic.status(&self.rules(), &self.proxy.credentials, now)
+        }
     }
 
     pub(super) fn refuse(&self, refusal: &Refusal, source: IpAddr) {

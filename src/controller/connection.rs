@@ -17,7 +17,7 @@ use super::relay::{Prepared, Relay};
 use super::routes::{HttpResponse, Route, closing, host_of, refused, route};
 use super::throttle::Throttle;
 use super::{Backend, Caller, ControllerPort, Phase, Rate, bakery, upgrade};
-use crate::dial::Cause;
+use crate::dial::{Cause, Patience};
 use crate::inspect::Path;
 use crate::juju::SERVER_NAME;
 use crate::keys::tls::SniWitness;
@@ -172,12 +172,15 @@ impl HttpConnection<'_> {
         }
         let entered = self.caller.lock().slot.enter_as_stranger(self.port.limits.max_strangers_per_source);
         entered.map_err(Refusal::limit)?;
-        // Before answering: a consumer tries its other addresses after a failed upgrade, not a failed login.
-        let (controller, lease) = upgrade::open(&backend.upstream, host, path).await?;
+        // In doubt, dial before answering: a consumer tries its other addresses only after a failed upgrade.
+        let controller = match backend.upstream.is_healthy() {
+            true => None,
+            false => Some(upgrade::open(&backend.upstream, host, path, Patience::Hurried).await?),
+        };
         // A copy, because the original would keep the request's whole buffer for as long as the relay lasts.
         let host = HeaderValue::from_bytes(host.as_bytes()).unwrap_or_else(|_| host.clone());
         let (backend, address) = (backend.clone(), address.clone());
-        *self.prepared.lock() = Some(Prepared { backend, path, host, address, controller, lease });
+        *self.prepared.lock() = Some(Prepared { backend, path, host, address, controller });
         Ok(answer)
     }
 }

@@ -1,11 +1,12 @@
 //! The bytes of one relay in both directions: frames in, verdicts applied, frames out. No sockets.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
 
 use super::recorder::ConnectionRecorder;
-use crate::inspect::{Session, Subrequest, Subresponse, Verdict};
+use crate::inspect::{LoginReply, Session, Subrequest, Subresponse, Verdict};
 use crate::net::frames::{BadFrame, Outbox, Progress, Reader, Received, Role};
 use crate::telemetry::{Reason, Refusal};
 
@@ -166,6 +167,11 @@ impl Exchange {
                 self.apply(verdict, &message, |exchange| &mut exchange.to_controller)
             }
             Input::Reply(message) => {
+                if self.session.awaits_anonymous_login_reply()
+                    && let Ok(reply) = LoginReply::read(&message)
+                {
+                    self.recorder.backend.note_login(self.session.path(), &Arc::new(reply));
+                }
                 let verdict = self.session.reply(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)
             }
@@ -189,6 +195,10 @@ impl Exchange {
             Verdict::Answer(text) => {
                 self.own_answers += 1;
                 self.to_consumer.message(text.as_bytes());
+            }
+            Verdict::Answers(texts) => {
+                self.own_answers += texts.len();
+                texts.iter().for_each(|text| self.to_consumer.message(text.as_bytes()));
             }
             Verdict::Hold { id, requests } => {
                 self.subrequests.extend(requests.into_iter().map(|request| (id, request)))

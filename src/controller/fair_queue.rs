@@ -1,4 +1,4 @@
-//! Shares one server, a controller's discharger or a secret backend, between grants.
+//! Shares one server, a controller, its discharger or a secret backend, between grants.
 //!
 //! A request first gets a share: each grant has a few, and gets new ones at a rate. It then takes a turn at the
 //! server, where the grant with the fewest requests goes first. So a flood waits only behind itself.
@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::dial::{LifoSemaphore, QueueTime};
+use crate::dial::{LifoSemaphore, Patience, QueueTime};
 use crate::inspect::Credential;
 use crate::net::{ClientPrefix, RateLimiter};
 use crate::telemetry::{Reason, Refusal};
@@ -50,15 +50,7 @@ pub struct FairQueue<const IN_FLIGHT: usize> {
 impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
     /// Waits for one of the tenant's shares, with no rate and no bound: for a request that must not fail.
     pub async fn share(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
-        let shares = {
-            let mut all = self.shares.lock();
-            if all.len() == all.capacity() {
-                all.retain(|_, shares| Arc::strong_count(shares) > 1);
-                let in_use = all.len();
-                all.reserve(in_use);
-            }
-            all.entry(tenant.clone()).or_default().clone()
-        };
+        let shares = self.shares_of(tenant);
         (shares.take(IN_FLIGHT / SHARES, &QueueTime::default()).await, shares)
     }
 
@@ -86,7 +78,34 @@ impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
 
     /// Waits until the server may be asked once, by a request that holds a share.
     pub async fn turn(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
-        self.turns.take_ranked(IN_FLIGHT, self.load(tenant).max(1).ilog2(), &QueueTime::default()).await
+        self.turns.take_ranked(IN_FLIGHT, self.rank(tenant), &QueueTime::default()).await
+    }
+
+    /// A share and a turn, for a request that never gives up. A far server can take `more` at a time.
+    pub async fn patient_turn(&self, tenant: &Tenant, more: usize) -> impl Send + use<IN_FLIGHT> {
+        let (limit, wait, shares) =
+            (IN_FLIGHT + more, QueueTime::new(Patience::Patient), self.shares_of(tenant));
+        let share = shares.take(limit / SHARES, &wait).await;
+        (self.turns.take_ranked(limit, self.rank(tenant), &wait).await, share, shares)
+    }
+
+    /// The requests that wait or are in flight.
+    pub fn pending(&self) -> usize {
+        self.shares.lock().values().map(|shares| Arc::strong_count(shares) - 1).sum()
+    }
+
+    fn shares_of(&self, tenant: &Tenant) -> Arc<LifoSemaphore> {
+        let mut all = self.shares.lock();
+        if all.len() == all.capacity() {
+            all.retain(|_, shares| Arc::strong_count(shares) > 1);
+            let in_use = all.len();
+            all.reserve(in_use);
+        }
+        all.entry(tenant.clone()).or_default().clone()
+    }
+
+    fn rank(&self, tenant: &Tenant) -> u32 {
+        self.load(tenant).max(1).ilog2()
     }
 
     fn load(&self, tenant: &Tenant) -> usize {
@@ -135,6 +154,26 @@ mod tests {
         let served = outcomes.iter().filter(|(took, _)| took.is_some()).count();
         assert!((990..=1010).contains(&served), "{served}");
         assert_eq!(outcomes.iter().filter(|(_, ended)| ended.is_zero()).count(), 3000 - MAX_PENDING);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn patient_requests_go_in_order_of_arrival_and_a_burst_waits_behind_itself() {
+        let (queue, start) = (&FairQueue::<32>::default(), Instant::now());
+        let began = async |grant: usize| {
+            let _turn = queue.patient_turn(&Tenant::Grant(grant.to_string()), 0).await;
+            let began = start.elapsed().as_secs();
+            sleep(SECOND).await;
+            began
+        };
+        // In one task and one at a time, so that they arrive in this order.
+        let arrive = async |(number, grant): (usize, usize)| {
+            sleep(Duration::from_millis(number as u64)).await;
+            began(grant).await
+        };
+        let began = join_all([0; 400].into_iter().chain(1..=96).enumerate().map(arrive)).await;
+        let (burst, others) = began.split_at(400);
+        assert!(burst.is_sorted() && others.is_sorted() && others[95] <= 3, "{began:?}");
+        assert_eq!(queue.pending(), 0);
     }
 
     #[tokio::test(start_paused = true)]

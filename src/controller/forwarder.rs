@@ -6,20 +6,25 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout};
 
+use super::dials::{self, Dialled};
 use super::exchange::{CloseCause, Exchange};
 use super::subrequests::Subrequests;
 use super::throttle::Throttle;
+use super::upstream::Lease;
 use super::{BackendState, Caller, Phase, Shared};
 use crate::inspect::Path;
 use crate::net::frames::{Outbox, Progress};
 use crate::net::{Held, MemoryShare, Tls};
 use crate::telemetry::{Reason, Refusal};
 
-const CLOSE_NORMALLY: u16 = 1000;
+pub const CLOSE_NORMALLY: u16 = 1000;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_UNREAD_ANSWERS: usize = 64;
+/// While calls wait for a dial the consumer is still read, for its pings and its close, until they take this much.
+const MAX_WAITING_FOR_DIAL: usize = 256 << 10;
 /// After this long the forwarder lets other tasks run. The read that it has begun is finished first.
 const TURN: Duration = Duration::from_millis(1);
 /// Shorter, because the throttle acts only after a turn, and a source may have thousands of connections.
@@ -27,7 +32,8 @@ const STRANGERS_TURN: Duration = Duration::from_micros(100);
 
 pub struct Forwarder {
     consumer: Tls,
-    controller: Tls,
+    controller: Option<Tls>,
+    is_dialling: bool,
     pub exchange: Exchange,
     subrequests: Subrequests,
     pub caller: Caller,
@@ -46,18 +52,13 @@ enum Turn {
 }
 
 impl Forwarder {
-    pub fn new(
-        consumer: Tls,
-        controller: Tls,
-        exchange: Exchange,
-        subrequests: Subrequests,
-        caller: Caller,
-    ) -> Self {
+    pub fn new(consumer: Tls, exchange: Exchange, subrequests: Subrequests, caller: Caller) -> Self {
         let source = caller.peer.ip().into();
         let (share, throttle) = (exchange.recorder.backend.proxy.budget.share(source), Throttle::new(source));
         Self {
             consumer,
-            controller,
+            controller: None,
+            is_dialling: false,
             exchange,
             subrequests,
             caller,
@@ -72,6 +73,42 @@ impl Forwarder {
         &self.exchange.recorder.backend.proxy
     }
 
+    /// Whether a call needs a controller that the connection lacks. A watcher's `Next` alone does not: no
+    /// watcher exists yet.
+    fn needs_dial(&self) -> bool {
+        self.controller.is_none()
+            && !self.is_dialling
+            && !self.exchange.to_controller.is_empty()
+            && self.exchange.session.is_busy()
+    }
+
+    /// The dial to make now, if one is needed. Its outcome is for [`Self::tie`].
+    pub fn start_dial(&mut self) -> Option<BoxFuture<'static, Result<Dialled, Refusal>>> {
+        if !self.needs_dial() {
+            return None;
+        }
+        self.is_dialling = true;
+        // The dial will tell whether the controller is there.
+        self.exchange.session.note_health(true);
+        let Exchange { session, recorder, .. } = &self.exchange;
+        let (backend, credential, source) =
+            (recorder.backend.clone(), session.first_credential(), self.caller.peer.ip());
+        let (host, path, login) = (self.subrequests.host.clone(), session.path(), session.owed_login());
+        Some(Box::pin(async move {
+            let turn = dials::Turn::wait(backend, credential, source).await?;
+            // Boxed, so that the thousands that wait for a turn hold no room for it.
+            Box::pin(turn.dial(host, path, login)).await
+        }))
+    }
+
+    /// From now on the connection lives and dies with this one.
+    pub fn tie(&mut self, Dialled { controller, lease, login }: Dialled) -> Result<Lease, Refusal> {
+        // The node may be upgrading, which a check would find.
+        self.exchange.session.tie(login.as_deref()).inspect_err(|_| lease.report_failure())?;
+        (self.controller, self.subrequests.node) = (Some(controller), Some(lease.node()));
+        Ok(lease)
+    }
+
     /// Takes one turn. Ready means that there is more to do, or that the relay must be woken before `alarm`.
     pub fn poll(&mut self, cx: &mut Context<'_>, alarm: Option<Instant>) -> Poll<Result<(), CloseCause>> {
         let started = Instant::now();
@@ -82,7 +119,11 @@ impl Forwarder {
         }
         // Judged from the turn's start: a pause that kept it from reading may have ended since.
         let needs_alarm = self.alarm(started).is_some_and(|at| alarm.is_none_or(|alarm| at < alarm));
-        if turn == Turn::Interrupted || needs_alarm { Poll::Ready(Ok(())) } else { Poll::Pending }
+        if turn == Turn::Interrupted || needs_alarm || self.needs_dial() {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
     }
 
     pub fn inspect_deferred(&mut self) -> Result<(), CloseCause> {
@@ -112,8 +153,13 @@ impl Forwarder {
         loop {
             let exchange = &mut self.exchange;
             let is_stranger = exchange.session.is_stranger();
-            let to_controller =
-                send(&mut self.controller, cx, &mut exchange.to_controller, CloseCause::ControllerLost)?;
+            let to_controller = match &mut self.controller {
+                Some(controller) => {
+                    send(controller, cx, &mut exchange.to_controller, CloseCause::ControllerLost)?
+                }
+                None if exchange.to_controller.held() < MAX_WAITING_FOR_DIAL => Sent::All,
+                None => Sent::Blocked,
+            };
             let to_consumer =
                 send(&mut self.consumer, cx, &mut exchange.to_consumer, CloseCause::ConsumerLeft)?;
             if to_consumer == Sent::All {
@@ -132,11 +178,17 @@ impl Forwarder {
                 has_moved |=
                     receive(&mut self.consumer, cx, !is_stranger, CloseCause::ConsumerLeft, |bytes| {
                         self.throttle.count_received(bytes.len());
+                        if self.controller.is_none() && !self.is_dialling {
+                            exchange.session.note_health(exchange.recorder.backend.upstream.is_healthy());
+                        }
                         exchange.consumer_sent(bytes, now)
                     })?;
             }
-            if to_consumer == Sent::All && exchange.deferred_size().is_none() {
-                has_moved |= receive(&mut self.controller, cx, true, CloseCause::ControllerLost, |bytes| {
+            if let Some(controller) = &mut self.controller
+                && to_consumer == Sent::All
+                && exchange.deferred_size().is_none()
+            {
+                has_moved |= receive(controller, cx, true, CloseCause::ControllerLost, |bytes| {
                     exchange.controller_sent(bytes, now)
                 })?;
             }
@@ -172,7 +224,8 @@ impl Forwarder {
         if self.caller.slot.is_stranger() && !is_stranger {
             self.caller.slot.trust();
         }
-        let (kept, unsent) = (session.held(), to_controller.held().max(self.controller.backlog()));
+        let backlog = self.controller.as_ref().map_or(0, Tls::backlog);
+        let (kept, unsent) = (session.held(), to_controller.held().max(backlog));
         // A request is counted both as kept for renewal and as unsent. Cap the double count at half the budget.
         let calls = (kept + unsent).min(limit / 2).max(kept).max(unsent);
         let bytes = self.exchange.held()
@@ -231,9 +284,8 @@ impl Forwarder {
     }
 
     pub async fn close(self, end: CloseCause) {
-        let Self {
-            mut consumer, mut controller, mut exchange, subrequests, caller, share, mut throttle, ..
-        } = self;
+        let Self { mut consumer, controller, mut exchange, subrequests, caller, share, mut throttle, .. } =
+            self;
         drop(subrequests);
         let refusal = match &end {
             CloseCause::Refused(refusal) => Some(refusal.clone()),
@@ -262,8 +314,10 @@ impl Forwarder {
 
         // The controller needs no more than one attempt, and nor does a consumer that has left. Waiting for
         // one that is not reading would keep its backlog in memory, outside the budget.
-        try_once(&mut controller, &mut exchange.to_controller).await;
-        drop((controller, share));
+        if let Some(mut controller) = controller {
+            try_once(&mut controller, &mut exchange.to_controller).await;
+        }
+        drop(share);
         if matches!(end, CloseCause::ConsumerLeft | CloseCause::Evicted(_)) || is_backlog_over_budget {
             let has_close_frame = try_once(&mut consumer, &mut exchange.to_consumer).await;
             consumer.reset_on_close(!has_close_frame);

@@ -3,11 +3,13 @@
 mod backend;
 mod bakery;
 mod connection;
+mod dials;
 mod exchange;
 mod fair_queue;
 pub mod findings;
 mod forwarder;
 mod lockout;
+mod logins;
 mod migration;
 mod port;
 mod recorder;

@@ -1,14 +1,15 @@
-//! One consumer connection tied to one controller connection, from the upgrade to the close.
+//! One consumer connection from the upgrade to the close, and the one controller connection that it may come to need.
 
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use http::HeaderValue;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::task::{spawn_blocking, yield_now};
 use tokio::time::{Instant, sleep_until};
 
+use super::dials::Dialled;
 use super::exchange::{CloseCause, Exchange};
 use super::forwarder::Forwarder;
 use super::recorder::ConnectionRecorder;
@@ -17,6 +18,7 @@ use super::{Backend, BackendState, Caller};
 use crate::controller::upstream::Lease;
 use crate::inspect::{Path, Session};
 use crate::net::{HostPort, Tls};
+use crate::telemetry::Refusal;
 
 /// The controller's side of a relay that is about to begin.
 pub struct Prepared {
@@ -25,30 +27,34 @@ pub struct Prepared {
     /// The `Host` as it was sent, and parsed.
     pub host: HeaderValue,
     pub address: HostPort,
-    pub controller: Tls,
-    pub lease: Lease,
+    /// Present if it was dialled before the upgrade was answered.
+    pub controller: Option<(Tls, Lease)>,
 }
 
 pub struct Relay {
     forwarder: Forwarder,
     state: watch::Receiver<BackendState>,
-    lease: Lease,
+    dial: Option<BoxFuture<'static, Result<Dialled, Refusal>>>,
+    lease: Option<Lease>,
 }
 
 impl Relay {
     pub fn new(consumer: Tls, caller: Caller, prepared: Prepared) -> Box<Self> {
-        let Prepared { backend, path, host, address, controller, lease } = prepared;
+        let Prepared { backend, path, host, address, controller } = prepared;
         // Juju takes a FIN with no close frame for a normal close, so a killed process must send RST.
         consumer.reset_on_close(true);
         consumer.limit_kernel_backlog();
         let mut state = backend.state.subscribe();
         // A reload may have come since the upgrade was allowed.
         state.mark_changed();
-        let session = Session::new(backend.rules(), path, caller.peer.ip(), address);
-        let subrequests = Subrequests::new(backend.clone(), lease.node(), host, caller.peer.ip());
+        let session = Session::new(backend.rules(), path, caller.peer.ip(), address).without_controller();
+        let subrequests = Subrequests::new(backend.clone(), host, caller.peer.ip());
         let exchange = Exchange::new(session, ConnectionRecorder::open(backend, caller.peer.ip()));
-        let forwarder = Forwarder::new(consumer, controller, exchange, subrequests, caller);
-        Box::new(Self { forwarder, state, lease })
+        let mut forwarder = Forwarder::new(consumer, exchange, subrequests, caller);
+        // No Login has been answered yet, so none can be outranked.
+        let lease = controller
+            .and_then(|(controller, lease)| forwarder.tie(Dialled { controller, lease, login: None }).ok());
+        Box::new(Self { forwarder, state, dial: None, lease })
     }
 
     pub async fn run(mut self: Box<Self>) {
@@ -75,7 +81,12 @@ impl Relay {
             || exchange.session.awaits_login_reply()
             || exchange.recorder.met_wrong_controller
         {
-            self.lease.report_failure();
+            self.lease.iter().for_each(Lease::report_failure);
+        }
+        // Also ends a dial's turn, which must not wait for the close.
+        let was_dialling = self.dial.take().is_some();
+        if !was_dialling && !matches!(end, CloseCause::Stopping) && exchange.session.owed_login().is_some() {
+            exchange.recorder.backend.recheck_login(exchange.session.path(), self.forwarder.caller.peer.ip());
         }
         // Boxed, so that its state costs nothing during the connection's long life.
         Box::pin(self.forwarder.close(end)).await;
@@ -91,13 +102,21 @@ impl Relay {
                 queued =
                     self.forwarder.exchange.deferred_size().map(|size| Box::pin(proxy.large.enter(size)));
             }
+            if let Some(dial) = self.forwarder.start_dial() {
+                self.dial = Some(dial);
+            }
             let alarm = self.forwarder.alarm(Instant::now());
             tokio::select! {
                 biased;
                 _ = self.state.changed() => self.forwarder.adopt(self.state.borrow_and_update().clone())?,
-                () = self.lease.lost() => return Err(CloseCause::ControllerLost),
+                Some(()) = OptionFuture::from(self.lease.as_ref().map(Lease::lost)) => return Err(CloseCause::ControllerLost),
                 limit = self.forwarder.caller.slot.evicted() => return Err(CloseCause::Evicted(limit)),
                 () = until(alarm) => self.forwarder.check_deadline(Instant::now())?,
+                Some(dialled) = OptionFuture::from(self.dial.as_mut()) => {
+                    let tied = dialled.and_then(|dialled| self.forwarder.tie(dialled));
+                    self.lease = Some(tied.map_err(CloseCause::Refused)?);
+                    self.dial = None;
+                }
                 Some(permit) = OptionFuture::from(queued.as_mut()) => return Ok(permit),
                 turn = poll_fn(|cx| self.forwarder.poll(cx, alarm)) => turn?,
             }

@@ -1,4 +1,4 @@
-//! The discharges and secret fetches that a relay makes in its consumer's place. They end with the relay.
+//! The discharges, secret fetches and Logins that a relay makes in its consumer's place. They end with the relay.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -29,9 +29,9 @@ type Running = BoxFuture<'static, (u64, usize, Subresponse)>;
 
 pub struct Subrequests {
     backend: Arc<Backend>,
-    /// The node that makes this relay's challenges.
-    node: Node,
-    host: HeaderValue,
+    /// The node that makes this relay's challenges, once it has one.
+    pub node: Option<Node>,
+    pub host: HeaderValue,
     source: IpAddr,
     /// `None` while there are none, so that an idle relay holds no queue.
     running: Option<Box<FuturesUnordered<Running>>>,
@@ -39,8 +39,8 @@ pub struct Subrequests {
 }
 
 impl Subrequests {
-    pub fn new(backend: Arc<Backend>, node: Node, host: HeaderValue, source: IpAddr) -> Self {
-        Self { backend, node, host, source, running: None, held: 0 }
+    pub fn new(backend: Arc<Backend>, host: HeaderValue, source: IpAddr) -> Self {
+        Self { backend, node: None, host, source, running: None, held: 0 }
     }
 
     /// The memory that the subrequests take while they wait. Only the few that have their turn take more.
@@ -58,7 +58,7 @@ impl Subrequests {
                 let work = async move {
                     let asker = (&tenant, credential.as_deref());
                     Subresponse::Discharge(
-                        discharge(&backend, asker, Some(&node), host, &target, deadline).await,
+                        discharge(&backend, asker, node.as_ref(), host, &target, deadline).await,
                     )
                 };
                 (text, work.boxed())
@@ -68,6 +68,9 @@ impl Subrequests {
                     Subresponse::Secret(index, secrets::fetch(&backend, &tenant, &request, deadline).await)
                 };
                 (0, work.boxed())
+            }
+            Subrequest::Login(path) => {
+                (0, backend.find_login(path, self.source).map(Subresponse::Login).boxed())
             }
         };
         let size = size_of_val(&*work) + text + OVERHEAD;

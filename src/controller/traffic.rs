@@ -30,6 +30,10 @@ pub struct TrafficStatus {
     pub connections: u64,
     pub connections_total: u64,
     pub calls_total: u64,
+    /// The models, and `/api`, whose anonymous Login the gateway can answer by itself.
+    pub remembered_logins: usize,
+    /// The dials to the controller that wait for a turn or have one.
+    pub pending_dials: usize,
     pub discharges_total: u64,
     pub discharge_failures_total: u64,
     pub grants_issued_total: u64,
@@ -287,8 +291,8 @@ impl Traffic {
             secret_fetches_failed_total,
             lost_access,
             migrations: migrations.collect(),
-            locked_out: None,
             clock_skew_seconds: *self.clock_skew.lock(),
+            ..TrafficStatus::default()
         }
     }
 }

@@ -11,6 +11,7 @@ use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
 use crate::controller::upstream::{Lease, Upstream, is_quiet};
+use crate::dial::Patience;
 use crate::inspect::Path;
 use crate::net::Tls;
 use crate::net::http::{parse_response, read_head, write_head};
@@ -30,14 +31,22 @@ pub fn acceptance<B>(request: &Request<B>) -> Result<Response<Full<Bytes>>, Refu
 }
 
 /// The consumer's `Host` goes upstream unchanged, so that the controller sends discharges back to it.
-pub async fn open(upstream: &Upstream, host: &HeaderValue, path: Path) -> Result<(Tls, Lease), Refusal> {
+pub async fn open(
+    upstream: &Upstream,
+    host: &HeaderValue,
+    path: Path,
+    patience: Patience,
+) -> Result<(Tls, Lease), Refusal> {
     let path = match path {
         Path::Controller => "/api".to_owned(),
         Path::Model(model) => format!("/model/{model}/api"),
     };
     let host = host.to_str().unwrap_or_default();
-    let limit = if upstream.is_healthy() { TIMEOUT } else { TIMEOUT_WHILE_DOWN };
-    match tokio::time::timeout(limit, upstream.open(HEDGE_DELAY, |tls| request(tls, host, &path))).await {
+    let limit =
+        if patience == Patience::Patient || upstream.is_healthy() { TIMEOUT } else { TIMEOUT_WHILE_DOWN };
+    match tokio::time::timeout(limit, upstream.open(HEDGE_DELAY, patience, |tls| request(tls, host, &path)))
+        .await
+    {
         Ok(Ok(opened)) => Ok(opened),
         Ok(Err(why)) => Err(unreachable(why)),
         Err(_) => Err(unreachable(NO_ANSWER)),

@@ -29,5 +29,5 @@ pub use failure::{Cause, Failure, Stage, within};
 pub use lookup::LookupError;
 pub use peers::{Peers, Protocol};
 pub use race::{Attempt, Pace, race};
-pub use semaphore::{LifoSemaphore, QueueTime};
+pub use semaphore::{LifoSemaphore, Patience, QueueTime};
 pub use streak::{HealthState, Streak};

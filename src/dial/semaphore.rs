@@ -1,9 +1,10 @@
 //! A bound on the work in flight at one address, and the queue in front of it.
 //!
 //! The newest caller goes first. In an overload the oldest is about to give up, and serving in order of
-//! arrival would spend every permit on a caller that has no time left to use it.
+//! arrival would spend every permit on a caller that has no time left to use it. Callers that never give
+//! up come after those, and in order of arrival.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,8 +19,8 @@ pub struct LifoSemaphore(Arc<Mutex<Queue>>);
 struct Queue {
     limit: usize,
     taken: usize,
-    /// By rank.
-    waiting: BTreeMap<u32, Vec<oneshot::Sender<Permit>>>,
+    /// By rank. The back goes first.
+    waiting: BTreeMap<u32, VecDeque<oneshot::Sender<Permit>>>,
     last_success: Option<Instant>,
 }
 
@@ -46,7 +47,10 @@ impl LifoSemaphore {
                 waiting.retain(|waiter| !waiter.is_closed());
             }
             let (sender, receiver) = oneshot::channel();
-            waiting.push(sender);
+            match wait.1 {
+                Patience::Hurried => waiting.push_back(sender),
+                Patience::Patient => waiting.push_front(sender),
+            }
             receiver
         };
         wait.0.lock().queue = Some((self.clone(), Instant::now()));
@@ -71,8 +75,11 @@ impl Drop for Permit {
         let Some(semaphore) = self.0.take() else { return };
         loop {
             let mut queue = semaphore.0.lock();
-            let next =
-                if queue.taken > queue.limit { None } else { queue.waiting.values_mut().find_map(Vec::pop) };
+            let next = if queue.taken > queue.limit {
+                None
+            } else {
+                queue.waiting.values_mut().find_map(VecDeque::pop_back)
+            };
             let Some(next) = next else {
                 queue.taken -= 1;
                 return;
@@ -86,9 +93,17 @@ impl Drop for Permit {
     }
 }
 
+/// Whether a caller is about to give up.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Patience {
+    #[default]
+    Hurried,
+    Patient,
+}
+
 /// How long one attempt has waited for permits.
 #[derive(Clone, Default)]
-pub struct QueueTime(Arc<Mutex<Waited>>);
+pub struct QueueTime(Arc<Mutex<Waited>>, Patience);
 
 #[derive(Default)]
 struct Waited {
@@ -98,6 +113,10 @@ struct Waited {
 }
 
 impl QueueTime {
+    pub fn new(patience: Patience) -> Self {
+        Self(Arc::default(), patience)
+    }
+
     /// The time spent behind others that succeeded, which says nothing against the address. Time behind
     /// others that hang is counted.
     pub fn not_counted(&self) -> Duration {

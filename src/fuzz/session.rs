@@ -129,20 +129,23 @@ pub fn envelope(input: &[u8]) {
         let passed = match verdict.joined() {
             Verdict::Splice(_) => unreachable!("it was joined"),
             Verdict::Close(_) => return,
-            Verdict::Discard => continue,
+            Verdict::Discard | Verdict::Answers(_) => continue,
             Verdict::Hold { id, .. } => {
                 renewing.push(id);
                 continue;
             }
             Verdict::Answer(text) => {
                 let answer: Value = serde_json::from_str(&text).unwrap();
-                let harmless = ["unauthorized access", "try again", "not implemented"];
+                let harmless = ["unauthorized access", "try again", "not implemented", "stopped"];
                 assert!(
                     answer["error-code"].as_str().is_none_or(|code| harmless.contains(&code)),
                     "{answer}"
                 );
                 let shows_refusal = answer["response"]["results"][0].is_object();
                 assert!(!shows_refusal || is_request && !text.contains(r#""info":"#), "{answer}");
+                if is_request && text.contains("cacert") {
+                    check_reply(&answer, "ControllerInfo");
+                }
                 if !is_request {
                     in_flight.remove(&reply_id(&text).unwrap());
                 }
@@ -236,8 +239,7 @@ fn check_request(request: &Value, enforces: bool) -> String {
             &[]
         }
         ("ApplicationOffers", _) if method.ends_with("Offers") && !method.starts_with("Destroy") => &[],
-        (_, "GetConsumeDetails" | "GetSecretAccessScope" | "Next" | "Stop")
-        | ("Pinger" | "CrossController", _) => &[],
+        (_, "GetConsumeDetails" | "GetSecretAccessScope" | "Next" | "Stop") | ("Pinger", _) => &[],
         _ => panic!("{facade}.{method} was let through"),
     };
     for item in granted.iter().filter(|_| enforces) {

@@ -31,15 +31,6 @@ pub(super) fn rewrite_login(result: &mut Object<'_>, addresses: &[HostPort]) -> 
     Ok(())
 }
 
-/// The consumer overwrites its stored addresses with these, without testing them.
-pub(super) fn rewrite_controller_info(
-    result: &mut Object<'_>,
-    advertised: &Advertised,
-) -> Result<(), JsonError> {
-    result.set_field("addresses", Json::of(&advertised.addresses))?;
-    result.set_field("cacert", Json::of(&advertised.ca_pem))
-}
-
 /// A consumer that follows a redirect stores its target, and would leave the gateway for good.
 /// Returns that target, if the reply is a redirect.
 pub(super) fn rewrite_redirect(

@@ -15,14 +15,12 @@ pub(super) struct Call {
     pub credentials: Vec<Arc<Credential>>,
     /// The offer of the relation watcher whose next event the call waits for.
     pub watched_offer: Option<OfferUuid>,
-    /// The relation watcher that the call stops, or that it waits for before the watch has been answered.
+    /// The watcher that the call stops or waits for, unless `watched_offer` says enough.
     pub watcher: Option<String>,
     pub repeatable: Option<Box<Repeatable>>,
     pub fetching: Option<Box<Fetching>>,
     /// The secrets that the call asks for, one for each item, until they are recorded.
     pub reads: Vec<SecretRead>,
-    /// The consumer already has our answer.
-    pub is_answered: bool,
 }
 
 impl Call {
@@ -35,7 +33,6 @@ impl Call {
             repeatable: None,
             fetching: None,
             reads: Vec::new(),
-            is_answered: false,
         }
     }
 
@@ -89,18 +86,13 @@ impl Calls {
         self.by_id.values()
     }
 
-    /// The calls that still await an answer.
     pub fn into_unanswered(self) -> impl Iterator<Item = (u64, Call)> {
-        self.by_id.into_iter().filter(|(_, call)| !call.is_answered)
+        self.by_id.into_iter()
     }
 
-    /// Marks the chosen calls that still await an answer as answered, and returns their ids.
-    pub fn answer(&mut self, is_chosen: impl Fn(&Call) -> bool) -> Vec<u64> {
-        let chosen = self.by_id.iter_mut().filter(|(_, call)| !call.is_answered && is_chosen(call));
-        let mark = |(&id, call): (&u64, &mut Call)| {
-            call.is_answered = true;
-            id
-        };
-        chosen.map(mark).collect()
+    /// Removes the chosen calls, and returns their ids.
+    pub fn take(&mut self, is_chosen: impl Fn(&Call) -> bool) -> Vec<u64> {
+        let chosen = self.by_id.extract_if(.., |_, call| is_chosen(call));
+        chosen.inspect(|(_, call)| self.held -= call.size()).map(|(id, _)| id).collect()
     }
 }

@@ -8,7 +8,7 @@ use crate::net::HostPort;
 use crate::telemetry::{Reason, Refusal};
 
 /// The path that the connection was upgraded on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
     Controller,
     Model(ModelUuid),
@@ -48,6 +48,12 @@ impl Login {
         }
     }
 
+    /// With a token or macaroons, Juju takes the identity from those, whatever the tag says.
+    pub fn is_anonymous(params: &mut Object<'_>) -> Result<bool, JsonError> {
+        let has_other_identity = !params.text("token")?.is_empty() || !params.list("macaroons")?.is_empty();
+        Ok(params.text("auth-tag")? == ANONYMOUS_TAG && !has_other_identity)
+    }
+
     /// The state after forwarding a Login request with these parameters.
     pub fn requested(
         params: &mut Object<'_>,
@@ -55,12 +61,10 @@ impl Login {
         rules: &Rules,
         observer: &mut dyn Observer,
     ) -> Result<Self, Refusal> {
-        let tag = params.text("auth-tag")?;
-        // With a token or macaroons, Juju takes the identity from those, whatever the tag says.
-        let has_other_identity = !params.text("token")?.is_empty() || !params.list("macaroons")?.is_empty();
-        if tag == ANONYMOUS_TAG && !has_other_identity {
+        if Self::is_anonymous(params)? {
             return Ok(Self::Sent { as_user: false });
         }
+        let tag = params.text("auth-tag")?;
         let user = tag.strip_prefix("user-");
         if user.is_none() && !tag.is_empty() {
             return Err(Refusal::new(Reason::ForbiddenLogin, "agents may not log in through the gateway"));
@@ -111,8 +115,7 @@ impl Login {
         }
         if ControllerUuid::from_tag(&result.text("controller-tag")?) != Some(rules.controller.uuid) {
             observer.observe(Event::WrongController);
-            let detail = "another controller answered than the one whose uuid is configured";
-            return Err(Refusal::new(Reason::WrongController, detail));
+            return Err(Refusal::wrong_controller());
         }
         let identity = result.fields("user-info")?.map(|info| info.text("identity")).transpose()?;
         let user = identity.as_deref().filter(|&tag| as_user && tag != ANONYMOUS_TAG);
@@ -123,6 +126,15 @@ impl Login {
         login.check_policy(rules)?;
         *self = login;
         Ok(())
+    }
+}
+
+impl Refusal {
+    pub fn wrong_controller() -> Self {
+        Self::new(
+            Reason::WrongController,
+            "another controller answered than the one whose uuid is configured",
+        )
     }
 }
 

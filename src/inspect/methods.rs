@@ -31,6 +31,10 @@ pub enum Args {
     /// Nothing that needs a check.
     Plain,
     LoginParams,
+    /// The gateway answers for as long as the connection has no controller.
+    Ping,
+    /// The gateway always answers.
+    Updater(UpdaterCall),
     /// A way of logging in that `juju login` tries first, and that only JAAS has.
     Unsupported,
     /// The gateway answers, with this response.
@@ -41,6 +45,14 @@ pub enum Args {
     Granted(&'static str, Item),
     /// Items under this key for which Juju sends no macaroon.
     Ungranted(&'static str, Item),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UpdaterCall {
+    Addresses,
+    Watch,
+    Next,
+    Stop,
 }
 
 /// What an item is about.
@@ -65,7 +77,6 @@ pub enum ReplyKind {
     /// Unread too, but the one reply in which a refusal reaches `juju status`.
     OfferStatus,
     Login,
-    ControllerInfo,
     ConsumeDetails,
     /// Offers as the results themselves.
     OfferList,
@@ -124,13 +135,14 @@ pub static METHODS: &[Method] = &[
     row("SecretsRevisionWatcher", "Stop", ModelPath,      Stop,  Unread),
     row("StringsWatcher",         "Next", ModelPath,      Plain, NextUnread),
     row("StringsWatcher",         "Stop", ModelPath,      Stop,  Unread),
-    row("NotifyWatcher",          "Next", ControllerPath, Plain, NextAddressChange),
-    row("NotifyWatcher",          "Stop", ControllerPath, Stop,  Unread),
 
-    row("Admin",           "Login",               Newcomer,       LoginParams, Login),
-    row("Pinger",          "Ping",                Anyone,         Plain,       Unread),
-    row("CrossController", "WatchControllerInfo", ControllerPath, Plain,       Unread),
-    row("CrossController", "ControllerInfo",      ControllerPath, Plain,       ControllerInfo),
+    row("Admin",  "Login", Newcomer, LoginParams, Login),
+    row("Pinger", "Ping",  Anyone,   Ping,        Unread),
+
+    row("CrossController", "ControllerInfo",      ControllerPath, Updater(UpdaterCall::Addresses), Unread),
+    row("CrossController", "WatchControllerInfo", ControllerPath, Updater(UpdaterCall::Watch),     Unread),
+    row("NotifyWatcher",   "Next",                ControllerPath, Updater(UpdaterCall::Next),      NextAddressChange),
+    row("NotifyWatcher",   "Stop",                ControllerPath, Updater(UpdaterCall::Stop),      Unread),
 
     row(OFFERS, "GetConsumeDetails",     User, Plain, ConsumeDetails),
     row(OFFERS, "ApplicationOffers",     User, Plain, OfferResults),

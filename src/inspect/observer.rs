@@ -1,11 +1,13 @@
 //! What a session needs from the connection that owns it: records, the shared cache and subrequests.
 
+use std::sync::Arc;
+
 use http::StatusCode;
 
 use super::workload::FindingObserver;
 use super::{
-    Credential, FetchOutcome, ReadResult, RenewalCache, RenewalOutcome, SecretRead, SecretReader,
-    StoredMacaroon,
+    Credential, FetchOutcome, LoginReply, Path, ReadResult, RenewalCache, RenewalOutcome, SecretRead,
+    SecretReader, StoredMacaroon,
 };
 use crate::juju::secret_backend::SecretRequest;
 use crate::juju::{ControllerUuid, ModelUuid};
@@ -56,12 +58,15 @@ pub enum Subrequest {
     Discharge(String),
     /// For the result at this index.
     Secret(usize, Box<SecretRequest>),
+    /// The controller's answer to an anonymous Login on this path, which may be a remembered one.
+    Login(Path),
 }
 
 pub enum Subresponse {
     Discharge(Discharge),
     /// The backend's status and body, or why there are none, for the operator.
     Secret(usize, Result<(StatusCode, Vec<u8>), Refusal>),
+    Login(Result<Arc<LoginReply>, Refusal>),
 }
 
 /// How a discharge request ended.
@@ -78,6 +83,7 @@ impl Subresponse {
     pub fn size(&self) -> usize {
         match self {
             Self::Discharge(Discharge::Issued(body)) | Self::Secret(_, Ok((_, body))) => body.len(),
+            Self::Login(Ok(reply)) => reply.size(),
             _ => 0,
         }
     }

@@ -7,7 +7,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{Args, ReplyKind};
 use super::offers::{self, Terms};
-use super::{Credential, Discharge, Event, Observer, Session, Subresponse, Verdict, addresses, workload};
+use super::{Credential, Discharge, Event, Observer, Session, Subresponse, Verdict, workload};
 use crate::juju::json::ParsePlan::{self, Each, Members};
 use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
@@ -29,9 +29,7 @@ impl Session {
         if self.in_flight.get(id).is_some_and(Call::is_held) {
             return Verdict::Discard;
         }
-        let Some(mut call) = self.in_flight.remove(id).filter(|call| !call.is_answered) else {
-            return Verdict::Discard;
-        };
+        let Some(mut call) = self.in_flight.remove(id) else { return Verdict::Discard };
         if call.method.reply == ReplyKind::NextEvent
             && call.watched_offer.is_none()
             && text.contains("changes")
@@ -87,6 +85,7 @@ impl Session {
         let verdict = match response {
             Subresponse::Discharge(discharge) => self.discharged(id, &mut call, discharge, now, observer),
             Subresponse::Secret(index, answer) => self.fetched(id, &mut call, index, answer, now, observer),
+            Subresponse::Login(reply) => self.login_found(id, &call, reply, now, observer),
         };
         match verdict {
             Verdict::Splice(_) | Verdict::Discard => self.in_flight.insert(id, call),
@@ -194,14 +193,6 @@ impl Session {
                 }
                 None => Ok(false),
             },
-            (ReplyKind::ControllerInfo, _) => {
-                // A reload may have come since the request.
-                addresses::check_host(&self.host, &self.rules)?;
-                for result in results(response)? {
-                    addresses::rewrite_controller_info(result.fields()?, &self.rules.advertised)?;
-                }
-                Ok(true)
-            }
             (ReplyKind::OfferList, _) => {
                 if let Some(results) = response.field("results")? {
                     let is_shown =

@@ -9,7 +9,7 @@ use super::calls::Call;
 use super::login::Login;
 use super::methods::{self, Args, Item, Method, ReplyKind};
 use super::renewal::Repeatable;
-use super::{Credential, Event, Observer, Path, SecretRead, Session, Verdict, addresses, grants, workload};
+use super::{Credential, Event, Observer, Path, SecretRead, Session, Verdict, grants, workload};
 use crate::juju::ModelUuid;
 use crate::juju::envelope::{self, DISCHARGE_REQUIRED, Header};
 use crate::juju::json::ParsePlan::{self, Each, Members};
@@ -60,11 +60,8 @@ impl Session {
             .filter(|method| self.login.belongs_to(method.audience, self.path))
             .ok_or_else(|| Refusal::forbidden_method(&header.facade, &header.method))?;
         self.check_room(id, method)?;
-        if method.reply == ReplyKind::ControllerInfo {
-            addresses::check_host(&self.host, &self.rules)?;
-        }
-        if method.reply == ReplyKind::NextAddressChange && std::mem::take(&mut self.owes_address_change) {
-            return Ok(Verdict::Answer(envelope::success(id, "{}")));
+        if let Some(verdict) = self.answer_locally(id, method, (message, json))? {
+            return Ok(verdict);
         }
 
         let mut absent = Object::default();
@@ -81,7 +78,8 @@ impl Session {
             (Args::Stop, _) if self.watched_offers.contains_key(&*header.watcher) => {
                 call.watcher = Some(header.watcher.into_owned());
             }
-            (Args::Plain | Args::Stop, _) => {}
+            (Args::Plain | Args::Ping | Args::Stop, _) => {}
+            (Args::Updater(asked), _) => return self.answer_updater(id, (method, asked), &header.watcher),
             (Args::Local(response), _) => return Ok(Verdict::Answer(envelope::success(id, response))),
             (Args::Unsupported, _) => {
                 return Ok(Verdict::Answer(

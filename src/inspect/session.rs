@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::calls::{Call, Calls};
+use super::local::Local;
 use super::login::{Login, Path};
-use super::methods::ReplyKind;
 use super::renewal::{CacheKeys, Spliced};
+use super::updater::AddressWatchers;
 use super::{Credential, Observer, Rules, Subrequest, grants, workload};
 use crate::config::Auth;
-use crate::juju::{OfferUuid, envelope};
+use crate::juju::OfferUuid;
 use crate::keys::Grant;
 use crate::net::HostPort;
 use crate::telemetry::{Reason, Refusal};
@@ -26,6 +27,8 @@ pub enum Verdict {
     Splice(Spliced),
     /// Pass nothing on, and send this to the consumer.
     Answer(String),
+    /// The same, for a call that ends others.
+    Answers(Vec<String>),
     /// Pass nothing on. Make these requests, and call [`Session::resume`] as each ends.
     Hold {
         id: u64,
@@ -61,8 +64,9 @@ pub struct Session {
     pub(super) latest: Option<grants::LastVerified>,
     /// A relation watcher's events do not name their offer.
     pub(super) watched_offers: BTreeMap<String, OfferUuid>,
-    /// `advertise` changed while the consumer was not waiting to hear of it.
-    pub(super) owes_address_change: bool,
+    pub(super) address_watchers: AddressWatchers,
+    /// `None` once the connection has a controller.
+    pub(super) local: Option<Box<Local>>,
 }
 
 impl Session {
@@ -78,7 +82,8 @@ impl Session {
             credentials: Vec::new(),
             latest: None,
             watched_offers: BTreeMap::new(),
-            owes_address_change: false,
+            address_watchers: AddressWatchers::default(),
+            local: None,
         }
     }
 
@@ -96,6 +101,10 @@ impl Session {
 
     pub fn awaits_login_reply(&self) -> bool {
         matches!(self.login, Login::Sent { .. })
+    }
+
+    pub fn awaits_anonymous_login_reply(&self) -> bool {
+        matches!(self.login, Login::Sent { as_user: false })
     }
 
     /// Whether the caller has shown no credential and no user's login, so that the `stranger_` limits apply.
@@ -120,7 +129,8 @@ impl Session {
 
     /// The memory that the calls in flight and the relation watchers take.
     pub fn held(&self) -> usize {
-        self.in_flight.held() + self.watched_offers.len() * 2 * size_of::<(String, OfferUuid)>()
+        let login = self.local.as_deref().map_or(0, Local::held);
+        login + self.in_flight.held() + self.watched_offers.len() * 2 * size_of::<(String, OfferUuid)>()
     }
 
     pub fn held_by(&self, id: u64) -> usize {
@@ -161,13 +171,6 @@ impl Session {
         } else {
             self.announce_addresses()
         })
-    }
-
-    /// Wakes the consumer's address updater, which then asks for the addresses again.
-    fn announce_addresses(&mut self) -> Vec<String> {
-        let waiting = self.in_flight.answer(|call| call.method.reply == ReplyKind::NextAddressChange);
-        self.owes_address_change = waiting.is_empty();
-        waiting.into_iter().map(|id| envelope::success(id, "{}")).collect()
     }
 
     pub(super) fn workload(&self, offer: OfferUuid, now: SystemTime) -> workload::EventContext<'_> {

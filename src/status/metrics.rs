@@ -107,6 +107,8 @@ fn controllers(out: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         Some(ConstGauge::new(best.round_trip_ms? / 1000.0))
     })?;
     all.gauge("warm_connections", "Opened ahead of need", |c| c.upstream.warm_connections)?;
+    all.gauge("remembered_logins", "Paths whose Login is answered here", |c| c.traffic.remembered_logins)?;
+    all.gauge("pending_dials", "Waiting for a turn, or under way", |c| c.traffic.pending_dials)?;
     all.counter("opens", "Connections and discharges that reached it", |c| c.upstream.opened_total)?;
     all.counter("failovers", "Opens that needed another address", |c| c.upstream.failovers_total)?;
     all.counter("unreachable", "Times that no address served", |c| c.upstream.unreachable_total)?;

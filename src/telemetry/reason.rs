@@ -102,6 +102,7 @@ reasons! {
     StrangerCallsInFlight: "stranger_calls_in_flight", TRY_AGAIN, SERVICE_UNAVAILABLE;
     TooManyGrants: "too_many_grants", TRY_AGAIN, SERVICE_UNAVAILABLE;
     GrantBusy: "grant_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    ControllerBusy: "controller_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
     AdminBusy: "admin_busy", TRY_AGAIN, SERVICE_UNAVAILABLE;
     AcceptFailed: "accept_failed", TRY_AGAIN, SERVICE_UNAVAILABLE;
 
@@ -109,6 +110,7 @@ reasons! {
     UpstreamUnreachable: "upstream_unreachable", TRY_AGAIN, SERVICE_UNAVAILABLE;
     UpstreamLost: "upstream_lost", TRY_AGAIN, SERVICE_UNAVAILABLE;
     WrongController: "wrong_controller", TRY_AGAIN, SERVICE_UNAVAILABLE;
+    LoginChanged: "login_changed", TRY_AGAIN, SERVICE_UNAVAILABLE;
     UnreadableReply: "unreadable_reply", TRY_AGAIN, SERVICE_UNAVAILABLE;
     UnknownRedirect: "unknown_redirect", TRY_AGAIN, SERVICE_UNAVAILABLE;
     RenewalFailed: "renewal_failed", TRY_AGAIN, SERVICE_UNAVAILABLE;

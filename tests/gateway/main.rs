@@ -4,6 +4,7 @@
 
 mod harness;
 
+mod absorb;
 mod addresses;
 mod admin;
 mod check;

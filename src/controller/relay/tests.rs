@@ -17,8 +17,8 @@ use super::*;
 use crate::access::Access;
 use crate::config;
 use crate::controller::Phase;
-use crate::controller::upstream::{Node, Upstream};
-use crate::dial::Resolver;
+use crate::controller::upstream::Upstream;
+use crate::dial::{Patience, Resolver};
 use crate::inspect::{Discharge, Rules, SharedRules, Subrequest, Subresponse};
 use crate::juju::SERVER_NAME;
 use crate::keys::{Keys, tls};
@@ -32,7 +32,6 @@ struct Fixture {
     backend: Arc<Backend>,
     consumer: WebSocketStream<Tls>,
     controller: WebSocketStream<Tls>,
-    node: Node,
     accepted: Instant,
     _state_dir: TempDir,
 }
@@ -63,7 +62,7 @@ impl Fixture {
             (&config.controllers["prod"], Resolver::new(&[([127, 0, 0, 1], 0).into()]));
         let upstream =
             Upstream::start(settings.clone(), client.clone(), config.health, resolver, state_dir.path());
-        let ((), lease) = upstream.open(SECOND, |_| async { Ok(()) }).await.unwrap();
+        let ((), lease) = upstream.open(SECOND, Patience::Hurried, |_| async { Ok(()) }).await.unwrap();
         let rules = Rules::new(settings.clone(), SharedRules::new(&config, keys, Access::listed(&config)));
         let backend = Backend::new(rules, upstream, Arc::default());
         tokio::time::pause();
@@ -82,15 +81,18 @@ impl Fixture {
         let (accepted, caller) = (trace.accepted, Caller { peer, link: None, trace, slot: slot.unwrap() });
         let host = HeaderValue::from_static("gw.test:443");
         let address = settings.advertise[0].clone();
-        let node = lease.node();
-        let prepared =
-            Prepared { backend: backend.clone(), path, host, address, controller: to_controller, lease };
+        let prepared = Prepared {
+            backend: backend.clone(),
+            path,
+            host,
+            address,
+            controller: Some((to_controller, lease)),
+        };
         tokio::spawn(Relay::new(from_consumer, caller, prepared).run());
         Self {
             backend,
             consumer: WebSocketStream::from_raw_socket(consumer, Role::Client, None).await,
             controller: WebSocketStream::from_raw_socket(controller, Role::Server, None).await,
-            node,
             accepted,
             _state_dir: state_dir,
         }
@@ -195,8 +197,7 @@ async fn the_end_of_a_drain_answers_the_call_in_flight() {
 async fn a_renewal_gives_a_silent_controller_ten_seconds() {
     let fixture = Fixture::start(model()).await;
     let host = HeaderValue::from_static("gw.test:443");
-    let mut subrequests =
-        Subrequests::new(fixture.backend.clone(), fixture.node.clone(), host, [127, 0, 0, 1].into());
+    let mut subrequests = Subrequests::new(fixture.backend.clone(), host, [127, 0, 0, 1].into());
     subrequests.start(1, None, Subrequest::Discharge("/offeraccess/discharge".into()));
     assert!((2 << 10..6 << 10).contains(&subrequests.held()), "{}", subrequests.held());
     let (_, outcome) = poll_fn(|cx| subrequests.poll_next(cx).map_or(Poll::Pending, Poll::Ready)).await;

@@ -44,7 +44,7 @@ use self::learned::Cache;
 use self::policy::Rule;
 use self::remedies::summary;
 use crate::config::{self, CaCert, Controller};
-use crate::dial::{Attempt, Dialer, Failure, HealthState, QueueTime, Resolver, Stage, race};
+use crate::dial::{Attempt, Dialer, Failure, HealthState, Pace, Patience, QueueTime, Resolver, Stage, race};
 use crate::net::Tls;
 
 /// How long a connection waits for a name's first answer or the cache, when there is nothing better to dial.
@@ -146,6 +146,7 @@ impl Upstream {
     pub async fn open<T, F>(
         &self,
         hedge: Duration,
+        patience: Patience,
         exchange: impl Fn(Tls) -> F,
     ) -> Result<(T, Lease), Unreachable>
     where
@@ -171,7 +172,8 @@ impl Upstream {
             }
         };
         let attempt = |number: usize| {
-            let (endpoint, warm, queue_time) = (*endpoints.get(number)?, warm.take(), QueueTime::default());
+            let (endpoint, warm, queue_time) =
+                (*endpoints.get(number)?, warm.take(), QueueTime::new(patience));
             let round_trips = if is_warm(number) { 1 } else { settings.fresh_trips() };
             let (dialer, exchange, wait) = (&settings.dialer, &exchange, queue_time.clone());
             let work = async move {
@@ -187,7 +189,8 @@ impl Upstream {
                     .not_counting(queue_time),
             )
         };
-        let (winner, value) = race(PACE, attempt, suspect).await.map_err(|failures| {
+        let pace = if patience == Patience::Patient { Pace::Steady } else { PACE };
+        let (winner, value) = race(pace, attempt, suspect).await.map_err(|failures| {
             let of_best = failures.iter().find(|(number, _)| *number == usize::from(has_warm));
             Unreachable(of_best.map_or(NO_ADDRESS, |(_, failure)| summary(failure)))
         })?;
@@ -205,6 +208,16 @@ impl Upstream {
 
     pub fn is_healthy(&self) -> bool {
         self.addresses.lock().best().is_some()
+    }
+
+    /// What the latest full check of the best address found. `None` while no address works.
+    pub fn server_version(&self) -> Option<String> {
+        self.addresses.lock().best()?.health.lock().server_version.clone()
+    }
+
+    /// To the best address, without the time spent in its queues.
+    pub fn round_trip(&self) -> Duration {
+        self.addresses.lock().best().map(|best| best.health.lock().shortest_round_trip()).unwrap_or_default()
     }
 
     /// The way into the controller's network: its resolver, and its proxy if it has one.

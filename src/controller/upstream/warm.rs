@@ -1,4 +1,5 @@
-//! TLS connections opened ahead of need, which spare a consumer two of its four round trips.
+//! TLS connections opened ahead of need, which spare a dial two of its four round trips. At a far controller
+//! the first Login to a model misses its two seconds without one, and each secret read dials.
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -229,7 +229,7 @@ fn a_login_that_passes_is_anonymous() {
 #[test]
 fn no_spelling_of_a_reply_shows_go_the_controllers_addresses() {
     let rules = rules(&configuration("user_logins = true"));
-    let replies = [(CONTROLLER_INFO, 1), (CONTROLLER_INFO, 6), (CONSUME_DETAILS, 3)];
+    let replies = [(CONTROLLER_INFO, 1), (CONSUME_DETAILS, 3)];
     let earlier = replies.map(|(lines, index)| transcript(lines)[..index].to_vec());
     explore(&replies.map(|(lines, index)| line(lines, index)), |sample, mutant| {
         let mut conversation = Conversation::new(rules.clone(), Path::Controller);
@@ -243,11 +243,8 @@ fn no_spelling_of_a_reply_shows_go_the_controllers_addresses() {
         }
         for result in response.field("results").elements() {
             let external = result.field("external-controller");
-            let addresses = [result.field("addresses").elements(), external.field("addrs").elements()];
-            assert!(addresses.concat().iter().all(|address| address.text() == ADVERTISED));
-            for ca in [result.field("cacert"), external.field("ca-cert")] {
-                assert!(["", KEYS.ca_pem()].contains(&ca.text().as_str()));
-            }
+            assert!(external.field("addrs").elements().iter().all(|address| address.text() == ADVERTISED));
+            assert!(["", KEYS.ca_pem()].contains(&external.field("ca-cert").text().as_str()));
         }
         conversation.seen.0.is_empty()
     });

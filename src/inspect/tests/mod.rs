@@ -1,5 +1,6 @@
 mod ambiguity;
 mod go;
+mod local;
 mod renewal;
 mod secrets;
 mod sessions;

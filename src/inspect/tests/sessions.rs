@@ -83,21 +83,27 @@ fn a_method_passes_only_on_its_own_path_and_after_the_login() {
     assert_eq!(related().refused(&line(CONTROLLER_INFO, 5)).0, "forbidden_method");
 }
 
+/// A user whose `GetConsumeDetails` is in flight, under id 2.
+fn consuming() -> Conversation {
+    let mut user = Conversation::new(rules(&configuration("user_logins = true")), Path::Controller);
+    user.request(&line(CONSUME_DETAILS, 0));
+    user.reply(&line(CONSUME_DETAILS, 1));
+    assert_eq!(user.request(&line(CONSUME_DETAILS, 2)), Verdict::Forward);
+    user
+}
+
 #[test]
 fn an_id_in_flight_cannot_be_used_to_take_another_calls_reply() {
-    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
-    assert_eq!(updater.request(&line(CONTROLLER_INFO, 5)), Verdict::Forward);
-    assert!(matches!(updater.call(4, "Pinger", "Ping"), Verdict::Answer(_)));
-    let reply = line(CONTROLLER_INFO, 6);
-    assert_eq!(updater.rewritten(&reply)["response"]["results"][0]["addresses"], json!([ADVERTISED]));
-    assert_eq!(updater.reply(&reply), Verdict::Discard);
+    let (mut user, reply) = (consuming(), line(CONSUME_DETAILS, 3));
+    assert!(matches!(user.call(2, "Pinger", "Ping"), Verdict::Answer(_)));
+    let controller = user.rewritten(&reply)["response"]["results"][0]["external-controller"].take();
+    assert_eq!(controller["addrs"], json!([ADVERTISED]));
+    assert_eq!(user.reply(&reply), Verdict::Discard);
 }
 
 #[test]
 fn addresses_in_a_shape_that_cannot_be_rewritten_become_an_error() {
-    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
-    updater.request(&line(CONTROLLER_INFO, 5));
-    let reply = updater.rewritten(r#"{"request-id":4,"response":{"addresses":["10.0.0.1:17070"]}}"#);
+    let reply = consuming().rewritten(r#"{"request-id":2,"response":{"addrs":["10.0.0.1:17070"]}}"#);
     assert_eq!((&reply["error-code"], &reply["response"]), (&json!("try again"), &json!({})));
 }
 
@@ -134,16 +140,27 @@ fn a_reload_ends_only_the_sessions_that_it_concerns() {
 fn a_changed_advertise_wakes_the_updater_once_whether_or_not_it_is_waiting() {
     let moved = || rules(&configuration("").replace(ADVERTISED, "new.example.com:443"));
     let woken = "{\"request-id\":3,\"response\":{}}\n";
+    let (watch, next) = (line(CONTROLLER_INFO, 2), line(CONTROLLER_INFO, 4));
 
     let mut waiting = Conversation::logged_in(rules(&configuration("")), Path::Controller);
-    waiting.call(3, "NotifyWatcher", "Next");
+    waiting.request(&watch);
+    assert_eq!(waiting.request(&next), Verdict::Discard);
     assert_eq!(waiting.session.adopt(moved()).unwrap(), [woken]);
-    assert_eq!(waiting.reply(woken), Verdict::Discard);
+    assert_eq!(waiting.request(&next), Verdict::Discard);
 
     let mut busy = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    busy.request(&watch);
     assert!(busy.session.adopt(moved()).unwrap().is_empty());
-    assert_eq!(busy.call(3, "NotifyWatcher", "Next"), Verdict::Answer(woken.into()));
-    assert_eq!(busy.call(4, "NotifyWatcher", "Next"), Verdict::Forward);
+    assert_eq!(busy.request(&next), Verdict::Answer(woken.into()));
+    assert_eq!(busy.request(&next), Verdict::Discard);
+}
+
+#[test]
+fn address_watchers_are_bounded() {
+    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    (0..32).for_each(|_| drop(updater.request(&line(CONTROLLER_INFO, 2))));
+    assert_eq!(updater.seen.0, [""; 0]);
+    assert_eq!(updater.refused(&line(CONTROLLER_INFO, 2)), ("stranger_calls_in_flight", "try again".into()));
 }
 
 #[test]
@@ -225,18 +242,16 @@ fn renamed(extra: &str) -> Arc<Rules> {
 
 #[test]
 fn addresses_are_given_only_under_a_host_that_the_rules_now_in_force_list() {
-    let (ask, answer) = (line(CONTROLLER_INFO, 5), line(CONTROLLER_INFO, 6));
+    let ask = line(CONTROLLER_INFO, 5);
     let mut updater = Conversation::logged_in(renamed(""), Path::Controller);
     assert_eq!(updater.refused(&ask), ("unknown_host", "try again".into()));
 
     updater.session.adopt(renamed("aliases = ['Gateway.Example.com:443']")).unwrap();
-    assert_eq!(updater.request(&ask), Verdict::Forward);
-    let addresses = updater.rewritten(&answer)["response"]["results"][0]["addresses"].take();
-    assert_eq!(addresses, json!(["new.example.com:443"]));
+    let Verdict::Answer(answer) = updater.request(&ask) else { panic!() };
+    assert_eq!(parsed(&answer)["response"]["results"][0]["addresses"], json!(["new.example.com:443"]));
 
-    assert_eq!(updater.request(&ask), Verdict::Forward);
     updater.session.adopt(renamed("")).unwrap();
-    assert_eq!(updater.rewritten(&answer)["error-code"], "try again");
+    assert_eq!(updater.refused(&ask), ("unknown_host", "try again".into()));
 
     let mut on_a_model = Conversation::logged_in(renamed(""), model_path());
     assert_eq!(on_a_model.request(&registration(&grant())), Verdict::Forward);

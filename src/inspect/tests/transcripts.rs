@@ -104,10 +104,20 @@ fn a_call_that_passes_without_a_grant_earns_none() {
 }
 
 #[test]
-fn the_address_updater_hears_of_the_gateway() {
-    let changed = replay(CONTROLLER_INFO, "", Path::Controller, None);
-    let new = differences(&changed[1], ["/response/results/0/addresses", "/response/results/0/cacert"]);
-    assert_eq!(new, [json!([ADVERTISED]), json!(KEYS.ca_pem())]);
+fn the_address_updater_gets_jujus_answers_with_the_gateways_addresses() {
+    let mut updater = Conversation::logged_in(rules(&configuration("")), Path::Controller);
+    let (mut recorded, mut answers) = (Vec::new(), Vec::new());
+    for (is_request, text) in transcript(CONTROLLER_INFO).split_off(2) {
+        match is_request.then(|| updater.request(&text)) {
+            None => recorded.push(parsed(&text)),
+            Some(Verdict::Answer(answer)) => answers.push(parsed(&answer)),
+            Some(Verdict::Answers(all)) => answers.extend(all.iter().map(|answer| parsed(answer))),
+            Some(other) => assert_eq!(other, Verdict::Discard),
+        }
+    }
+    recorded[1]["response"]["results"] = json!([{"addresses": [ADVERTISED], "cacert": KEYS.ca_pem()}]);
+    assert_eq!(answers, recorded);
+    assert_eq!(updater.session.held(), 0);
 }
 
 #[test]

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::future::join_all;
+use serde_json::json;
 use tokio::task::JoinSet;
 
 use super::flags::Network;
-use crate::sim::{Connection, Remote};
+use crate::sim::{Connection, Fault, Remote};
 use crate::text::printable;
 
 /// Log in anonymously at the routed addresses, and count the logins that make Juju's 2 s budget
@@ -26,6 +27,9 @@ pub struct Args {
     /// Log in to this model instead of the controller
     #[arg(long, value_name = "UUID")]
     model: Option<String>,
+    /// After each login make a call that needs no grant, and count the login only if the controller answers it
+    #[arg(long, requires = "model")]
+    call: bool,
     #[arg(long, default_value_t = 20)]
     count: u16,
     /// Between the starts of two logins, however long each takes
@@ -45,12 +49,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut attempts = JoinSet::new();
     for number in 0..args.count {
         let (remote, model, delay) = (remote.clone(), args.model.clone(), args.interval * number.into());
-        let holds = args.hold.is_some();
+        let (holds, calls) = (args.hold.is_some(), args.call);
         attempts.spawn(async move {
             tokio::time::sleep(delay).await;
             let start = Instant::now();
-            let outcome =
-                remote.anonymous(model.as_deref()).await.map(|open| (start.elapsed(), holds.then_some(open)));
+            let attempt = async {
+                let open = remote.anonymous(model.as_deref()).await?;
+                if let Some(model) = model.filter(|_| calls) {
+                    reach_controller(&open, &model).await?;
+                }
+                Ok::<_, Fault>((start.elapsed(), holds.then_some(open)))
+            };
+            let outcome = attempt.await;
             outcome.inspect_err(|fault| println!("failed login={number} {}", printable(&fault.message))).ok()
         });
     }
@@ -63,6 +73,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         hold(held.into_iter().flatten(), duration).await;
     }
     Ok(ExitCode::from(u8::from(times.len() < args.count.into())))
+}
+
+/// A gateway answers a login by itself, but not this. The controller's error for the item is an answer too.
+async fn reach_controller(connection: &Connection, model: &str) -> Result<(), Fault> {
+    let params = json!({"relations": [{"uri": format!("secret://{model}/none")}]});
+    connection.call("CrossModelSecrets", "GetSecretAccessScope", params).await.map(drop)
 }
 
 async fn hold(connections: impl Iterator<Item = Connection>, duration: Duration) {

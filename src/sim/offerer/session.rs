@@ -36,9 +36,11 @@ where
     let mut session =
         RpcConnection { state, origin, user_tag: None, watchers: HashMap::new(), watchers_made: 0 };
     let mut waiting = FuturesUnordered::new();
+    let mut departure = std::pin::pin!(model_leaves(state, session.origin.model_uuid().map(str::to_owned)));
     loop {
         let (number, outcome) = tokio::select! {
             Some(event) = waiting.next() => event,
+            () = &mut departure, if session.user_tag.is_some() => return,
             message = socket.next() => {
                 let bytes = match message {
                     Some(Ok(message @ (Message::Text(_) | Message::Binary(_)))) => message.into_data(),
@@ -63,6 +65,13 @@ where
             return;
         }
     }
+}
+
+/// Juju closes a model's connections when it is removed, as it is at the end of a migration.
+async fn model_leaves(state: &State, uuid: Option<String>) {
+    let Some(uuid) = uuid else { return std::future::pending().await };
+    let is_here = |world: &World| world.models.iter().any(|it| it.uuid == uuid && it.migrated_to.is_none());
+    drop(state.world.subscribe().wait_for(|world| !is_here(world)).await);
 }
 
 impl RpcConnection<'_> {

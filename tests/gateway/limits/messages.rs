@@ -181,7 +181,14 @@ async fn a_stranger_has_sixteen_calls_in_flight() {
             connection.call_one("CrossController", "WatchControllerInfo", json!({})).await.unwrap();
         watchers.push(watcher["NotifyWatcherId"].take());
     }
-    let wake = || scene.offerer.edit(|world| world.addresses[0].push("10.10.0.99:17070".into()));
+    let wake = || {
+        let advertise = toml_edit::Array::from_iter(["prod.test:17070", "more.test:17070"]);
+        scene
+            .gateway
+            .folder
+            .edit(|config| config["controllers"]["prod"]["advertise"] = toml_edit::value(advertise));
+        scene.gateway.signal(rustix::process::Signal::HUP);
+    };
     let fault = one_call_too_many(&connection, "NotifyWatcher", &watchers, wake).await;
     assert!(fault.message.contains("at most 16 calls"), "{fault}");
     scene.assert_refused("stranger_calls_in_flight", 1).await;

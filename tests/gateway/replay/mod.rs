@@ -91,8 +91,7 @@ async fn redirect(knows_the_target: bool) -> (Value, Value, Gateway) {
 
     let model = uuid::Uuid::new_v4().to_string();
     let mut stage = Stage::start(&Identity::generate().unwrap(), "prod.test:17070", &model, &extra).await;
-    assert_eq!(stage.request(&lines[0]).await, lines[0].text);
-    let arrived = stage.pass_back(&lines[1].text).await;
+    let arrived = stage.log_in(&lines[0], &lines[1]).await;
     let ca = recorded["error-info"]["ca-cert"].as_str().unwrap();
     assert!(!arrived.contains("10.77.1.30") && !arrived.contains(ca.lines().nth(1).unwrap()), "{arrived}");
     (recorded, serde_json::from_str(&arrived).unwrap(), stage.gateway)

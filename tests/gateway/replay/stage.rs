@@ -16,7 +16,10 @@ pub struct Stage {
     pub gateway: Gateway,
     scripted: Scripted,
     consumer: Raw,
-    controller: Socket,
+    /// `None` until a call needs it.
+    controller: Option<Socket>,
+    /// The consumer's Login and the controller's answer.
+    login: [String; 2],
     host: String,
     /// The caveat that every new macaroon must get.
     grant: String,
@@ -32,9 +35,9 @@ pub fn identity(json: &Value) -> Identity {
 }
 
 impl Stage {
-    /// Returns once a consumer's WebSocket to `model` has reached the controller.
+    /// Returns once a consumer's WebSocket to `model` has been accepted.
     pub async fn start(identity: &Identity, host: &str, model: &str, extra: &str) -> Self {
-        let mut scripted = Scripted::start(identity);
+        let scripted = Scripted::start(identity);
         let address = scripted.server.address().to_string();
         let gateway = Gateway::start(&format!(
             "[controllers.prod]\nuuid = {:?}\naddresses = [{address:?}]\nca_cert = {:?}\n\
@@ -42,15 +45,24 @@ impl Stage {
             identity.uuid, identity.ca_pem,
         ))
         .await;
+        gateway.await_route("/readyz/prod", 200).await;
         let remote = Remote::new(&gateway.routes, vec![host.into()], &gateway.folder.read("keys/ca.pem"));
         let (url, tls) = (format!("wss://{host}/model/{model}/api"), remote.unwrap().tls().await.unwrap());
         let consumer = Raw(tokio_tungstenite::client_async(url, tls).await.unwrap().0);
-        let controller = soon("the upgrade", scripted.sockets.recv()).await.unwrap();
         let hidden = vec![address, identity.ca_pem.lines().nth(1).unwrap().to_owned()];
-        Self { gateway, scripted, consumer, controller, host: host.into(), grant: String::new(), hidden }
+        Self {
+            gateway,
+            scripted,
+            consumer,
+            controller: None,
+            login: Default::default(),
+            host: host.into(),
+            grant: String::new(),
+            hidden,
+        }
     }
 
-    /// A stage for a recording, with a grant for its model, offer and user.
+    /// A stage for a recording, logged in, with a grant for its model, offer and user. Returns the rest to play.
     pub async fn granted(file: &str, extra: &str) -> (Self, Recording) {
         let mut recording = Recording::load(file);
         let (identity, declared) =
@@ -79,21 +91,55 @@ impl Stage {
         let addresses = servers.iter().flat_map(|node| node.as_array().unwrap());
         // In quotes, because a unit's address in relation data can begin like the controller's.
         stage.hidden.extend(addresses.map(|address| address["value"].to_string()));
+        let login: Vec<_> = recording.lines.drain(..2).collect();
+        let arrived = stage.log_in(&login[0], &login[1]).await;
+        stage.assert_passed_on(&arrived, &login[1], login[1].id());
         (stage, recording)
     }
 
-    /// Sends a request, and returns what reaches the controller.
+    /// The model is new to the gateway, which asks with a Login of its own. Returns what reaches the consumer.
+    pub async fn log_in(&mut self, request: &Line, reply: &Line) -> String {
+        self.login = [request.text.clone(), reply.text.clone()];
+        self.consumer.0.send(Message::text(&request.text)).await.unwrap();
+        let mut shared = soon("the shared Login", self.scripted.sockets.recv()).await.unwrap();
+        let asked = parse(&next(&mut shared).await);
+        assert_eq!(
+            (&asked["request-id"], &asked["params"]["auth-tag"]),
+            (&json!(reply.id()), &json!("user-jujuanonymous"))
+        );
+        shared.send(Message::text(&reply.text)).await.unwrap();
+        self.arrival().await
+    }
+
+    /// Sends a request, and returns what reaches the controller. Before the first comes the consumer's own Login.
     pub async fn request(&mut self, line: &Line) -> String {
         self.consumer.0.send(Message::text(&line.text)).await.unwrap();
+        let arrival = async {
+            if self.controller.is_none() {
+                let mut socket = soon("the dial", self.scripted.sockets.recv()).await.unwrap();
+                assert_eq!(next(&mut socket).await, self.login[0]);
+                socket.send(Message::text(&self.login[1])).await.unwrap();
+                self.controller = Some(socket);
+            }
+            next(self.controller.as_mut().unwrap()).await
+        };
         tokio::select! {
-            arrived = next(&mut self.controller) => arrived,
+            arrived = arrival => arrived,
             answer = next(&mut self.consumer.0) => panic!("the gateway itself answered {}: {answer}", line.text),
         }
     }
 
     /// Sends a reply, and returns what reaches the consumer.
-    pub async fn pass_back(&mut self, text: &str) -> String {
-        self.controller.send(Message::text(text)).await.unwrap();
+    async fn pass_back(&mut self, text: &str) -> String {
+        self.controller().send(Message::text(text)).await.unwrap();
+        self.arrival().await
+    }
+
+    fn controller(&mut self) -> &mut Socket {
+        self.controller.as_mut().unwrap()
+    }
+
+    async fn arrival(&mut self) -> String {
         let arrived = next(&mut self.consumer.0).await;
         for hidden in &self.hidden {
             assert!(!arrived.contains(hidden), "{hidden} leaked in {arrived}");
@@ -105,7 +151,11 @@ impl Stage {
     /// One that has neither must arrive byte for byte.
     pub async fn reply(&mut self, line: &Line, id: u64) {
         let text = self.pass_back(&line.text).await;
-        let (mut arrived, mut expected) = (parse(&text), line.json.clone());
+        self.assert_passed_on(&text, line, id);
+    }
+
+    fn assert_passed_on(&self, text: &str, line: &Line, id: u64) {
+        let (mut arrived, mut expected) = (parse(text), line.json.clone());
         expected["request-id"] = id.into();
         each_macaroon(&mut expected, |json| *json = self.stamped(json).to_json());
         each_macaroon(&mut arrived, |json| *json = Macaroon::from_json(json).unwrap().to_json());
@@ -122,7 +172,7 @@ impl Stage {
 
     /// Challenges `call`, serves the discharge that the consumer got for its `retry`, and gives that one's `answer`.
     pub async fn renew(&mut self, call: &Line, challenge: &Line, retry: &Line, answer: &Line) {
-        self.controller.send(Message::text(&challenge.text)).await.unwrap();
+        self.controller().send(Message::text(&challenge.text)).await.unwrap();
         let asked = soon("a discharge request", self.scripted.discharges.recv()).await.unwrap();
         let wrapped = &challenge.challenge().unwrap()["bakery-macaroon"];
         let recorded = &retry.item().unwrap()["macaroons"][1];
@@ -138,7 +188,7 @@ impl Stage {
         };
         asked.answer.send(json!({"Macaroon": served})).unwrap();
 
-        let repeated = next(&mut self.controller).await;
+        let repeated = next(self.controller()).await;
         let [primary, discharge] = &Self::assert_same_call(&repeated, call)[..] else { panic!("{repeated}") };
         assert_eq!(primary.to_json(), Macaroon::from_json(wrapped).unwrap().to_json());
         let mut bound = Macaroon::from_json(recorded).unwrap();

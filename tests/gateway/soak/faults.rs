@@ -24,10 +24,12 @@ pub enum Trouble {
     SiteRestarted,
     Reloaded,
     DnsLost,
+    ModelMigrated,
+    ModelRemoved,
 }
 
 impl Trouble {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::NodeKilled,
         Self::ControllerKilled,
         Self::NodeCutOff,
@@ -41,6 +43,8 @@ impl Trouble {
         Self::SiteRestarted,
         Self::Reloaded,
         Self::DnsLost,
+        Self::ModelMigrated,
+        Self::ModelRemoved,
     ];
 
     /// Returns once it has been mended.
@@ -77,6 +81,8 @@ impl Trouble {
             }
             // Longer than the TTL.
             Self::DnsLost => last(fleet, brief + Duration::from_secs(1)).await,
+            Self::ModelMigrated => fleet.migrate_model(),
+            Self::ModelRemoved => fleet.remove_model().await,
         }
         fleet.dns.set_outage(None);
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
+use super::models::{self, Models};
 use super::proxy::CuttableProxy;
 use crate::harness::usage::Usage;
 use crate::harness::*;
@@ -27,6 +28,7 @@ pub struct Fleet {
     pub veteran: Gateway,
     /// From the consumer to the veteran.
     pub front_cable: CuttableProxy,
+    pub models: Models,
     /// By [`Role`].
     mortals: [Gateway; 3],
     consumers: [Consumer; 2],
@@ -47,7 +49,7 @@ pub enum Role {
 
 impl Fleet {
     pub async fn start() -> Self {
-        let (offerer, dns) = (offerer(NODES), Dns::start().await);
+        let (offerer, next, dns) = (offerer(NODES), offerer(1), Dns::start().await);
         let node_cables: Vec<_> = offerer.addresses().into_iter().map(CuttableProxy::to).collect();
         dns.set("nodes.test", &["127.0.0.1"]);
         let addresses: Vec<_> =
@@ -57,13 +59,17 @@ impl Fleet {
         let config = |entrance: String| {
             controller_at("prod", &offerer, &addresses, &format!("{entrance}\n{}", dns.table()))
         };
-        let veteran = Gateway::start(&config(format!("listen = '{at_veteran}'"))).await;
+        let listening_at = |socket| {
+            let listen = format!("listen = '{socket}'");
+            controller("next", &next, &listen) + &config(listen)
+        };
+        let veteran = Gateway::start(&listening_at(at_veteran)).await;
         let replica = |config: String| {
             let folder = Folder::empty();
             folder.configure(&format!("keys_dir = {:?}\n{config}", veteran.folder.path("keys")));
             folder
         };
-        let spare = Gateway::start_in(replica(config(format!("listen = '{at_spare}'"))), "info").await;
+        let spare = Gateway::start_in(replica(listening_at(at_spare)), "info").await;
         let hub = format!(
             "[hub]\nlisten = '{for_sites}'\nadvertise = ['{for_sites}']\n[hub.sites.dc1.ports]\nprod = '{at_hub}'\n"
         );
@@ -82,6 +88,11 @@ impl Fleet {
             Consumer::new(routes, Duration::from_secs(1))
         });
         let details = veteran.folder.grant("prod", OFFER_URL, &[]).await;
+        let routes = Routes::default();
+        for name in ["prod.test:17070", "next.test:17070"] {
+            [front_cable.address(), at_spare].into_iter().for_each(|socket| routes.add(name, socket));
+        }
+        let models = Models::start(&offerer, next, &veteran.folder, routes).await;
         offerer.expire_macaroons();
         // Every relation then needs a discharge for the very call that would suspend it.
         offerer.edit(|world| world.expires_relation_macaroons = true);
@@ -97,6 +108,7 @@ impl Fleet {
             dns,
             veteran,
             front_cable,
+            models,
             mortals: [spare, hub, site],
             consumers,
             relations,
@@ -128,6 +140,7 @@ impl Fleet {
                 && self.offerer.history().relations.get(relation.token()).is_some_and(has_arrived)
         };
         self.await_that("all data to converge", || self.relations.iter().all(is_level)).await;
+        self.converge_moving_model().await;
     }
 
     /// Breaks every connection, and returns once the controller has given so many of the discharges that follow.
@@ -160,7 +173,7 @@ impl Fleet {
 
     /// Any suspension fails the soak, and so does a failed discharge, which on another call would have been one.
     pub fn assert_unharmed(&self) {
-        for consumer in &self.consumers {
+        for consumer in self.consumers.iter().chain([&self.models.consumer]) {
             assert_eq!(consumer.take_failed_discharges(), [].into(), "failed discharges");
             assert_unharmed(consumer);
             assert_eq!(
@@ -183,10 +196,12 @@ impl Fleet {
         usage
     }
 
-    /// What a gateway at rest needs: two for each connection, and a few for itself and its health checks.
-    pub const DESCRIPTORS_AT_REST: usize = 2 * ((RELATIONS - LINKED) / RELATIONS_PER_SAAS + 1) + 20;
+    /// What a gateway at rest needs: two for each SAAS, one for each address updater, and a few for itself and the
+    /// health checks of each controller.
+    pub const DESCRIPTORS_AT_REST: usize =
+        2 * ((RELATIONS - LINKED) / RELATIONS_PER_SAAS + models::SAAS) + 2 + 20 + 3;
 
-    async fn await_that(&self, what: &str, condition: impl Fn() -> bool) {
+    pub async fn await_that(&self, what: &str, condition: impl Fn() -> bool) {
         let deadline = Instant::now() + PATIENCE;
         while !condition() {
             self.assert_unharmed();

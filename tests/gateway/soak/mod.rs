@@ -2,6 +2,7 @@
 
 mod faults;
 mod fleet;
+mod models;
 mod proxy;
 
 use std::collections::BTreeMap;

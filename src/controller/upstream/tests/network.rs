@@ -21,7 +21,7 @@ use tokio_tungstenite::tungstenite::Message;
 use super::{UUID, address};
 use crate::config::{Controller, Health};
 use crate::controller::upstream::{CandidateStatus, Lease, Upstream};
-use crate::dial::Resolver;
+use crate::dial::{Patience, Resolver};
 use crate::juju::address::Server;
 use crate::juju::client::{Client, Credentials};
 use crate::keys::{Keys, tls};
@@ -138,7 +138,8 @@ fn resolver() -> Resolver {
 pub async fn log_in(upstream: &Upstream) -> Result<Lease, String> {
     let upgrade = |stream| async { Client::open(stream, "gw.test", "/api").await.map_err(io::Error::other) };
     let attempt = async {
-        let (mut client, lease) = upstream.open(HEDGE, upgrade).await.map_err(|error| error.to_string())?;
+        let (mut client, lease) =
+            upstream.open(HEDGE, Patience::Hurried, upgrade).await.map_err(|error| error.to_string())?;
         client.login(&Credentials::Anonymous).await.map_err(|error| error.to_string())?;
         Ok(lease)
     };
