@@ -24,7 +24,7 @@ use crate::telemetry::{Reason, Refusal};
 
 /// At a controller nearby. A health check's Login may wait behind all of them, and must still pass.
 const DIALS_NEAR: usize = 32;
-/// Each such part of the round trip allows one more, because those on the wire cost the controller nothing.
+/// Each such part of the round trip allows one more.
 const ROUND_TRIP_PER_DIAL: Duration = Duration::from_millis(2);
 const MAX_ON_THE_WIRE: usize = 224;
 /// Juju's calls have no deadline. This is enough for 20,000 connections at 35 a second.
@@ -52,7 +52,6 @@ impl Dials {
 /// The right to dial once.
 pub struct Turn {
     backend: Arc<Backend>,
-    patience: Patience,
     _permits: Box<dyn Send>,
 }
 
@@ -72,20 +71,17 @@ impl Turn {
     ) -> Result<Self, Refusal> {
         let (dials, tenant) = (&backend.dials, Tenant::of(credential.as_deref(), source));
         let busy = || Refusal::new(Reason::ControllerBusy, "too many connections wait for the controller");
-        let (patience, longest) = match credential {
-            Some(_) => (Patience::Patient, LONGEST_WAIT),
-            None => (Patience::Hurried, STRANGERS_LONGEST_WAIT),
-        };
+        let longest = if credential.is_some() { LONGEST_WAIT } else { STRANGERS_LONGEST_WAIT };
+        let queue = if credential.is_some() { &dials.granted } else { &dials.strangers };
+        let on_the_wire = backend.upstream.round_trip().div_duration_f32(ROUND_TRIP_PER_DIAL) as usize;
+        queue.set_on_the_wire(on_the_wire.min(MAX_ON_THE_WIRE));
         let (since, mut state) = (Instant::now(), backend.state.subscribe());
         let permits = async {
-            if patience == Patience::Patient {
-                let on_the_wire =
-                    backend.upstream.round_trip().div_duration_f32(ROUND_TRIP_PER_DIAL) as usize;
-                let turn = dials.granted.patient_turn(&tenant, on_the_wire.min(MAX_ON_THE_WIRE)).await;
-                return Ok::<Box<dyn Send>, Refusal>(Box::new(turn));
+            if credential.is_some() {
+                return Ok::<Box<dyn Send>, Refusal>(Box::new(queue.patient_turn(&tenant).await));
             }
-            let share = dials.strangers.paced_share(&tenant, since + longest).await.map_err(|_| busy())?;
-            Ok(Box::new((dials.strangers.turn(&tenant).await, share)))
+            let share = queue.paced_share(&tenant, since + longest).await.map_err(|_| busy())?;
+            Ok(Box::new((queue.turn(&tenant).await, share)))
         };
         let permits = tokio::select! {
             biased;
@@ -101,13 +97,13 @@ impl Turn {
         if has_failed && !backend.upstream.is_healthy() {
             return Err(upgrade::unreachable(upgrade::NO_ANSWER));
         }
-        Ok(Self { backend, patience, _permits: permits })
+        Ok(Self { backend, _permits: permits })
     }
 
     /// Opens a WebSocket, and makes this anonymous Login on it.
     pub async fn dial(self, host: HeaderValue, path: Path, login: Option<Bytes>) -> Result<Dialled, Refusal> {
         let backend = &self.backend;
-        let dialled = connect(backend, (&host, path), self.patience, login).await;
+        let dialled = connect(backend, &host, path, login).await;
         match &dialled {
             Ok(Dialled { login: Some(reply), .. }) => backend.note_login(path, reply),
             Ok(_) => {}
@@ -119,11 +115,12 @@ impl Turn {
 
 async fn connect(
     backend: &Backend,
-    (host, path): (&HeaderValue, Path),
-    patience: Patience,
+    host: &HeaderValue,
+    path: Path,
     login: Option<Bytes>,
 ) -> Result<Dialled, Refusal> {
-    let (mut controller, lease) = upgrade::open(&backend.upstream, host, path, patience).await?;
+    // Even for a Login, so that strangers cannot keep passing the grants in the queue for handshakes.
+    let (mut controller, lease) = upgrade::open(&backend.upstream, host, path, Patience::Patient).await?;
     let Some(login) = login else { return Ok(Dialled { controller, lease, login: None }) };
     let reply = tokio::select! {
         reply = timeout(LOGIN_TIMEOUT, call(&mut controller, &login)) => reply.ok().flatten(),

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -45,13 +46,14 @@ pub struct FairQueue<const IN_FLIGHT: usize> {
     /// Each of a tenant's pending requests holds a reference, so the count of references is its load.
     shares: Mutex<HashMap<Tenant, Arc<LifoSemaphore>>>,
     rates: Mutex<RateLimiter<Tenant>>,
+    on_the_wire: AtomicUsize,
 }
 
 impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
     /// Waits for one of the tenant's shares, with no rate and no bound: for a request that must not fail.
     pub async fn share(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
         let shares = self.shares_of(tenant);
-        (shares.take(IN_FLIGHT / SHARES, &QueueTime::default()).await, shares)
+        (shares.take(self.limit() / SHARES, &QueueTime::default()).await, shares)
     }
 
     /// [`Self::share`] at the tenant's rate, or a refusal if its own requests keep this one waiting.
@@ -78,15 +80,19 @@ impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
 
     /// Waits until the server may be asked once, by a request that holds a share.
     pub async fn turn(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
-        self.turns.take_ranked(IN_FLIGHT, self.rank(tenant), &QueueTime::default()).await
+        self.turns.take_ranked(self.limit(), self.rank(tenant), &QueueTime::default()).await
     }
 
-    /// A share and a turn, for a request that never gives up. A far server can take `more` at a time.
-    pub async fn patient_turn(&self, tenant: &Tenant, more: usize) -> impl Send + use<IN_FLIGHT> {
-        let (limit, wait, shares) =
-            (IN_FLIGHT + more, QueueTime::new(Patience::Patient), self.shares_of(tenant));
-        let share = shares.take(limit / SHARES, &wait).await;
-        (self.turns.take_ranked(limit, self.rank(tenant), &wait).await, share, shares)
+    /// A share and a turn, for a request that never gives up. Such requests go in order of arrival.
+    pub async fn patient_turn(&self, tenant: &Tenant) -> impl Send + use<IN_FLIGHT> {
+        let (wait, shares) = (QueueTime::new(Patience::Patient), self.shares_of(tenant));
+        let share = shares.take(self.limit() / SHARES, &wait).await;
+        (self.turns.take_ranked(self.limit(), self.rank(tenant), &wait).await, share, shares)
+    }
+
+    /// Allows so many more in flight, because those on the wire to a far server cost it nothing.
+    pub fn set_on_the_wire(&self, requests: usize) {
+        self.on_the_wire.store(requests, Relaxed);
     }
 
     /// The requests that wait or are in flight.
@@ -102,6 +108,10 @@ impl<const IN_FLIGHT: usize> FairQueue<IN_FLIGHT> {
             all.reserve(in_use);
         }
         all.entry(tenant.clone()).or_default().clone()
+    }
+
+    fn limit(&self) -> usize {
+        IN_FLIGHT + self.on_the_wire.load(Relaxed)
     }
 
     fn rank(&self, tenant: &Tenant) -> u32 {
@@ -160,7 +170,7 @@ mod tests {
     async fn patient_requests_go_in_order_of_arrival_and_a_burst_waits_behind_itself() {
         let (queue, start) = (&FairQueue::<32>::default(), Instant::now());
         let began = async |grant: usize| {
-            let _turn = queue.patient_turn(&Tenant::Grant(grant.to_string()), 0).await;
+            let _turn = queue.patient_turn(&Tenant::Grant(grant.to_string())).await;
             let began = start.elapsed().as_secs();
             sleep(SECOND).await;
             began

@@ -21,7 +21,7 @@ use crate::telemetry::{Reason, Refusal};
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
 /// A consumer gives up after two seconds, and should hear why before then.
 const TIMEOUT_WHILE_DOWN: Duration = Duration::from_millis(1800);
-/// The Juju command line waits much longer than a consumer.
+/// The Juju command line waits much longer, and so does a call.
 const TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_RESPONSE_HEAD: usize = 4096;
 

@@ -66,6 +66,8 @@ async fn a_drain_stops_readiness_then_calls_then_discharges() {
     let details = gateway.folder.grant("prod", OFFER_URL, &[]).await;
     let (idle, busy) =
         (connect(&offerer, &gateway).await.unwrap(), connect(&offerer, &gateway).await.unwrap());
+    // A first call ties each connection to the controller.
+    challenge(&offerer, &busy, &details).await;
     let challenge = challenge(&offerer, &idle, &details).await;
     // An open connection to a service keeps the gateway draining for as long as the test needs.
     let mut holder = TcpStream::connect(service.address()).await.unwrap();
@@ -79,7 +81,7 @@ async fn a_drain_stops_readiness_then_calls_then_discharges() {
     );
     let stop = async {
         until("the call", || {
-            offerer.history().calls_named("CrossModelRelations.WatchOfferStatus").len() == 2
+            offerer.history().calls_named("CrossModelRelations.WatchOfferStatus").len() == 3
         })
         .await;
         gateway.signal(Signal::TERM);

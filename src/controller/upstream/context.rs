@@ -15,7 +15,7 @@ use crate::juju::ControllerUuid;
 use crate::keys::tls;
 use crate::net::{HostPort, HttpProxy, Networks, Stream, Tls};
 
-/// Leaves the last attempt some time inside a consumer's two seconds.
+/// For a hurried caller. Leaves the last attempt some time inside a consumer's two seconds.
 pub const PACE: Pace = Pace::AllBy(Duration::from_millis(1200));
 /// How soon a cache that could not be written is tried again, or a new `state_dir` is filled.
 const CACHE_RETRY: Duration = Duration::from_secs(60);

@@ -152,7 +152,11 @@ fn let_through(verdict: Verdict, original: &str) -> Option<Variable> {
         Verdict::Forward => Some(Variable::of(original)),
         Verdict::Rewrite(text) => Some(Variable::of(&text)),
         Verdict::Splice(_) => unreachable!("it was joined"),
-        Verdict::Answer(_) | Verdict::Hold { .. } | Verdict::Discard | Verdict::Close(_) => None,
+        Verdict::Answer(_)
+        | Verdict::Answers(_)
+        | Verdict::Hold { .. }
+        | Verdict::Discard
+        | Verdict::Close(_) => None,
     }
 }
 
