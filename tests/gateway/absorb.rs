@@ -45,7 +45,14 @@ async fn callers_with_no_grant_cost_one_login_between_them() {
     let scene = Scene::start("").await;
     scene.gateway.await_route("/readyz/prod", 200).await;
     let bare = scene.offerer.consume_details(OFFER_URL, "alice").unwrap();
-    let connections = join_all((0..10).map(|_| scene.connect())).await;
+    // With no deadline, because ten handshakes at once can take a busy machine more than a consumer's 2 s.
+    let log_in = async |_| {
+        let path = format!("/model/{}/api", scene.offer().model_uuid);
+        let connection = scene.gateway.remote("prod").open(&path).await.unwrap();
+        connection.login("user-jujuanonymous", "", Value::Null).await.unwrap();
+        connection
+    };
+    let connections = join_all((0..10).map(log_in)).await;
     for connection in &connections {
         ping(connection).await.unwrap();
         watch_offer(connection, &bare).await.unwrap_err();
