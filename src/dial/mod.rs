@@ -31,5 +31,5 @@ pub use lookup::LookupError;
 pub use peers::{Peers, Protocol};
 pub use race::{Attempt, Pace, race};
 pub use resolv_conf::{RESOLVED_STUB, ResolvConf};
-pub use semaphore::{LifoSemaphore, QueueTime};
+pub use semaphore::{LifoSemaphore, Patience, QueueTime};
 pub use streak::{HealthState, Streak};
