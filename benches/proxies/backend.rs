@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -17,12 +17,21 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::messages::{self, ID_PREFIX, response};
 
 /// A call's macaroons are this near to its end.
 const TAIL: usize = 2048;
 const COUNTED: usize = 1 << 20;
+
+/// Each open WebSocket holds a clone.
+static OPEN: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+/// To all controllers together.
+pub fn open_websockets() -> usize {
+    Arc::strong_count(&OPEN) - 1
+}
 
 pub struct Controller {
     /// The reply to each request whose envelope holds a certain word, or `None` for one that waits for ever.
@@ -83,6 +92,7 @@ impl Controller {
         }
         let mut socket =
             tokio_tungstenite::accept_async_with_config(stream, Some(messages::websocket_config())).await?;
+        let _counted = OPEN.clone();
         loop {
             let next = match socket.next().now_or_never() {
                 Some(next) => next,
@@ -109,6 +119,10 @@ impl Controller {
             let reply = self.reply_to(envelope, &request[request.len().saturating_sub(TAIL)..]);
             for frame in reply.into_iter().flat_map(|reply| messages::frames(id, reply)) {
                 socket.feed(frame).await?;
+            }
+            if request.ends_with(messages::STOP.as_bytes()) {
+                socket.flush().await?;
+                socket = messages::with_new_buffers(socket, Role::Server).await;
             }
         }
     }

@@ -11,7 +11,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::contenders::{Contender, run};
 use crate::report::Figures;
 
-const MIB: usize = 2048;
+const MIB: usize = 1024;
 /// An exporter dials nothing on loopback, so `benches/run` gives its network namespace these two addresses.
 pub const SINK_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const UNIT_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);

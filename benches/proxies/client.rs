@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::messages::{self, Calls, MODEL};
 use crate::tls::SERVER_NAME;
@@ -48,8 +49,9 @@ impl Front {
     /// Logged in, with its grant shown and a watcher waiting.
     pub async fn relate(&self, number: usize, calls: &Calls) -> Result<Connection> {
         let mut connection = self.log_in(number, calls).await?;
-        connection.queue(&calls.wait).await?;
         connection.call(&calls.watch).await?;
+        connection.queue(&calls.wait).await?;
+        connection.socket.flush().await?;
         Ok(connection)
     }
 }
@@ -75,6 +77,12 @@ impl Connection {
     pub async fn call(&mut self, request: &str) -> Result<Bytes> {
         self.queue(request).await?;
         self.reply().await
+    }
+
+    /// Frees the load's buffers at both ends.
+    pub async fn shrink(mut self) -> Result<Self> {
+        self.call(messages::STOP).await?;
+        Ok(Self { socket: messages::with_new_buffers(self.socket, Role::Client).await, ..self })
     }
 
     pub async fn close(mut self) -> Result<()> {

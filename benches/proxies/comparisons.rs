@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::process::{Resource, getrlimit};
 
 use crate::contenders::{BOTH_CORES, FIRST_CORE, GATEWAY, Kind, Stage};
 use crate::messages::Calls;
 use crate::relations::Start;
-use crate::report::Figures;
+use crate::report::{Figures, Row};
 use crate::rewrites::{self, Shape};
 use crate::workloads::{Exchange, Workload};
 
@@ -17,8 +18,10 @@ pub const MOST_CONTROLLERS: usize = 200;
 /// The first column is compared with the best of the others.
 pub struct Comparison {
     pub name: &'static str,
-    pub title: &'static str,
-    pub columns: Vec<(&'static str, Trial)>,
+    pub columns: Vec<(String, Trial)>,
+    /// A comparison with none runs only when it is named.
+    pub rows: Vec<Row>,
+    pub most_rounds: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -44,73 +47,146 @@ impl Trial {
     }
 }
 
+impl Comparison {
+    fn new(name: &'static str, columns: &[(&str, Trial)]) -> Self {
+        let columns = columns.iter().map(|&(name, trial)| (name.to_owned(), trial)).collect();
+        Self { name, columns, rows: Vec::new(), most_rounds: usize::MAX }
+    }
+
+    fn of_proxies(name: &'static str, kinds: &[(&str, Kind)], load: Workload) -> Self {
+        Self::new(name, &Vec::from_iter(kinds.iter().map(|&(name, kind)| (name, Trial::Proxy(kind, load)))))
+    }
+
+    fn row(mut self, table: &'static str, label: &'static str, figures: &'static [&'static str]) -> Self {
+        self.rows.push(Row { table, label, figures });
+        self
+    }
+
+    fn cpu(self, label: &'static str) -> Self {
+        self.row("CPU µs", label, &["CPU µs each"])
+    }
+
+    fn cpu_and_latency(self, label: &'static str) -> Self {
+        self.cpu(label).row("Latency under that load: p50 / p99, in ms", label, &["p50 ms", "p99 ms"])
+    }
+
+    fn rounds(self, most_rounds: usize) -> Self {
+        Self { most_rounds, ..self }
+    }
+}
+
 pub fn all() -> Vec<Comparison> {
-    let calls = |connections, tasks, exchange| Workload::Calls { connections, tasks, exchange };
-    let single = |connections| calls(connections, 64, Exchange::Pipelined(1));
-    let pipelined = calls(8, 8, Exchange::Pipelined(32));
-    let each = |kinds: &[(&'static str, Kind)], load| {
-        kinds.iter().map(|&(name, kind)| (name, Trial::Proxy(kind, load))).collect::<Vec<_>>()
+    [relations(), beside_peers(), bulk(), rewriting(), scaling()].into_iter().flatten().collect()
+}
+
+fn relations() -> Vec<Comparison> {
+    let start = |saas, milliseconds, has_gateway| {
+        Trial::Relations(Start { saas, round_trip: Duration::from_millis(milliseconds), has_gateway })
     };
+    let with_and_without = |name, label, saas, milliseconds| {
+        let [with, without] = [true, false].map(|has_gateway| start(saas, milliseconds, has_gateway));
+        let comparison = Comparison::new(name, &[("Gateway", with), ("No gateway", without)]);
+        comparison.row("Seconds until all work", label, &["seconds"]).rounds(3)
+    };
+    // The load and the gateway each take two descriptors for a SAAS.
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let thousands = (descriptors.saturating_sub(1500) / 2000).clamp(2, 20) as usize;
+    let most = (&*format!("{thousands},000 SAAS"), start(thousands * 1000, 0, true));
+    let table = "A restart through the gateway, in one round";
+    vec![
+        with_and_without("far", "One relation, with the consumer 150 ms away", 1, 150),
+        with_and_without("restart", "2,000 SAAS at once", 2000, 0),
+        Comparison::new("restart-scale", &[most, ("2,000 SAAS", start(2000, 0, true))])
+            .row(table, "Milliseconds for each SAAS", &["ms per SAAS"])
+            .row(table, "KiB of peak memory for each", &["peak KiB per SAAS"])
+            .rounds(1),
+    ]
+}
+
+fn beside_peers() -> Vec<Comparison> {
     let with_buffers = |buffer_kib| {
         [
-            ("gateway", GATEWAY),
+            ("Gateway", GATEWAY),
             ("HAProxy", Kind::HaProxy { buffer_kib }),
             ("nginx", Kind::Nginx { buffer_kib }),
         ]
     };
     // One whole TLS record, or for large messages enough to spare the peers system calls.
-    let (proxies, roomy) = (with_buffers(16), with_buffers(256));
-    let (linked, pair) = (("hub and site", Kind::Linked), ("two HAProxies", Kind::HaProxyPair));
-    let serving = |controllers| Kind::Gateway { controllers, cores: FIRST_CORE };
-    let cores = [("two cores", Kind::Gateway { controllers: 1, cores: BOTH_CORES }), ("one core", GATEWAY)];
-    let starting = |saas, round_trip, restart_delay| {
-        let (round_trip, restart_delay) =
-            (Duration::from_millis(round_trip), Duration::from_secs(restart_delay));
-        let trial = |has_gateway| Trial::Relations(Start { saas, round_trip, restart_delay, has_gateway });
-        vec![("gateway", trial(true)), ("no gateway", trial(false))]
-    };
-    let rewriting = |shape| {
-        let sizes = [("30 MiB", 30), ("10 MiB", 10), ("3 MiB", 3)];
-        sizes.map(|(name, mib)| (name, Trial::Rewrite(shape, mib))).into()
-    };
-    [
-        (
-            "reconnect",
-            "2,000 SAAS with expired macaroons connect at once, and retry after 3 s",
-            starting(2000, 0, 3),
-        ),
-        ("reconnect-15", "The same with Juju's 15 s", starting(2000, 0, 15)),
-        ("far", "One relation with an expired macaroon starts, 150 ms away", starting(1, 150, 15)),
-        ("calls", "64 connections, one 1.5 KB call in flight on each", each(&proxies, single(64))),
-        ("pipelined", "8 connections, 32 calls in flight on each", each(&proxies, pipelined)),
-        ("large", "8 connections, 256 KiB each way", each(&roomy, calls(8, 8, Exchange::Large))),
-        ("crowded", "64 connections, calls of 200 units", each(&roomy, calls(64, 64, Exchange::Crowded))),
-        ("connect", "New connection, upgrade and Login", each(&proxies, Workload::Connect)),
-        ("memory", "5,000 logged-in connections", each(&proxies, Workload::Idle { connections: 5000 })),
-        ("service", "A service, bulk TCP", each(&proxies[..2], Workload::Bulk)),
-        ("link-service", "Bulk TCP over a link", each(&[linked, pair], Workload::Bulk)),
-        (
-            "tunnel",
-            "Bulk TCP through an import and an export",
-            each(&[("importer and exporter", Kind::Tunnel), pair], Workload::RedirectedBulk),
-        ),
-        ("link", "Single calls over a link", each(&[linked, proxies[0]], single(64))),
-        ("rewrite-units", "Rewriting two hosts in every unit", rewriting(Shape::Units)),
-        ("rewrite-list", "Rewriting one list of addresses", rewriting(Shape::List)),
-        ("rewrite-egress", "Adding an egress network to every unit", rewriting(Shape::Egress)),
-        (
-            "connections",
-            "64 calls in flight over many connections",
-            [each(&[("9,000", GATEWAY)], single(9000)), each(&[("900", GATEWAY)], single(900))].concat(),
-        ),
-        (
-            "controllers",
-            "900 connections over many controllers",
-            each(&[("200", serving(MOST_CONTROLLERS)), ("20", serving(20))], single(900)),
-        ),
-        ("cores", "Pipelined calls, the second core shared with the load", each(&cores, pipelined)),
-        ("cores-crowded", "The same with calls of 200 units", each(&cores, calls(64, 64, Exchange::Crowded))),
+    let (proxies, roomy) = (&with_buffers(16), &with_buffers(256));
+    let (compare, idle) = (Comparison::of_proxies, "Idle connections, in one round");
+    vec![
+        compare("calls", proxies, single(64)).cpu_and_latency("Single calls"),
+        compare("pipelined", proxies, PIPELINED).cpu_and_latency("Pipelined calls"),
+        compare("large", roomy, busy(8, Exchange::Large)).cpu_and_latency("256 KiB each way, in one value"),
+        compare("crowded", roomy, busy(64, Exchange::Crowded))
+            .cpu("Calls of 200 units with 23 settings each"),
+        compare("findings", roomy, busy(64, Exchange::WithFindings))
+            .cpu("The same with a new finding in every unit"),
+        compare("connect", proxies, Workload::Connect)
+            .cpu_and_latency("New connection, login and first call"),
+        compare("memory", proxies, Workload::Idle { connections: 5000 })
+            .row(idle, "5,000 with a watcher: KiB each", &["KiB idle"])
+            .row(idle, "The same after 256 KiB each way", &["KiB after"])
+            .rounds(1),
+        compare("anonymous", proxies, Workload::Anonymous { connections: 2000 })
+            .row(idle, "2,000 anonymous logins: connections to the controller", &["to the controller"])
+            .rounds(1),
     ]
-    .map(|(name, title, columns)| Comparison { name, title, columns })
-    .into()
+}
+
+fn bulk() -> Vec<Comparison> {
+    let compare = |name, label, ours, theirs, load| {
+        let comparison = Comparison::of_proxies(name, &[("Gateway", ours), ("HAProxy", theirs)], load);
+        comparison.row("Bulk TCP: CPU µs per MiB", label, &["CPU µs per MiB"])
+    };
+    let (pair, link) =
+        (Kind::HaProxyPair, "A link: hub and site, against two HAProxies with TLS between them");
+    let tunnel = "An importer and an exporter, against the same";
+    vec![
+        compare("service", "A service", GATEWAY, Kind::HaProxy { buffer_kib: 16 }, Workload::Bulk),
+        compare("link-service", link, Kind::Linked, pair, Workload::Bulk),
+        compare("tunnel", tunnel, Kind::Tunnel, pair, Workload::RedirectedBulk),
+        Comparison::of_proxies(
+            "link",
+            &[("Hub and site", Kind::Linked), ("One gateway", GATEWAY)],
+            single(64),
+        )
+        .row("CPU µs over a link", "Single calls", &["CPU µs each"]),
+    ]
+}
+
+fn rewriting() -> Vec<Comparison> {
+    let compare = |name, label, shape| {
+        let sizes = [("3 MiB", Trial::Rewrite(shape, 3)), ("30 MiB", Trial::Rewrite(shape, 30))];
+        Comparison::new(name, &sizes).row("CPU ms / MiB of peak memory", label, &["CPU ms", "peak MiB"])
+    };
+    vec![
+        compare("rewrite-units", "Two hosts in every unit", Shape::Units),
+        compare("rewrite-list", "One list of addresses", Shape::List),
+        compare("rewrite-egress", "An egress network for every unit", Shape::Egress),
+    ]
+}
+
+/// These have no row on the page.
+fn scaling() -> Vec<Comparison> {
+    let over = |connections| Trial::Proxy(GATEWAY, single(connections));
+    let serving = |controllers| Kind::Gateway { controllers, cores: FIRST_CORE };
+    let controllers = [("200", serving(MOST_CONTROLLERS)), ("20", serving(20))];
+    let cores = [("two cores", Kind::Gateway { controllers: 1, cores: BOTH_CORES }), ("one core", GATEWAY)];
+    vec![
+        Comparison::new("connections", &[("9,000", over(9000)), ("900", over(900))]),
+        Comparison::of_proxies("controllers", &controllers, single(900)),
+        Comparison::of_proxies("cores", &cores, PIPELINED),
+        Comparison::of_proxies("cores-crowded", &cores, busy(64, Exchange::Crowded)),
+    ]
+}
+
+const PIPELINED: Workload = busy(8, Exchange::Pipelined(32));
+
+fn single(connections: usize) -> Workload {
+    Workload::Calls { connections, tasks: 64, exchange: Exchange::Pipelined(1) }
+}
+
+const fn busy(connections: usize, exchange: Exchange) -> Workload {
+    Workload::Calls { connections, tasks: connections, exchange }
 }

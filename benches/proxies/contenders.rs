@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use crate::client::Front;
 use crate::messages::{self, controller_uuid};
 use crate::processes::Processes;
-use crate::tls;
+use crate::{backend, tls};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -65,6 +65,8 @@ const LIMITS: &str = "[limits]\nmax_handshakes_per_minute = 10000000\n";
 
 impl Stage {
     pub async fn start(&self, kind: Kind) -> Result<Contender> {
+        // The last contender's connections would be counted as this one's.
+        self.wait_until(async || backend::open_websockets() == 0).await?;
         fs::write(self.dir.join("log"), "")?;
         let [address, service, admin, between, other_admin] = free_addresses()?;
         let controllers = if let Kind::Gateway { controllers, .. } = kind { controllers } else { 1 };

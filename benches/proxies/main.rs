@@ -16,7 +16,7 @@ mod workloads;
 
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -25,17 +25,21 @@ use backend::Controller;
 use comparisons::{Comparison, MOST_CONTROLLERS};
 use contenders::{GATEWAY, Stage};
 use messages::{Calls, LARGE};
+use report::{Figures, Report};
 
-const LONGEST_RUN: Duration = Duration::from_secs(180);
+/// Only to end a trial that hangs. A slow machine takes minutes for thousands of RSA handshakes.
+const LONGEST_RUN: Duration = Duration::from_secs(900);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let names: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let names: Vec<String> = std::env::args().skip(1).collect();
     let mut chosen = comparisons::all();
     let known: Vec<_> = chosen.iter().map(|comparison| comparison.name).collect();
     ensure!(names.iter().all(|name| known.contains(&name.as_str())), "choose from: {}", known.join(" "));
-    chosen.retain(|comparison| names.is_empty() || names.iter().any(|name| name == comparison.name));
-    let rounds: usize = std::env::var("ROUNDS").map_or(Ok(9), |rounds| rounds.parse())?;
+    chosen.retain(|Comparison { name, rows, .. }| {
+        names.is_empty() && !rows.is_empty() || names.iter().any(|named| named == name)
+    });
+    let rounds: usize = std::env::var("ROUNDS").map_or(Ok(5), |rounds| rounds.parse())?;
     ensure!((1..=99).contains(&rounds), "ROUNDS must be from 1 to 99");
     let binary =
         std::env::var_os("GATEWAY").context("GATEWAY names no binary; start this with benches/run")?;
@@ -57,36 +61,42 @@ async fn main() -> Result<()> {
     };
     let calls = Arc::new(Calls::new(&granted_macaroon(&stage).await?));
     println!(
-        "One call is {} bytes. Figures are the median (least–most) of {rounds} rounds.",
+        "One call is {} bytes. Figures are the median (least–most) of up to {rounds} rounds.",
         calls.publish.len()
     );
+    let mut report = Report::default();
     for comparison in chosen {
-        compare(&comparison, rounds, &stage, &calls).await?;
+        let started = Instant::now();
+        let samples = compare(&comparison, rounds.min(comparison.most_rounds), &stage, &calls).await;
+        // What has been measured is worth having even if this comparison has failed.
+        let samples = samples.inspect_err(|_| report.print())?;
+        let names = Vec::from_iter(samples.iter().map(|(name, _)| &**name)).join(", ");
+        eprintln!("\n{} ({names}), in {} s", comparison.name, started.elapsed().as_secs());
+        eprint!("{}", report::details(&samples));
+        comparison.rows.iter().for_each(|row| report.add(row, &samples));
     }
+    report.print();
     Ok(())
 }
 
-async fn compare(comparison: &Comparison, rounds: usize, stage: &Stage, calls: &Arc<Calls>) -> Result<()> {
-    let Comparison { name, title, columns } = comparison;
+async fn compare(
+    Comparison { name, columns, .. }: &Comparison,
+    rounds: usize,
+    stage: &Stage,
+    calls: &Arc<Calls>,
+) -> Result<Vec<(String, Vec<Figures>)>> {
     let own_id = std::process::id().to_string();
-    let mut samples = vec![Vec::new(); columns.len()];
+    let mut samples = Vec::from_iter(columns.iter().map(|(contender, _)| (contender.clone(), Vec::new())));
     for round in 0..rounds {
         // Each round starts with another contender, so that none always follows the same one.
         for column in (0..columns.len()).cycle().skip(round).take(columns.len()) {
-            let (contender, trial) = columns[column];
-            contenders::run(Command::new("taskset").args([
-                "-a",
-                "-p",
-                "-c",
-                trial.cores_of_load(),
-                &own_id,
-            ]))?;
-            let figures = tokio::time::timeout(LONGEST_RUN, trial.run(stage, calls)).await?;
-            samples[column].push(figures.with_context(|| format!("{name}, {contender}"))?);
+            let (contender, trial) = &columns[column];
+            contenders::run(Command::new("taskset").args(["-apc", trial.cores_of_load(), &own_id]))?;
+            let figures = async { tokio::time::timeout(LONGEST_RUN, trial.run(stage, calls)).await? };
+            samples[column].1.push(figures.await.with_context(|| format!("{name}, {contender}"))?);
         }
     }
-    report::print(title, &Vec::from_iter(columns.iter().map(|column| column.0)), &samples);
-    Ok(())
+    Ok(samples)
 }
 
 /// The gateway issues it as it would to a user. The peers get the same bytes.

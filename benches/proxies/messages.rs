@@ -4,10 +4,12 @@ use std::fmt::Display;
 
 use bytes::Bytes;
 use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 pub const MODEL: &str = "11111111-1111-4111-8111-111111111111";
 const OFFER: &str = "0ffe0ffe-0000-4000-8000-000000000001";
@@ -24,6 +26,8 @@ pub const LARGE: usize = 256 << 10;
 const FRAME: usize = 4096;
 
 pub const ID_PREFIX: &[u8] = br#"{"request-id":"#;
+/// After answering this call, a controller frees the connection's buffers.
+pub const STOP: &str = r#","type":"StringsWatcher","version":1,"id":"2","request":"Stop","params":{}}"#;
 
 /// Binary, which Juju accepts too, so that the load spends no time checking UTF-8.
 pub fn frames(id: &[u8], rest: &str) -> impl Iterator<Item = Message> + use<> {
@@ -37,6 +41,15 @@ pub fn frames(id: &[u8], rest: &str) -> impl Iterator<Item = Message> + use<> {
 
 pub fn websocket_config() -> WebSocketConfig {
     WebSocketConfig::default().read_buffer_size(16 << 10).max_frame_size(None)
+}
+
+/// tungstenite keeps its buffers at their largest, which over thousands of connections comes to gigabytes.
+/// Nothing may be in flight.
+pub async fn with_new_buffers<S>(socket: WebSocketStream<S>, role: Role) -> WebSocketStream<S>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    WebSocketStream::from_raw_socket(socket.into_inner(), role, Some(websocket_config())).await
 }
 
 pub fn rewrite_rule() -> String {
@@ -143,6 +156,17 @@ fn crowded_change() -> Value {
     change
 }
 
+/// The same with a private address in each unit. Changes of different numbers have no address in common.
+fn change_with_findings(number: usize) -> Value {
+    let mut change = crowded_change();
+    for id in 0..200 {
+        let (unit, address) = (&mut change["changed-units"][id], format!("10.0.{number}.{id}"));
+        unit["unit-id"] = json!(id);
+        unit["settings"]["ingress-address"] = json!(address);
+    }
+    change
+}
+
 /// What a consumer that has stored one macaroon sends.
 pub struct Calls {
     pub login: String,
@@ -150,6 +174,8 @@ pub struct Calls {
     pub publish: String,
     pub publish_large: String,
     pub publish_crowded: String,
+    /// Each is another change of the same units, so that what was found in the last is no help.
+    pub publish_findings: Vec<String>,
     pub next: String,
     pub wait: String,
 }
@@ -168,6 +194,9 @@ impl Calls {
             publish: publish(1536_usize.saturating_sub(publish(0).len())),
             publish_large: publish(LARGE),
             publish_crowded: granted("PublishRelationChanges", "changes", crowded_change()),
+            publish_findings: (0..16)
+                .map(|number| granted("PublishRelationChanges", "changes", change_with_findings(number)))
+                .collect(),
             next: request("RemoteRelationWatcher", "Next", &json!({})),
             wait: request("OfferStatusWatcher", "Next", &json!({})),
         }

@@ -14,14 +14,14 @@ use crate::processes::Processes;
 use crate::report::Figures;
 
 const OFFER_URL: &str = "admin/db.pg";
+/// Juju's, after a worker has failed, as one does that cannot log in within two seconds.
+const RESTART_DELAY: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy)]
 pub struct Start {
     pub saas: usize,
     /// From the consumer to the offering side. A gateway is beside the offerer.
     pub round_trip: Duration,
-    /// After a worker has failed, as one does that cannot log in within two seconds. Juju waits 15 s.
-    pub restart_delay: Duration,
     pub has_gateway: bool,
 }
 
@@ -35,8 +35,8 @@ impl Start {
 
     async fn run(self, stage: &Stage) -> Result<Figures> {
         let offerer = start_offerer(stage)?;
-        let (_gateway, entrance, details) = if self.has_gateway {
-            let (gateway, remote, entrance) = start_gateway(stage, &offerer).await?;
+        let (gateway, entrance, details) = if self.has_gateway {
+            let (gateway, remote, entrance) = start_gateway(stage, &offerer, self.saas).await?;
             (Some(gateway), entrance, self.consume_details(&remote).await?)
         } else {
             let remote = Remote::at(offerer.address(0), offerer.ca_pem())?;
@@ -46,7 +46,8 @@ impl Start {
         routes.add(&entrance.to_string(), if self.round_trip.is_zero() { entrance } else { far.address() });
         offerer.expire_macaroons();
 
-        let (consumer, started) = (Consumer::new(routes, self.restart_delay), Instant::now());
+        let memory_before = gateway.as_ref().map(Processes::peak_memory_kib).transpose()?;
+        let (consumer, started) = (Consumer::new(routes, RESTART_DELAY), Instant::now());
         let relate = |details| Ok(consumer.consume(details)?.relate(Data::of_unit_at("198.51.100.7")));
         for relation in details.iter().map(relate).collect::<Result<Vec<_>>>()? {
             relation.subscribe().wait_for(|view| view.joins > 0).await?;
@@ -64,11 +65,16 @@ impl Start {
         let (elapsed, counts) = (started.elapsed(), consumer.counts());
         ensure!(counts.is_unharmed(), "{counts:?}");
         let discharges = offerer.history().discharges;
-        Ok(vec![
-            ("ms until all work", elapsed.as_secs_f64() * 1e3),
+        let mut figures = vec![
+            ("seconds", elapsed.as_secs_f64()),
+            ("ms per SAAS", elapsed.as_secs_f64() * 1e3 / self.saas as f64),
             ("discharges", discharges as f64),
             ("restarts of workers", counts.restarts as f64),
-        ])
+        ];
+        if let Some((gateway, before)) = gateway.zip(memory_before) {
+            figures.push(("peak KiB per SAAS", (gateway.peak_memory_kib()? - before) / self.saas as f64));
+        }
+        Ok(figures)
     }
 
     /// Each SAAS has a grant of its own, so that none gains by another's renewal.
@@ -90,15 +96,29 @@ fn start_offerer(stage: &Stage) -> Result<Offerer> {
     Offerer::start_with(identity, world, BTreeMap::new(), &[Port::ANY_ON_LOOPBACK])
 }
 
-/// With the default limits.
-async fn start_gateway(stage: &Stage, offerer: &Offerer) -> Result<(Processes, Remote, SocketAddr)> {
+/// With the default limits, which fit 2,000 SAAS, or with those that the manual says to raise for more.
+async fn start_gateway(
+    stage: &Stage,
+    offerer: &Offerer,
+    saas: usize,
+) -> Result<(Processes, Remote, SocketAddr)> {
     let [entrance, admin] = free_addresses()?;
-    let config = format!(
+    let mut config = format!(
         "[admin]\nlisten = \"{admin}\"\n[controllers.prod]\nuuid = \"{}\"\naddresses = [\"{}\"]\n\
          ca_cert = \"controller-ca.pem\"\nlisten = \"{entrance}\"\nadvertise = [\"{entrance}\"]\nuser_logins = true\n",
         offerer.uuid(),
         offerer.address(0),
     );
+    if saas > 2000 {
+        config += &format!(
+            "[limits]\nmax_strangers = {}\nmax_strangers_per_source = {}\nmax_connections_per_source = {}\n\
+             max_handshakes_per_minute = {}\n",
+            4 * saas,
+            5 * saas / 4,
+            5 * saas,
+            30 * saas,
+        );
+    }
     let gateway = Processes(vec![stage.gateway("gateway.toml", BOTH_CORES, &config)?]);
     let remote = Remote::at(entrance, &std::fs::read_to_string(stage.dir.join("keys/ca.pem"))?)?;
     stage.wait_until(async || remote.open("/api").await.is_ok()).await?;

@@ -1,20 +1,21 @@
 //! The loads, each bounded in time or count.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::task::JoinSet;
 
-use crate::bulk;
 use crate::client::Connection;
 use crate::contenders::Contender;
 use crate::messages::{Calls, LARGE};
 use crate::report::Figures;
+use crate::{backend, bulk};
 
 const WARM_UP: Duration = Duration::from_millis(300);
-const MEASURED: Duration = Duration::from_millis(1500);
+const MEASURED: Duration = Duration::from_millis(1000);
 
 #[derive(Clone, Copy)]
 pub enum Workload {
@@ -29,6 +30,10 @@ pub enum Workload {
     Idle {
         connections: usize,
     },
+    /// Logins that show no grant and make no call.
+    Anonymous {
+        connections: usize,
+    },
     Bulk,
     RedirectedBulk,
 }
@@ -38,6 +43,7 @@ pub enum Exchange {
     Pipelined(usize),
     Large,
     Crowded,
+    WithFindings,
 }
 
 impl Workload {
@@ -57,16 +63,29 @@ impl Workload {
             Self::Connect => {
                 connect(contender, calls, 50).await?;
                 let (cpu, started) = (contender.processes.cpu()?, Instant::now());
-                let latencies = connect(contender, calls, 500).await?;
+                let latencies = connect(contender, calls, 300).await?;
                 Ok(timing(contender.processes.cpu()? - cpu, started.elapsed(), latencies))
             }
             Self::Idle { connections } => {
                 let before = contender.processes.memory_kib()?;
-                let (mut open, idle) = relate(contender, calls, connections).await?;
-                let exchanges = stream::iter(&mut open).map(|connection| exchange_large(connection, calls));
-                exchanges.buffer_unordered(8).try_collect::<()>().await?;
+                let (open, idle) = relate(contender, calls, connections).await?;
+                let exchanges = stream::iter(open).map(|mut connection| async move {
+                    exchange_large(&mut connection, calls).await?;
+                    connection.shrink().await
+                });
+                let _open: Vec<_> = exchanges.buffer_unordered(8).try_collect().await?;
                 let after = (contender.processes.memory_kib()? - before) / connections as f64;
-                Ok(vec![("KiB per idle connection", idle), ("KiB after 256 KiB each way", after)])
+                Ok(vec![("KiB idle", idle), ("KiB after", after)])
+            }
+            Self::Anonymous { connections } => {
+                // A model's first login must reach the controller.
+                contender.front.log_in(0, calls).await?.close().await?;
+                tokio::time::sleep(WARM_UP).await;
+                let before = backend::open_websockets();
+                let logins = stream::iter(0..connections).map(|number| contender.front.log_in(number, calls));
+                let _open: Vec<_> = logins.buffer_unordered(8).try_collect().await?;
+                tokio::time::sleep(WARM_UP).await;
+                Ok(vec![("to the controller", backend::open_websockets() as f64 - before as f64)])
             }
             Self::Bulk => bulk::to_service(contender).await,
             Self::RedirectedBulk => bulk::redirected(contender).await,
@@ -79,13 +98,16 @@ async fn relate(contender: &Contender, calls: &Calls, count: usize) -> Result<(V
     let before = contender.processes.memory_kib()?;
     let opening = stream::iter(0..count).map(|number| contender.front.relate(number, calls));
     let open = opening.buffer_unordered(8).try_collect().await?;
+    ensure!(backend::open_websockets() >= count, "not every connection is relayed");
     Ok((open, (contender.processes.memory_kib()? - before) / count as f64))
 }
 
 async fn connect(contender: &Contender, calls: &Calls, count: usize) -> Result<Vec<Duration>> {
     let once = |number| async move {
         let started = Instant::now();
-        let connection = contender.front.log_in(number, calls).await?;
+        let mut connection = contender.front.log_in(number, calls).await?;
+        // A login alone would not reach the controller.
+        connection.call(&calls.watch).await?;
         let latency = started.elapsed();
         connection.close().await.map(|()| latency)
     };
@@ -133,6 +155,12 @@ async fn exchange_once(
         }
         Exchange::Crowded => {
             connection.call(&calls.publish_crowded).await?;
+            latencies.push(started.elapsed());
+        }
+        Exchange::WithFindings => {
+            static SENT: AtomicUsize = AtomicUsize::new(0);
+            let changes = &calls.publish_findings;
+            connection.call(&changes[SENT.fetch_add(1, Relaxed) % changes.len()]).await?;
             latencies.push(started.elapsed());
         }
         Exchange::Large => {
