@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::config::{self, Config, Rewrite};
 use crate::controller::findings::Store;
 use crate::inspect::workload::{self, Coverage, EventContext, FindingObserver};
-use crate::juju::json::{Json, JsonError};
+use crate::juju::json::{Json, JsonError, ParsePlan};
 
 const SERVICE: &str = "gateway.example.com";
 
@@ -63,6 +63,12 @@ pub fn rewrite(input: &[u8]) {
     for direction in adding {
         if let Some(once) = pass(direction, text, &IN_FORCE, &findings) {
             assert_eq!(pass(direction, &once, &IN_FORCE, &findings), Some(once));
+        }
+    }
+    // A skimmed event may be no JSON at all.
+    for direction in [workload::towards_consumer, workload::towards_offerer] {
+        if let Ok(mut json) = Json::skim(text, &ParsePlan::TOP) {
+            let _ = inspect(direction, &mut json, &IN_FORCE, &findings);
         }
     }
     let mut pasted = RULES.to_owned();

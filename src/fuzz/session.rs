@@ -21,6 +21,7 @@ use crate::inspect::{
     Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Subresponse, Verdict,
 };
 use crate::juju::envelope::reply_id;
+use crate::juju::json::oracle;
 use crate::keys::{Grant, Keys};
 
 const MODEL: &str = "11111111-1111-4111-8111-111111111111";
@@ -122,6 +123,7 @@ pub fn envelope(input: &[u8]) {
         let (is_request, line) = line.strip_prefix(b">").map_or((false, line), |request| (true, request));
         let message = str::from_utf8(line)
             .map_or_else(|_| line.to_vec(), |text| text.replace("$GRANT", &WORLD.caveat).into_bytes());
+        let was_stranger = session.is_stranger();
         let verdict = match is_request {
             true => session.request(&message.clone().into(), SystemTime::UNIX_EPOCH, &mut log),
             false => session.reply(&message, SystemTime::UNIX_EPOCH, &mut log),
@@ -150,10 +152,14 @@ pub fn envelope(input: &[u8]) {
             }
             Verdict::Forward => String::from_utf8(message.clone()).unwrap(),
             Verdict::Rewrite(text) => {
-                serde_json::from_str::<serde::de::IgnoredAny>(&text).unwrap();
+                assert!(is_json(&text) || !is_json(&String::from_utf8_lossy(&message)));
                 text
             }
         };
+        if is_request && !is_json(&passed) {
+            // The controller ends the connection, having acted on none of it.
+            return assert!(!was_stranger && !oracle::is_read_by_go(&passed));
+        }
         // serde_json's tree refuses a few things that Go takes, such as lone surrogates.
         let tree = read_tree(&passed);
         if is_request {
@@ -170,6 +176,10 @@ pub fn envelope(input: &[u8]) {
             }
         }
     }
+}
+
+fn is_json(text: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
 
 /// Ends a key that its object already has, because a [`Map`] would merge the two.

@@ -163,7 +163,9 @@ impl Session {
         now: SystemTime,
         observer: &mut dyn Observer,
     ) -> Result<Verdict, Refusal> {
-        let mut json = Json::parse_with(text, &PARSE_PLAN)?;
+        let is_event = call.method.reply == ReplyKind::NextEvent;
+        let mut json =
+            if is_event { Json::skim(text, &PARSE_PLAN) } else { Json::parse_with(text, &PARSE_PLAN) }?;
         let reply = json.fields()?;
         let is_failure = envelope::is_failure(reply)?;
         let is_changed = match call.method.reply {

@@ -36,7 +36,7 @@ const ITEM_FIELDS: &[&str] =
 
 impl Session {
     pub fn request(&mut self, message: &Bytes, now: SystemTime, observer: &mut dyn Observer) -> Verdict {
-        let (id, mut json) = match parse(message) {
+        let (id, mut json) = match parse(message, self.is_stranger()) {
             Ok(parsed) => parsed,
             Err(malformed) => return Verdict::Close(malformed.into()),
         };
@@ -109,25 +109,19 @@ impl Session {
                 }
                 let is_changed = self.rewrite(items, kind, &call.credentials, now, observer)?;
                 self.remember(&call.credentials, observer)?;
-                let rewritten =
-                    is_changed.then(|| Bytes::from(json.take_message().into_bytes().into_boxed_slice()));
-                if let ([credential], true) = (&call.credentials[..], self.rules.controller.renew) {
-                    let mut keep = |request, json: &mut Json<'_>| {
-                        Repeatable::new(
-                            request,
-                            only_item(json, key)?,
-                            kind,
-                            model,
-                            credential,
-                            &mut self.cache_keys,
-                        )
-                    };
-                    let repeatable = match &rewritten {
-                        Some(request) => keep(request, &mut parse(request)?.1)?,
-                        None => keep(message, json)?,
-                    };
-                    call.repeatable = repeatable.map(Box::new);
+                if let ([item], [credential], true) =
+                    (items, &call.credentials[..], self.rules.controller.renew)
+                {
+                    let keys = &mut self.cache_keys;
+                    call.repeatable =
+                        Repeatable::new(message, item.fields()?, kind, model, credential, keys)?
+                            .map(Box::new);
                 }
+                let rewritten = match &mut call.repeatable {
+                    _ if !is_changed => None,
+                    Some(repeatable) => Some(repeatable.rewrite(json)?),
+                    None => Some(Bytes::from(json.take_message().into_bytes().into_boxed_slice())),
+                };
                 verdict = match self.with_cached_macaroons(&mut call, now, observer)? {
                     Some(spliced) => Verdict::Splice(spliced),
                     None => rewritten.map_or(Verdict::Forward, |request| Verdict::Splice(request.into())),
@@ -225,9 +219,11 @@ impl Session {
     }
 }
 
-fn parse(message: &[u8]) -> Result<(u64, Json<'_>), JsonError> {
+/// A stranger's message is validated whole, so that it cannot make the controller drop a connection.
+fn parse(message: &[u8], is_stranger: bool) -> Result<(u64, Json<'_>), JsonError> {
     let text = simdutf8::basic::from_utf8(message).map_err(|_| JsonError::Syntax)?;
-    let mut json = Json::parse_with(text, &PARSE_PLAN)?;
+    let mut json =
+        if is_stranger { Json::parse_with(text, &PARSE_PLAN) } else { Json::skim(text, &PARSE_PLAN) }?;
     Ok((envelope::request_id(&mut json)?, json))
 }
 
@@ -240,13 +236,6 @@ pub(super) fn items<'j, 'a>(
         Ok(items)
     } else {
         Err(JsonError::Expected("1 to 256 items"))
-    }
-}
-
-fn only_item<'j, 'a>(request: &'j mut Json<'a>, key: &'static str) -> Result<&'j mut Object<'a>, JsonError> {
-    match request.fields()?.fields("params")?.map(|params| params.list(key)).transpose()? {
-        Some([item]) => item.fields(),
-        _ => Err(JsonError::Expected("one item")),
     }
 }
 

@@ -87,7 +87,10 @@ impl RenewalCache {
     }
 
     pub(super) fn clear_failures(&mut self, relation_key: Key, method: &'static str) {
-        self.failures.0.pop(&(relation_key, method));
+        // Every reply comes here, and hashing its key would be most of the cost.
+        if !self.failures.0.is_empty() {
+            self.failures.0.pop(&(relation_key, method));
+        }
     }
 
     /// Only for a grant: other credentials are claims, with which one caller could speak for another.

@@ -9,7 +9,7 @@ use super::cache::Key;
 use crate::inspect::Credential;
 use crate::inspect::methods::Item;
 use crate::juju::ModelUuid;
-use crate::juju::json::{JsonError, Object};
+use crate::juju::json::{Json, JsonError, Object};
 use crate::juju::macaroon::Challenge;
 
 /// Juju's relation tokens are UUIDs.
@@ -148,6 +148,20 @@ impl Repeatable {
         };
         let (request, state) = (request.clone(), RenewalState::SentAsItCame);
         Ok(Some(Self { request, macaroons, offer_argument, relation_key, key, state }))
+    }
+
+    /// Takes and returns the text of `edited`, the request's tree, as what is to be repeated.
+    pub(in crate::inspect) fn rewrite(&mut self, edited: &mut Json<'_>) -> Result<Bytes, JsonError> {
+        // By address, not by content: a caller could put a copy of its macaroons where the renewed ones would leak.
+        let (old, mut moved) = (&self.request[self.macaroons.clone()], None);
+        let text = edited.take_message_noting(|value, start| {
+            if std::ptr::eq(value.as_bytes(), old) {
+                moved = Some(start..start + value.len());
+            }
+        });
+        self.macaroons = moved.ok_or(JsonError::Expected("macaroons that no rule changes"))?;
+        self.request = text.into_bytes().into_boxed_slice().into();
+        Ok(self.request.clone())
     }
 
     pub fn size(&self) -> usize {

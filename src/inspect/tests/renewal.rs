@@ -138,6 +138,23 @@ fn the_gateway_asks_for_the_discharge_and_repeats_the_call_as_jujus_client_did()
 }
 
 #[test]
+fn in_a_rewritten_call_the_renewed_macaroons_replace_the_calls_own_and_no_copy_of_them() {
+    let mut request = parsed(&v2().request);
+    let macaroons = macaroons_of(&mut request).take();
+    let change = |macaroons: &Value, own: &Value, settings| json!({"changed-units": [{"settings": settings}], "copy": own, "macaroons": macaroons});
+    request["request"] = json!("PublishRelationChanges");
+    request["params"] = json!({"changes": [change(&macaroons, &macaroons, json!({}))]});
+    let mut recorded = Recorded { request: request.to_string(), ..v2() };
+    let mut conversation = connected(&format!("[[rewrites]]\noffer = '{OFFER}'\negress = ['10.1.0.7/32']"));
+    let Verdict::Rewrite(repeated) = conversation.renew(&recorded, issued(&recorded.discharge)) else {
+        panic!("not repeated")
+    };
+    let expected =
+        change(macaroons_of(&mut recorded.repeated), &macaroons, json!({"egress-subnets": "10.1.0.7/32"}));
+    assert_eq!(parsed(&repeated)["params"], json!({"changes": [expected]}));
+}
+
+#[test]
 fn a_discharge_for_another_offer_user_or_model_is_refused_and_not_kept() {
     for (ours, other) in [(OFFER, STRANGE_UUID), (MODEL, STRANGE_UUID), ("alice", "bob"), ("offer-uuid", "x")]
     {

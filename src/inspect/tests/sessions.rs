@@ -102,6 +102,17 @@ fn addresses_in_a_shape_that_cannot_be_rewritten_become_an_error() {
 }
 
 #[test]
+fn only_what_is_not_read_may_be_no_json_and_only_from_a_caller_with_a_grant() {
+    let call = stamped(&line(RELATION, 4), &TOKEN);
+    let unread = call.replacen(r#""macaroons":"#, r#""unread":[01],"macaroons":"#, 1);
+    assert_eq!(related().request(&unread), Verdict::Forward);
+    let mut stranger = Conversation::logged_in(rules(&configuration("")), model_path());
+    assert!(matches!(stranger.request(&unread), Verdict::Close(_)));
+    let in_macaroon = call.replacen(r#""macaroons":[{"#, r#""macaroons":[{"unread":[01],"#, 1);
+    assert_eq!(related().refused(&in_macaroon), ("malformed", DENIED.into()));
+}
+
+#[test]
 fn a_message_with_no_usable_id_ends_the_connection() {
     let ping = r#""type":"Pinger","request":"Ping""#;
     for text in ["", "[]", &format!("{{{ping}}}"), &format!(r#"{{"request-id":0,"RequestId":2,{ping}}}"#)] {

@@ -7,6 +7,7 @@ mod object;
 pub mod oracle;
 mod parse;
 mod scan;
+mod skim;
 mod value;
 mod walk;
 

@@ -16,17 +16,26 @@ impl<'a> Object<'a> {
         Self { members: Vec::with_capacity(members), ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, key: Cow<'a, str>, value: Json<'a>) {
         self.has_unfolded_key |=
             key.bytes().fold(false, |any, b| any | b.is_ascii_uppercase() | !b.is_ascii());
+        self.may_repeat |= self.marks & mark(&key) != 0;
+        self.marks |= mark(&key);
         self.members.push((key, value));
     }
 
+    #[inline]
     pub(super) fn check_distinct(&mut self) -> Result<(), JsonError> {
-        if self.is_distinct {
-            return Ok(());
+        // Keys with different marks differ, and are too few to need counting.
+        if self.is_distinct || !(self.may_repeat || self.has_unfolded_key) {
+            Ok(())
+        } else {
+            self.compare_keys()
         }
+    }
+
+    fn compare_keys(&mut self) -> Result<(), JsonError> {
         if self.members.len() > MAX_FIELDS {
             return Err(JsonError::TooMany);
         }
@@ -56,14 +65,14 @@ impl<'a> Object<'a> {
     }
 
     /// A struct's field, by its lower-case name. As in Go, `null` is as good as absent.
-    #[inline]
+    #[inline(always)]
     pub fn field(&mut self, name: &'static str) -> Result<Option<&mut Json<'a>>, JsonError> {
         self.check_spelling(&[name])?;
         Ok(self.entry(name).filter(|value| !value.is_null()))
     }
 
     /// A string field. As in Go, an absent one is empty.
-    #[inline]
+    #[inline(always)]
     pub fn text(&mut self, name: &'static str) -> Result<Cow<'a, str>, JsonError> {
         self.field(name)?.map_or(Ok(Cow::Borrowed("")), |value| value.as_str())
     }
@@ -79,8 +88,11 @@ impl<'a> Object<'a> {
     }
 
     /// A map's entry, by its exact key. As in Go, the last of several wins.
-    #[inline]
+    #[inline(always)]
     pub fn entry(&mut self, key: &str) -> Option<&mut Json<'a>> {
+        if self.marks & mark(key) == 0 {
+            return None;
+        }
         self.members.iter_mut().rev().find(|(other, _)| other == key).map(|(_, value)| value)
     }
 
@@ -111,6 +123,12 @@ impl<'a> Object<'a> {
     }
 }
 
+/// One of 64 bits, the same for equal keys.
+#[inline(always)]
+fn mark(key: &str) -> u64 {
+    1 << ((key.len() + 5 * usize::from(key.bytes().next().unwrap_or_default())) % 64)
+}
+
 /// Go matches keys under Unicode simple folding, by which two letters outside ASCII meet ASCII ones.
 fn fold(c: char) -> char {
     match c {
@@ -130,7 +148,7 @@ fn folds_alike(key: &str, name: &'static str) -> bool {
 }
 
 impl Object<'_> {
-    pub(super) fn push_to(self, text: &mut String) {
+    pub(super) fn push_noting(self, text: &mut String, note: &mut impl FnMut(&str, usize)) {
         text.push('{');
         for (index, (key, value)) in self.members.into_iter().enumerate() {
             text.extend((index > 0).then_some(','));
@@ -140,7 +158,7 @@ impl Object<'_> {
                 Json::of(&key).push_to(text);
             }
             text.push(':');
-            value.push_to(text);
+            value.push_noting(text, note);
         }
         text.push('}');
     }

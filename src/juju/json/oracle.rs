@@ -14,23 +14,52 @@ use super::parse::{MAX_OPENED, USUAL_MEMBERS};
 use super::value::MAX_DEPTH;
 use super::{Json, JsonError, Object, ParsePlan};
 
-/// Panics unless both parsers refuse `text`, or both find the same keys and spans at every level.
+/// Only skimming takes text that is deeper than [`MAX_DEPTH`].
+const DEEPEST_COMPARED: usize = 2 * MAX_DEPTH;
+
+/// Panics unless both parsers refuse `text`, or both find the same keys and spans at every level. Skimming may also
+/// take text of which Go reads nothing.
 pub fn assert_agreement(text: &str) {
     const NESTED: ParsePlan =
         ParsePlan::Members(&[("params", ParsePlan::TOP), ("a", ParsePlan::Each(&ParsePlan::TOP))]);
     for plan in [&ParsePlan::TOP, &NESTED, &ParsePlan::Each(&NESTED)] {
         match (Json::parse_with(text, plan), document(text, plan)) {
-            (Ok(ours), Ok(theirs)) => compare(ours, theirs),
+            (Ok(ours), Ok(theirs)) => compare(ours, theirs, 0),
             // Text with both faults may be refused for either.
             (Err(ours), Err(theirs)) => {
                 assert!(ours == theirs || serde_json::from_str::<&RawValue>(text).is_err())
             }
             (ours, theirs) => panic!("{:?}, but serde_json gives {:?}", ours.err(), theirs.err()),
         }
+        match (Json::skim(text, plan), document_of_any_depth(text, plan)) {
+            (Ok(ours), Ok(theirs)) => compare(ours, theirs, 0),
+            (Ok(ours), Err(_)) => {
+                assert!(!is_read_by_go(text), "what follows a value was let through");
+                open_all(ours, 0);
+            }
+            (Err(ours), _) => assert!(Json::parse_with(text, plan).is_err(), "{ours}"),
+        }
     }
 }
 
-fn compare(mut ours: Json<'_>, mut theirs: Json<'_>) {
+/// Go decodes a message's first value, if that is valid, and ignores the rest.
+pub fn is_read_by_go(text: &str) -> bool {
+    matches!(serde_json::Deserializer::from_str(text).into_iter::<&RawValue>().next(), Some(Ok(_)))
+}
+
+/// What was skimmed may be no JSON, and reading it may fail, but must not panic.
+fn open_all(mut json: Json<'_>, depth: usize) {
+    let _ = json.clone().edit_structs(|_| Ok(true));
+    let _ = json.find_entry("a").map(|entry| entry.map_with(Json::of("new")));
+    if depth < DEEPEST_COMPARED && (json.array().is_ok() || json.map().is_ok()) {
+        members_of(&mut json).into_iter().for_each(|(_, member)| open_all(member, depth + 1));
+    }
+}
+
+fn compare(mut ours: Json<'_>, mut theirs: Json<'_>, depth: usize) {
+    if depth == DEEPEST_COMPARED {
+        return;
+    }
     if let (Json::Unopened(one), Json::Unopened(other)) = (&ours, &theirs) {
         assert!(std::ptr::eq(*one, *other) || (*one, *other) == ("null", "null"), "{one} is not {other}");
     }
@@ -59,7 +88,7 @@ fn compare(mut ours: Json<'_>, mut theirs: Json<'_>) {
     assert_eq!(ours.array().is_ok(), theirs.array().is_ok());
     let (ours, theirs) = (members_of(&mut ours), members_of(&mut theirs));
     assert!(ours.iter().map(|(key, _)| key).eq(theirs.iter().map(|(key, _)| key)));
-    ours.into_iter().zip(theirs).for_each(|((_, ours), (_, theirs))| compare(ours, theirs));
+    ours.into_iter().zip(theirs).for_each(|((_, ours), (_, theirs))| compare(ours, theirs, depth + 1));
 }
 
 /// An array's keys are empty.
@@ -72,6 +101,10 @@ fn members_of<'a>(container: &mut Json<'a>) -> Vec<(String, Json<'a>)> {
 
 fn document<'a>(text: &'a str, plan: &ParsePlan) -> Result<Json<'a>, JsonError> {
     check_depth(text.as_bytes())?;
+    document_of_any_depth(text, plan)
+}
+
+fn document_of_any_depth<'a>(text: &'a str, plan: &ParsePlan) -> Result<Json<'a>, JsonError> {
     // Opening fails on too many values, or a scalar in place of a container. The caller may never read those.
     open(text, plan).or_else(|_| match serde_json::from_str::<&RawValue>(text) {
         Ok(raw) => Ok(Json::Unopened(raw.get())),

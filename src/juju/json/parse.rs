@@ -1,6 +1,6 @@
 //! From text to the lazy tree.
 
-use super::scan::Scanner;
+use super::scan::{Scanner, Unread};
 use super::{Json, JsonError, Object};
 
 /// An opened value takes some 64 bytes however short its text, so their count needs a bound of its own.
@@ -28,8 +28,19 @@ impl<'a> Json<'a> {
 
     /// The same result as [`Json::parse`], in one pass where the caller knows what it will open.
     pub fn parse_with(text: &'a str, plan: &ParsePlan) -> Result<Self, JsonError> {
+        Self::read(text, plan, Unread::Validate)
+    }
+
+    /// The same result for valid JSON. Of a container that stays unopened only the end is found, so other text may
+    /// pass too. It is only for a message that Juju will decode next.
+    pub fn skim(text: &'a str, plan: &ParsePlan) -> Result<Self, JsonError> {
+        Self::read(text, plan, Unread::Skim)
+    }
+
+    fn read(text: &'a str, plan: &ParsePlan, unread: Unread) -> Result<Self, JsonError> {
         // Opening also fails on too many values, or a key that is no text. The caller may never read those.
-        open(text, plan).or_else(|_| Scanner::whole(text, Scanner::span).map(Self::Unopened))
+        open(text, plan, unread)
+            .or_else(|_| Scanner::whole(text, Unread::Validate, Scanner::span).map(Self::Unopened))
     }
 
     pub fn array(&mut self) -> Result<&mut Vec<Self>, JsonError> {
@@ -58,14 +69,22 @@ impl<'a> Json<'a> {
         if let Self::Unopened(text) = *self
             && text.starts_with(bracket)
         {
-            *self = open(text, &ParsePlan::TOP)?;
+            *self = open(text, &ParsePlan::TOP, Unread::Skim)?;
         }
         Ok(self)
     }
 }
 
-fn open<'a>(text: &'a str, plan: &ParsePlan) -> Result<Json<'a>, JsonError> {
-    Scanner::whole(text, |scanner| Opener { opened: 0 }.value(scanner, Some(plan)))
+fn open<'a>(text: &'a str, plan: &ParsePlan, unread: Unread) -> Result<Json<'a>, JsonError> {
+    Scanner::whole(text, unread, |scanner| next_value(scanner, Some(plan)))
+}
+
+#[inline(always)]
+pub(super) fn next_value<'a>(
+    scanner: &mut Scanner<'a>,
+    plan: Option<&ParsePlan>,
+) -> Result<Json<'a>, JsonError> {
+    Opener { opened: 0 }.value(scanner, plan)
 }
 
 struct Opener {

@@ -1,8 +1,9 @@
-//! One validating pass over JSON, which hands out spans of the text and allocates nothing.
+//! One pass over JSON, which hands out spans of the text and allocates nothing.
 
 use std::borrow::Cow;
 
 use super::JsonError::{self, Syntax, TooDeep};
+use super::skim::after_container;
 use super::value::MAX_DEPTH;
 
 pub struct Scanner<'a> {
@@ -10,6 +11,14 @@ pub struct Scanner<'a> {
     /// The end of `text` that has not been read.
     rest: &'a [u8],
     depth: usize,
+    unread: Unread,
+}
+
+/// What is done with a container that is taken whole. All else is always validated.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unread {
+    Validate,
+    Skim,
 }
 
 /// Where a member's key is, between its quotes.
@@ -24,9 +33,10 @@ impl<'a> Scanner<'a> {
     /// Runs `read`, which must take the one value that `text` is.
     pub fn whole<T>(
         text: &'a str,
+        unread: Unread,
         read: impl FnOnce(&mut Self) -> Result<T, JsonError>,
     ) -> Result<T, JsonError> {
-        let mut scanner = Self { text, rest: text.as_bytes(), depth: 0 };
+        let mut scanner = Self { text, rest: text.as_bytes(), depth: 0, unread };
         let value = read(&mut scanner)?;
         if scanner.peek().is_none() { Ok(value) } else { Err(Syntax) }
     }
@@ -42,10 +52,19 @@ impl<'a> Scanner<'a> {
     /// Takes any value.
     #[inline(always)]
     pub fn span(&mut self) -> Result<&'a str, JsonError> {
+        self.spanning(Self::skip).map(|(span, ())| span)
+    }
+
+    /// Runs `read`, which must take one value, and gives that value's text too.
+    #[inline(always)]
+    pub fn spanning<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, JsonError>,
+    ) -> Result<(&'a str, T), JsonError> {
         self.peek();
         let start = self.at();
-        self.skip()?;
-        Ok(&self.text[start..self.at()])
+        let value = read(self)?;
+        Ok((&self.text[start..self.at()], value))
     }
 
     /// Takes an object. `member` must take each value.
@@ -111,6 +130,9 @@ impl<'a> Scanner<'a> {
     fn skip_other(&mut self) -> Result<(), JsonError> {
         match self.peek().ok_or(Syntax)? {
             b'"' => self.skip(),
+            open @ (b'{' | b'[') if self.unread == Unread::Skim => {
+                after_container(&self.rest[1..], open).map(|rest| self.rest = rest).ok_or(Syntax)
+            }
             b'{' => self.object(|scanner, _| scanner.skip()),
             b'[' => self.array(Self::skip),
             b't' => self.word(b"true"),
@@ -190,17 +212,29 @@ impl<'a> Scanner<'a> {
 /// What is left from the first quote, backslash or control character on.
 #[inline(always)]
 pub fn after_plain(mut bytes: &[u8]) -> &[u8] {
-    while let Some((block, rest)) = bytes.split_first_chunk::<16>() {
-        // With no branch in it, this loop compiles to a few vector instructions.
-        let (mut found, mut at) = ([0; 16], 0);
-        while at < 16 {
-            found[at] = 0xff * ((block[at] == b'"') | (block[at] == b'\\') | (block[at] < 0x20)) as u8;
-            at += 1;
-        }
-        match u128::from_le_bytes(found) {
+    const ONES: u64 = u64::MAX / 0xff;
+    // Most strings are short, and a word gives its answer in half the time that a vector does.
+    for _ in 0..5 {
+        let Some((word, rest)) = bytes.split_first_chunk() else { break };
+        let word = u64::from_le_bytes(*word);
+        // Flipping that bit puts the quote just above the control characters. Only the first mark is exact.
+        let low = (word ^ (2 * ONES)).wrapping_sub(0x21 * ONES);
+        let backslash = (word ^ (0x5c * ONES)).wrapping_sub(ONES);
+        match (low | backslash) & !word & (0x80 * ONES) {
             0 => bytes = rest,
             found => return &bytes[found.trailing_zeros() as usize / 8..],
         }
     }
-    &bytes[bytes.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20)).count()..]
+    after_long_plain(bytes)
+}
+
+fn after_long_plain(mut bytes: &[u8]) -> &[u8] {
+    let is_special = |byte: u8| (byte == b'"') | (byte == b'\\') | (byte < 0x20);
+    // With no branch in it, the fold compiles to a few vector instructions.
+    while let Some((block, rest)) = bytes.split_first_chunk::<16>()
+        && !block.iter().fold(false, |any, &byte| any | is_special(byte))
+    {
+        bytes = rest;
+    }
+    &bytes[bytes.iter().take_while(|&&byte| !is_special(byte)).count()..]
 }

@@ -63,6 +63,22 @@ fn depth_is_bounded_but_brackets_in_strings_are_text() {
 }
 
 #[test]
+fn skimming_finds_the_end_of_what_is_not_read_and_checks_the_rest() {
+    let skimmed = |value: &str| {
+        let text = format!(r#"{{"unread":{value},"id":"7"}}"#);
+        oracle::assert_agreement(&text);
+        Json::skim(&text, &ParsePlan::TOP)?.fields()?.text("id").map(String::from)
+    };
+    let deep = "[".repeat(200) + &"]".repeat(200);
+    for value in [r#"["]","\\","\"]",{"[":[]}]"#, r#"{"}":"\\\"}","":{}}"#, "[01 nonsense]", &deep] {
+        assert_eq!(skimmed(value).as_deref(), Ok("7"), "{value}");
+    }
+    for value in ["01", "\"\n\"", r#""\x""#, "[[]", r#"["]"#, "[]]", r#"0}{"a":0"#] {
+        assert_eq!(skimmed(value), Err(JsonError::Syntax), "{value}");
+    }
+}
+
+#[test]
 fn only_values_that_are_opened_are_counted() {
     let list = |count: usize| format!("[{}0]", "0,".repeat(count - 1));
     assert_eq!(Json::parse(&list(250_000)).unwrap().array().unwrap().len(), 250_000);
@@ -135,9 +151,10 @@ fn only_whole_numbers_that_fit_are_integers() {
 
 #[test]
 fn every_byte_is_judged_as_serde_json_judges_it_at_every_place_in_a_block() {
-    for (byte, place) in (0..=255_u8).flat_map(|byte| (0..35).map(move |place| (char::from(byte), place))) {
-        let (before, after) = ("x".repeat(place), "x".repeat(34 - place));
+    for (byte, place) in (0..=255_u8).flat_map(|byte| (0..75).map(move |place| (char::from(byte), place))) {
+        let (before, after) = ("x".repeat(place), "x".repeat(74 - place));
         oracle::assert_agreement(&format!("[\"{before}{byte}{after}\"]"));
+        oracle::assert_agreement(&format!("[[\"{before}{byte}{after}\"],{{\"{before}\\{byte}{after}\":0}}]"));
         oracle::assert_agreement(&format!("{{\"{before}\\{byte}0041{after}\":{byte}1{byte}}}"));
         oracle::assert_agreement(&format!("{{\"{before}\\{byte}0041{after}\":1}}"));
     }

@@ -30,7 +30,7 @@ pub enum JsonError {
 
 #[derive(Clone)]
 pub enum Json<'a> {
-    /// A valid value, as the peer wrote it.
+    /// A value as the peer wrote it. It is valid, unless it is a container that was skimmed.
     Unopened(&'a str),
     /// A valid value that we wrote. It cannot be opened.
     Written(String),
@@ -43,6 +43,10 @@ pub struct Object<'a> {
     pub(super) members: Vec<(Cow<'a, str>, Json<'a>)>,
     /// Some key changes when Go folds it. Without one, which is usual, comparing bytes is enough.
     pub(super) has_unfolded_key: bool,
+    /// A bit for each key, which rules out most lookups and repeats with no comparison.
+    pub(super) marks: u64,
+    /// Two keys have the same bit.
+    pub(super) may_repeat: bool,
     pub(super) is_distinct: bool,
 }
 
@@ -92,20 +96,28 @@ impl<'a> Json<'a> {
 
     /// Appends the value's text.
     pub fn push_to(self, text: &mut String) {
+        self.push_noting(text, &mut |_, _| {});
+    }
+
+    /// `note` gets each unopened value, and where in `text` it now begins.
+    pub(super) fn push_noting(self, text: &mut String, note: &mut impl FnMut(&str, usize)) {
         match self {
-            Self::Unopened(own) => text.push_str(own),
+            Self::Unopened(own) => {
+                note(own, text.len());
+                text.push_str(own);
+            }
             // Making room in a long text is quicker than having the kernel clear as much memory again.
             Self::Written(mut own) if own.len() > text.len().max(LONG) => {
                 own.insert_str(0, text);
                 *text = own;
             }
             Self::Written(own) => text.push_str(&own),
-            Self::Object(object) => object.push_to(text),
+            Self::Object(object) => object.push_noting(text, note),
             Self::Array(elements) => {
                 text.push('[');
                 for (index, element) in elements.into_iter().enumerate() {
                     text.extend((index > 0).then_some(','));
-                    element.push_to(text);
+                    element.push_noting(text, note);
                 }
                 text.push(']');
             }
@@ -114,8 +126,13 @@ impl<'a> Json<'a> {
 
     /// The text of a whole message, as Juju ends it. `null` is left in its place.
     pub fn take_message(&mut self) -> String {
+        self.take_message_noting(|_, _| {})
+    }
+
+    /// `note` gets each unopened value of the tree, and where it begins in the message.
+    pub fn take_message_noting(&mut self, mut note: impl FnMut(&str, usize)) -> String {
         let mut text = String::new();
-        std::mem::replace(self, Self::Unopened("null")).push_to(&mut text);
+        std::mem::replace(self, Self::Unopened("null")).push_noting(&mut text, &mut note);
         text + "\n"
     }
 }

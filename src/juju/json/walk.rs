@@ -4,8 +4,9 @@
 
 use std::fmt;
 
-use super::scan::Scanner;
-use super::{Json, JsonError};
+use super::parse::next_value;
+use super::scan::{Scanner, Unread};
+use super::{Json, JsonError, Object, ParsePlan};
 
 /// Edits may make a container this many times as long, and [`SPARE_BYTES`] more.
 const MAX_GROWTH: usize = 4;
@@ -24,7 +25,15 @@ impl<'a> Json<'a> {
         &mut self,
         mut edit: impl FnMut(&mut Self) -> Result<bool, JsonError>,
     ) -> Result<bool, JsonError> {
-        self.edit_members(Container::Array, |_, element| edit(element))
+        self.edit_members(Container::Array, None, |_, element| edit(element))
+    }
+
+    /// [`Json::edit_elements`] for a list of structs. The scan that finds each one's end also opens it.
+    pub fn edit_structs(
+        &mut self,
+        mut edit: impl FnMut(&mut Object<'a>) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
+        self.edit_members(Container::Array, Some(&ParsePlan::TOP), |_, element| edit(element.fields()?))
     }
 
     /// [`Json::edit_elements`] for an object whose keys are data.
@@ -32,13 +41,14 @@ impl<'a> Json<'a> {
         &mut self,
         edit: impl FnMut(&str, &mut Self) -> Result<bool, JsonError>,
     ) -> Result<bool, JsonError> {
-        self.edit_members(Container::Map, edit)
+        self.edit_members(Container::Map, None, edit)
     }
 
     /// A map's entry, by its exact key. As in Go, the last of several wins.
     pub fn find_entry<'k>(&self, key: &'k str) -> Result<Entry<'a, 'k>, JsonError> {
         let mut entry = Entry { map: self.text_of(Container::Map)?, key, value: None };
-        walk(entry.map, |other, value| {
+        walk(entry.map, |other, scanner| {
+            let value = scanner.span()?;
             if other == key {
                 entry.value = Some(value);
             }
@@ -59,12 +69,13 @@ impl<'a> Json<'a> {
     fn edit_members(
         &mut self,
         container: Container,
+        plan: Option<&ParsePlan>,
         mut edit: impl FnMut(&str, &mut Self) -> Result<bool, JsonError>,
     ) -> Result<bool, JsonError> {
         let text = self.text_of(container)?;
         let (mut new, mut copied) = (String::new(), 0);
-        walk(text, |key, old| {
-            let mut member = Self::Unopened(old);
+        walk(text, |key, scanner| {
+            let (old, mut member) = scanner.spanning(|scanner| next_value(scanner, plan))?;
             if edit(key, &mut member)? {
                 let start = offset(text, old);
                 if copied == 0 && old.len() < text.len() / 2 {
@@ -128,13 +139,13 @@ fn with_member(container: &str, member: impl fmt::Display) -> String {
     format!("{before}{comma}{member}{bracket}")
 }
 
-/// `visit` gets each member's key, which is empty in an array, and its text.
+/// `visit` gets each member's key, which is empty in an array, and must take its value.
 fn walk<'a>(
     text: &'a str,
-    mut visit: impl FnMut(&str, &'a str) -> Result<(), JsonError>,
+    mut visit: impl FnMut(&str, &mut Scanner<'a>) -> Result<(), JsonError>,
 ) -> Result<(), JsonError> {
-    Scanner::whole(text, |scanner| match scanner.peek() {
-        Some(b'[') => scanner.array(|scanner| visit("", scanner.span()?)),
-        _ => scanner.object(|scanner, key| visit(&scanner.decode(key)?, scanner.span()?)),
+    Scanner::whole(text, Unread::Skim, |scanner| match scanner.peek() {
+        Some(b'[') => scanner.array(|scanner| visit("", scanner)),
+        _ => scanner.object(|scanner, key| visit(&scanner.decode(key)?, scanner)),
     })
 }
