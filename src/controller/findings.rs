@@ -24,6 +24,8 @@ const MAX_RELATIONS: usize = 512;
 /// So that one offer's consumers cannot crowd out the findings of the others.
 const MAX_RELATIONS_PER_OFFER: usize = 16;
 const MAX_UNITS_PER_SIDE: usize = 8;
+/// In one relation. It fits all that one event from each side is examined for.
+const MAX_DIGESTS: usize = 130;
 /// Of relations' interfaces, and of addresses' owners. The longest unused is forgotten.
 const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(50_000).unwrap();
 /// How long an entry outlives its connection. A consumer that reconnects sends and gets everything again.
@@ -42,6 +44,9 @@ pub struct Store(Arc<RwLock<Contents>>);
 struct Contents {
     /// A relation with no entries is removed.
     relations: BTreeMap<RelationId, Entries>,
+    /// For a relation in `relations`, the digest of each part that has shown something, whether or not its entry
+    /// found room. It is forgotten when an entry goes, because a part that was crowded out may then fit.
+    digests: BTreeMap<RelationId, BTreeMap<DataPart, u64>>,
     interfaces: LruCache<RelationId, Interface>,
     /// An offer's relations and secrets share its addresses.
     owners: LruCache<(OfferUuid, Host), Publisher>,
@@ -122,6 +127,7 @@ impl Default for Contents {
     fn default() -> Self {
         Self {
             relations: BTreeMap::new(),
+            digests: BTreeMap::new(),
             interfaces: LruCache::sparse(MAX_REMEMBERED),
             owners: LruCache::sparse(MAX_REMEMBERED),
             logged: HashSet::new(),
@@ -142,16 +148,23 @@ impl Contents {
     }
 
     fn expire(&mut self, now: SystemTime) {
-        self.relations.retain(|_, entries| {
+        self.relations.retain(|id, entries| {
+            let before = entries.len();
             entries.retain(|part, entry| entry.refresh(*part, now));
+            if entries.len() < before {
+                self.digests.remove(id);
+            }
             !entries.is_empty()
         });
     }
 
-    fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry) {
+    fn insert(&mut self, id: RelationId, part: DataPart, entry: Entry, digest: Option<u64>) {
         if !self.relations.contains_key(&id) && !self.make_room(id.offer, entry.has_fault()) {
             return;
         }
+        let digests = self.digests.entry(id).or_default();
+        digests.remove(&part);
+        digests.extend(digest.filter(|_| digests.len() < MAX_DIGESTS).map(|digest| (part, digest)));
         let entries = self.relations.entry(id).or_default();
         entries.insert(part, entry);
         // Each side's units count apart, so that many on one side do not hide the other.
@@ -166,6 +179,7 @@ impl Contents {
 
     fn remove(&mut self, id: RelationId, part: Option<DataPart>) {
         let Some(entries) = self.relations.get_mut(&id) else { return };
+        self.digests.remove(&id);
         entries.retain(|other, _| part.is_some_and(|part| part != *other));
         if entries.is_empty() {
             self.relations.remove(&id);
@@ -187,7 +201,7 @@ impl Contents {
         let oldest = rivals
             .filter(|(_, entries)| !entries.values().any(stays))
             .min_by_key(|(_, entries)| entries.values().map(|entry| entry.last_seen).max());
-        oldest.map(|(id, _)| *id).and_then(|id| self.relations.remove(&id)).is_some()
+        oldest.map(|(id, _)| *id).inspect(|&id| self.remove(id, None)).is_some()
     }
 
     /// The observations of a stored part that are findings.
@@ -257,6 +271,7 @@ impl FindingObserver for Writer {
         relation: RelationId,
         part: DataPart,
         observations: Vec<Observation>,
+        digest: Option<u64>,
         now: SystemTime,
     ) {
         if observations.is_empty() {
@@ -269,6 +284,7 @@ impl FindingObserver for Writer {
             relation,
             part,
             Entry { observations, connection: self.connection.clone(), last_seen: now },
+            digest,
         );
         let found =
             if lines < MAX_LOGGED_PER_MESSAGE { contents.findings_in(relation, part) } else { Vec::new() };
@@ -288,6 +304,18 @@ impl FindingObserver for Writer {
                 }
             }
         }
+    }
+
+    fn confirm(&mut self, relation: RelationId, part: DataPart, digest: u64, now: SystemTime) -> bool {
+        let mut contents = self.store.0.write();
+        if contents.digests.get(&relation).and_then(|digests| digests.get(&part)) != Some(&digest) {
+            return false;
+        }
+        if let Some(entry) = contents.relations.get_mut(&relation).and_then(|entries| entries.get_mut(&part))
+        {
+            (entry.connection, entry.last_seen) = (self.connection.clone(), now);
+        }
+        true
     }
 
     fn clear(&mut self, relation: RelationId, part: Option<DataPart>) {
@@ -333,7 +361,7 @@ mod tests {
             for unit in 0..units {
                 let seen = vec![Observation::new(FindingKind::PrivateAddress, &unit.to_string())];
                 let now = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-                writer.replace(relation, DataPart::OfferingUnit(unit), seen, now);
+                writer.replace(relation, DataPart::OfferingUnit(unit), seen, None, now);
             }
             writer.message.1
         };

@@ -7,31 +7,25 @@ use ipnet::IpNet;
 use memchr::memmem::Finder;
 
 use super::EventContext;
-use super::settings::{HOST_WORDS, before_last_word, departed_units, edit_units};
+use super::settings::{HOST_WORDS, before_last_word};
 use crate::config::Egress;
 use crate::juju::json::{Json, JsonError, Object};
 
 pub const JUJUS_KEY: &str = "egress-subnets";
 
-pub fn add_to_units(change: &mut Object<'_>, context: &EventContext<'_>) -> Result<bool, JsonError> {
-    let (by_key, departed) = (Wanted::by_key(context), departed_units(change)?);
-    edit_units(change, |id, unit| {
-        if departed.binary_search(&id).is_ok() {
-            return Ok(false);
+pub fn add_to_unit(unit: &mut Object<'_>, by_key: &[(&str, Wanted)]) -> Result<bool, JsonError> {
+    let old = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
+    let mut new: Option<String> = None;
+    for (key, wanted) in by_key {
+        let entry = new.as_deref().map_or_else(|| old.clone(), Json::Unopened).find_entry(key)?;
+        let Some(listed) = listed(entry.value()) else { continue };
+        let mut networks = wanted.missing_from(&listed).in_force();
+        if !networks.is_empty() && lists_networks(key, &listed) {
+            networks.splice(..0, (!listed.is_empty()).then_some(&*listed));
+            new = Some(entry.map_with(Json::of(&networks.join(","))));
         }
-        let old = unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
-        let mut new: Option<String> = None;
-        for (key, wanted) in &by_key {
-            let entry = new.as_deref().map_or_else(|| old.clone(), Json::Unopened).find_entry(key)?;
-            let Some(listed) = listed(entry.value()) else { continue };
-            let mut networks = wanted.missing_from(&listed).in_force();
-            if !networks.is_empty() && lists_networks(key, &listed) {
-                networks.splice(..0, (!listed.is_empty()).then_some(&*listed));
-                new = Some(entry.map_with(Json::of(&networks.join(","))));
-            }
-        }
-        new.map_or(Ok(false), |new| unit.set_field("settings", Json::Written(new)).map(|()| true))
-    })
+    }
+    new.map_or(Ok(false), |new| unit.set_field("settings", Json::Written(new)).map(|()| true))
 }
 
 pub fn add_to_firewall(item: &mut Object<'_>, context: &EventContext<'_>) -> Result<bool, JsonError> {
@@ -117,6 +111,11 @@ impl Wanted {
         let named = context.rules.iter().flat_map(|rule| &rule.egress_keys).map(String::as_str);
         let keys = [JUJUS_KEY].into_iter().chain(named.filter(|key| *key != JUJUS_KEY));
         keys.map(|key| (key, Self::new(context, Some(key)))).collect()
+    }
+
+    /// Whether some network is wanted, and none only by a dry run.
+    pub fn is_in_force(&self) -> bool {
+        !self.0.is_empty() && self.0.iter().all(|network| !network.is_dry_run)
     }
 
     pub fn missing_from(&self, listed: &str) -> Missing<'_> {

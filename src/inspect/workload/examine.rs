@@ -1,6 +1,6 @@
 //! Looks for findings in a message as it arrived, and in what the rules will make of it. Changes nothing.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
 use super::egress::{self, Missing, Wanted};
 use super::hosts::{self, Mention, PortPlace, Scheme, Seen};
@@ -21,6 +21,8 @@ use crate::net::Host;
 const MAX_UNITS_OBSERVED: usize = 64;
 /// In one map of settings. Judging a rewrite costs far more than making it.
 const MAX_REWRITES_JUDGED: usize = 32;
+/// Longer settings are mostly documents, which are quicker to pass over than to hash.
+const LONGEST_DIGESTED: usize = 16 << 10;
 
 /// Notes the interface in one item of `RegisterRemoteRelations`, if the item can be read.
 pub fn registration(item: &mut Json<'_>, offer: OfferUuid, findings: &mut dyn FindingObserver) {
@@ -55,6 +57,14 @@ pub struct Examiner<'a> {
     rewrites_judged: usize,
 }
 
+/// What to look for in one event's units.
+pub struct UnitChecks<'a> {
+    relation: RelationId,
+    departed: Vec<i64>,
+    has_addresses: bool,
+    egress: Vec<(&'a str, Wanted)>,
+}
+
 impl<'a> Examiner<'a> {
     pub fn new(origin: Origin, context: &'a EventContext<'a>, findings: &'a mut dyn FindingObserver) -> Self {
         Self {
@@ -67,57 +77,113 @@ impl<'a> Examiner<'a> {
         }
     }
 
-    /// A change of settings, from either side.
-    pub fn event(&mut self, event: &mut Json<'_>) -> Result<(), JsonError> {
+    /// A change of settings, from either side, that no rule edits.
+    pub fn event(&mut self, event: &mut Json<'_>) -> Result<bool, JsonError> {
         let event = event.fields()?;
+        let Some(units) = self.application(event)? else { return Ok(false) };
+        self.units(event, Some(units), |_, _| Ok(false))
+    }
+
+    /// Examines the application's settings. Returns `None` if a quick look shows that the event has nothing to
+    /// observe or to clear.
+    pub fn application(&mut self, event: &mut Object<'_>) -> Result<Option<UnitChecks<'a>>, JsonError> {
         let relation = RelationId::new(self.context.offer, &event.text("relation-token")?);
         self.interface = self.findings.interface(relation);
         let (rules, is_consumer) = (self.context.rules, self.origin == Origin::Consumer);
-        let has_addresses = !is_consumer && rules.iter().any(|rule| rule.hosts.is_some())
-            || ["application-settings", "changed-units"].into_iter().any(|name| {
-                unparsed_text(event, name).is_none_or(|text| {
-                    reachability::may_hold_internal_address(text, self.ignores_jujus_keys())
-                })
-            });
+        let [application_has_addresses, has_addresses] = ["application-settings", "changed-units"]
+            .map(|name| unparsed_text(event, name).is_none_or(|text| self.may_hold_address(text)));
         let has_egress = is_consumer
             && (rules.iter().any(|rule| !rule.egress.is_empty())
                 || !unparsed_text(event, "changed-units").is_some_and(egress::all_have_subnets));
-        if !has_addresses && !has_egress && !self.findings.has_findings(relation) {
-            return Ok(());
+        if !application_has_addresses
+            && !has_addresses
+            && !has_egress
+            && !self.findings.has_findings(relation)
+        {
+            return Ok(None);
         }
-        let (application, unit_part, wanted): (_, fn(i64) -> DataPart, _) = match is_consumer {
-            true => (DataPart::ConsumingApplication, DataPart::ConsumingUnit, Wanted::by_key(self.context)),
-            false => (DataPart::OfferingApplication, DataPart::OfferingUnit, Vec::new()),
-        };
         if let Some(settings) = event.field("application-settings")? {
-            self.settings(settings);
-            self.report(relation, application);
+            let part =
+                if is_consumer { DataPart::ConsumingApplication } else { DataPart::OfferingApplication };
+            self.part(relation, part, settings, application_has_addresses, &[]);
         }
-        let (departed, mut observed) = (departed_units(event)?, 0);
-        edit_units(event, |id, unit| {
-            if departed.binary_search(&id).is_err() {
-                let settings =
-                    unit.field("settings")?.map_or(Json::Unopened("{}"), |settings| settings.clone());
-                if has_addresses && observed < MAX_UNITS_OBSERVED {
-                    self.settings(&settings);
-                    observed += usize::from(!self.observations.is_empty());
-                }
-                wanted.iter().try_for_each(|(key, wanted)| self.egress(&settings, key, wanted))?;
-                self.report(relation, unit_part(id));
+        let mut egress = if has_egress { Wanted::by_key(self.context) } else { Vec::new() };
+        // A rule in force can always add to Juju's key, which leaves nothing to find there.
+        egress.retain(|(key, wanted)| *key != egress::JUJUS_KEY || !wanted.is_in_force());
+        Ok(Some(UnitChecks { relation, departed: departed_units(event)?, has_addresses, egress }))
+    }
+
+    /// One walk over the units, in which each is examined and then given to `edit`.
+    pub fn units(
+        &mut self,
+        event: &mut Object<'_>,
+        checks: Option<UnitChecks<'_>>,
+        mut edit: impl FnMut(i64, &mut Object<'_>) -> Result<bool, JsonError>,
+    ) -> Result<bool, JsonError> {
+        let Some(UnitChecks { relation, departed, has_addresses, egress }) = checks else {
+            return edit_units(event, edit);
+        };
+        let part =
+            if self.origin == Origin::Consumer { DataPart::ConsumingUnit } else { DataPart::OfferingUnit };
+        let mut observed = 0;
+        let is_changed = edit_units(event, |id, unit| {
+            if departed.binary_search(&id).is_err()
+                && let Ok(settings) = unit.field("settings")
+            {
+                let settings = settings.map_or(&Json::Unopened("{}"), |settings| settings);
+                let has_addresses = has_addresses
+                    && observed < MAX_UNITS_OBSERVED
+                    && settings.unopened().is_some_and(|text| self.may_hold_address(text));
+                observed += usize::from(self.part(relation, part(id), settings, has_addresses, &egress));
             }
-            Ok(false)
+            edit(id, unit)
         })?;
-        if matches!(&*event.text("life")?, "dying" | "dead") {
+        if matches!(event.text("life").as_deref(), Ok("dying" | "dead")) {
             self.findings.clear(relation, None);
         }
-        departed.into_iter().for_each(|id| self.findings.clear(relation, Some(unit_part(id))));
-        Ok(())
+        departed.into_iter().for_each(|id| self.findings.clear(relation, Some(part(id))));
+        Ok(is_changed)
+    }
+
+    fn may_hold_address(&self, text: &str) -> bool {
+        self.origin != Origin::Consumer && self.context.rules.iter().any(|rule| rule.hosts.is_some())
+            || reachability::may_hold_internal_address(text, self.ignores_jujus_keys())
+    }
+
+    /// Reports on one map of settings. Returns whether its addresses showed anything.
+    fn part(
+        &mut self,
+        relation: RelationId,
+        part: DataPart,
+        settings: &Json<'_>,
+        has_addresses: bool,
+        egress: &[(&str, Wanted)],
+    ) -> bool {
+        let EventContext { source, coverage, now, .. } = *self.context;
+        let text = settings.unopened().filter(|text| has_addresses && text.len() <= LONGEST_DIGESTED);
+        let inputs = text.map(|text| (text, self.interface, source, coverage.load));
+        let digest = inputs.map(|inputs| BuildHasherDefault::<DefaultHasher>::new().hash_one(inputs));
+        if digest.is_some_and(|digest| self.findings.confirm(relation, part, digest, now)) {
+            return true;
+        }
+        if has_addresses {
+            self.settings(settings);
+        }
+        let has_shown = !self.observations.is_empty();
+        // Settings that cannot be read are the controller's to refuse.
+        let _ = egress.iter().try_for_each(|(key, wanted)| self.egress(settings, key, wanted));
+        self.report(relation, part, digest.filter(|_| has_shown));
+        has_shown
     }
 
     pub fn firewall(&mut self, item: &mut Json<'_>) -> Result<(), JsonError> {
         let item = item.fields()?;
         self.dry_egress("networks", Wanted::new(self.context, None).missing_from_firewall(item)?);
-        self.report(RelationId::new(self.context.offer, &item.text("relation-token")?), DataPart::Firewall);
+        self.report(
+            RelationId::new(self.context.offer, &item.text("relation-token")?),
+            DataPart::Firewall,
+            None,
+        );
         Ok(())
     }
 
@@ -135,7 +201,7 @@ impl<'a> Examiner<'a> {
             Ok(false)
         })?;
         // A secret belongs to no one relation.
-        self.report(RelationId::new(self.context.offer, "secrets"), DataPart::Secret(keys.finish()));
+        self.report(RelationId::new(self.context.offer, "secrets"), DataPart::Secret(keys.finish()), None);
         Ok(())
     }
 
@@ -150,7 +216,7 @@ impl<'a> Examiner<'a> {
         {
             self.add(seen);
         }
-        self.report(backend, DataPart::SecretBackend);
+        self.report(backend, DataPart::SecretBackend, None);
         Ok(())
     }
 
@@ -283,8 +349,14 @@ impl<'a> Examiner<'a> {
     }
 
     /// What has been observed since the last report is now all that is true of `part`.
-    fn report(&mut self, relation: RelationId, part: DataPart) {
-        self.findings.replace(relation, part, std::mem::take(&mut self.observations), self.context.now);
+    fn report(&mut self, relation: RelationId, part: DataPart, digest: Option<u64>) {
+        self.findings.replace(
+            relation,
+            part,
+            std::mem::take(&mut self.observations),
+            digest,
+            self.context.now,
+        );
         self.rewrites_judged = 0;
     }
 }
@@ -340,7 +412,7 @@ const DIALS_PROVIDER: &[&str] = &["ceph-client", "rabbitmq"];
 const IN_BAND: &[&str] = &["ceph-client", "kafka_client", "keystone", "mongodb_client"];
 
 /// The default is an interface of which nothing is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Interface {
     pub(super) is_never_dialled: bool,
     /// Nobody dials `ingress-address` or `private-address` of the offering units.

@@ -1,7 +1,7 @@
 //! What related workloads learn of each other's addresses: findings, and then rewrites.
 //!
-//! Each message takes two passes. `examine` only reads, and never stops a call. `rewrite` and `egress` run only
-//! under a rule that is in force, return whether they changed the JSON, and fail if they cannot read it.
+//! `examine` only reads, and never stops a call. `rewrite` and `egress` run after it on each unit, and only under a
+//! rule that is in force. They return whether they changed the JSON, and fail if they cannot read it.
 
 mod egress;
 mod examine;
@@ -45,8 +45,17 @@ pub fn towards_consumer(
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
 ) -> Result<bool, JsonError> {
-    let _ = Examiner::new(Origin::Offerer, context, findings).event(event);
-    Ok(context.replaces_hosts() && rewrite::event(event.fields()?, context.rules)?)
+    let mut examiner = Examiner::new(Origin::Offerer, context, findings);
+    if !context.replaces_hosts() {
+        let _ = examiner.event(event);
+        return Ok(false);
+    }
+    let event = event.fields()?;
+    let units = examiner.application(event).unwrap_or_default();
+    let is_changed = rewrite::settings(event.field("application-settings")?, context.rules)?;
+    Ok(is_changed
+        | examiner
+            .units(event, units, |_, unit| rewrite::settings(unit.field("settings")?, context.rules))?)
 }
 
 /// Replaces hosts in `content.data` of one result of `GetSecretContentInfo`.
@@ -66,8 +75,17 @@ pub fn towards_offerer(
     context: &EventContext<'_>,
     findings: &mut dyn FindingObserver,
 ) -> Result<bool, JsonError> {
-    let _ = Examiner::new(Origin::Consumer, context, findings).event(change);
-    Ok(context.adds_egress() && egress::add_to_units(change.fields()?, context)?)
+    let mut examiner = Examiner::new(Origin::Consumer, context, findings);
+    if !context.adds_egress() {
+        let _ = examiner.event(change);
+        return Ok(false);
+    }
+    let change = change.fields()?;
+    let (by_key, departed) = (egress::Wanted::by_key(context), settings::departed_units(change)?);
+    let units = examiner.application(change).unwrap_or_default();
+    examiner.units(change, units, |id, unit| {
+        Ok(departed.binary_search(&id).is_err() && egress::add_to_unit(unit, &by_key)?)
+    })
 }
 
 /// Adds to the networks in one item of `PublishIngressNetworkChanges`.

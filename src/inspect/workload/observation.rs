@@ -196,14 +196,19 @@ pub trait FindingObserver {
     /// Without findings to clear, an event that holds nothing to observe stays unparsed.
     fn has_findings(&self, relation: RelationId) -> bool;
 
-    /// These observations, which may be none, are now all that is true of `part`.
+    /// These observations, which may be none, are now all that is true of `part`. `digest` is of all that they were
+    /// made from.
     fn replace(
         &mut self,
         relation: RelationId,
         part: DataPart,
         observations: Vec<Observation>,
+        digest: Option<u64>,
         now: SystemTime,
     );
+
+    /// Whether `part` was last replaced with this digest. If so, what was observed then counts as seen now.
+    fn confirm(&mut self, relation: RelationId, part: DataPart, digest: u64, now: SystemTime) -> bool;
 
     /// One part has gone, or with `None` the whole relation.
     fn clear(&mut self, relation: RelationId, part: Option<DataPart>);
@@ -214,6 +219,8 @@ pub trait FindingObserver {
 pub struct Coverage {
     exported: Vec<Destinations>,
     imported: Vec<Destinations>,
+    /// A random number for each load of the configuration, so that no observation is reused under other rules.
+    pub(super) load: u64,
 }
 
 impl Coverage {
@@ -221,6 +228,7 @@ impl Coverage {
         Self {
             exported: config.exports.values().map(|export| export.destinations.clone()).collect(),
             imported: config.imports.values().map(|import| import.destinations.clone()).collect(),
+            load: fastrand::u64(..),
         }
     }
 

@@ -1,10 +1,6 @@
 //! Which addresses probably mean nothing in another cloud.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::LazyLock;
-
-use memchr::memchr2_iter;
-use memchr::memmem::Finder;
 
 use super::hosts::{self, Mention, Seen, has_suffix};
 use super::observation::{FindingKind, Observation};
@@ -14,6 +10,8 @@ use crate::juju::kubernetes::{PLACEHOLDER_PORT, is_pod_name, is_short_name};
 use crate::net::Host;
 
 const PLACEHOLDER: &str = "65535";
+/// The bytes of a vector register.
+const BLOCK: usize = 16;
 /// The last labels that LXD, MAAS, OpenStack and the public clouds give their machines.
 const MACHINE_DOMAINS: [&str; 6] = ["lxd", "maas", "internal", "novalocal", "openstacklocal", "localdomain"];
 /// Public domains in which a name resolves to the IP that it spells.
@@ -37,37 +35,80 @@ pub fn names_a_credential(key: &str) -> bool {
     hosts::names_a_secret(key) || ["passw", "secret", "token", "credential", "version"].into_iter().any(has)
 }
 
-/// False only if `text`, a value or the JSON of many, holds no such address. Far quicker than a scan.
+/// False only if `text`, a value or the JSON of many, holds no such address in a value that is worth examining.
+/// Far quicker than a scan.
 pub fn may_hold_internal_address(text: &str, ignores_jujus_keys: bool) -> bool {
-    static WORDS: LazyLock<[Finder<'_>; 3]> =
-        LazyLock::new(|| [PLACEHOLDER, "-endpoints", "juju-"].map(Finder::new));
-    // The ends of 10, 100, 172 and 192. Settings have too many other dashes to stop at each.
-    static DASHES: LazyLock<[Finder<'_>; 2]> = LazyLock::new(|| ["0-", "2-"].map(Finder::new));
+    const STRETCH: usize = hosts::SHORT + 1;
     let text = text.as_bytes();
-    let is_marker = |at: usize| match (&text[..at], text[at], &text[at + 1..]) {
+    text.chunks(STRETCH).enumerate().any(|(index, stretch)| {
+        let is_in_long_value = stretch.len() == STRETCH && memchr::memchr(b'"', stretch).is_none();
+        let (mut at, end) = (index * STRETCH, index * STRETCH + stretch.len());
+        while at < end && !is_in_long_value {
+            let mut places = places_to_check(text, at);
+            while places != 0 {
+                if is_marker(text, at + places.trailing_zeros() as usize / 8, ignores_jujus_keys) {
+                    return true;
+                }
+                places &= places - 1;
+            }
+            at += BLOCK;
+        }
+        false
+    })
+}
+
+/// A byte for each of the [`BLOCK`] places from `start` on, which is 1 wherever [`is_marker`] could be true.
+#[inline(always)]
+fn places_to_check(text: &[u8], start: usize) -> u128 {
+    let mut padded;
+    let window = match start.checked_sub(2).and_then(|from| text.get(from..)?.first_chunk()) {
+        Some(window) => window,
+        None => {
+            let part = &text[start.saturating_sub(2)..text.len().min(start + BLOCK + 1)];
+            padded = [0; BLOCK + 3];
+            padded[2_usize.saturating_sub(start)..][..part.len()].copy_from_slice(part);
+            &padded
+        }
+    };
+    // With no branch in it, this loop compiles to vector instructions.
+    let (mut places, mut at) = ([0; BLOCK], 0);
+    while at < BLOCK {
+        let (earlier, last, byte, next) = (window[at], window[at + 1], window[at + 2], window[at + 3]);
+        let ends_number = (last | 2 == b'2') | (earlier | 1 == b'5');
+        let is_dot = (byte == b'.') & (ends_number | (next as i8 >= b'A' as i8));
+        let is_dash = (byte == b'-') & (ends_number | (last == b'u') | (next == b'e'));
+        let is_colon = (byte == b':') & (last != b'"');
+        places[at] = u8::from(is_dot | is_dash | is_colon | (byte == b'5') & (last == b'5'));
+        at += 1;
+    }
+    u128::from_le_bytes(places)
+}
+
+fn is_marker(text: &[u8], at: usize, ignores_jujus_keys: bool) -> bool {
+    let Some((before, [byte, after @ ..])) = text.split_at_checked(at) else { return false };
+    // The end of a key such as `read-only-endpoints` is no name.
+    let is_in_value = |rest: &[u8]| !rest.starts_with(b"\":");
+    match (before, byte, after) {
+        ([.., b'j', b'u', b'j', b'u'], b'-', rest) | ([.., b'6', b'5'], b'5', [b'3', b'5', rest @ ..]) => {
+            is_in_value(rest)
+        }
+        (_, b'-', [b'e', ..]) => after.strip_prefix(b"endpoints").is_some_and(is_in_value),
         (
             [.., b'1', b'0']
             | [.., b'1', b'0', b'0']
             | [.., b'1', b'7' | b'9', b'2']
             | [.., b'2', b'4' | b'5', _],
             b'.' | b'-',
-            after @ [b'0'..=b'9', ..],
-        ) => starts_with_three_numbers(after) && !is_in_ignored_key(&text[..at], ignores_jujus_keys),
+            [b'0'..=b'9', ..],
+        ) => starts_with_three_numbers(after) && !is_in_ignored_key(before, ignores_jujus_keys),
         ([.., b'f' | b'F', _, _, last], b':', _) => last.is_ascii_hexdigit(),
-        (_, b'.', after @ [b'A'..=b'z', ..]) => {
+        (_, b'.', [b'A'..=b'z', ..]) => {
             ["svc", "pod", "cluster."].iter().chain(&MACHINE_DOMAINS).chain(&ENCODING_DOMAINS).any(|label| {
                 after.get(..label.len()).is_some_and(|start| start.eq_ignore_ascii_case(label.as_bytes()))
             })
         }
         _ => false,
-    };
-    // The end of a key such as `read-only-endpoints` is no name.
-    let has = |word: &Finder<'_>| {
-        word.find_iter(text).any(|at| !text[at + word.needle().len()..].starts_with(b"\":"))
-    };
-    memchr2_iter(b'.', b':', text).any(is_marker)
-        || DASHES.iter().any(|dash| dash.find_iter(text).any(|at| is_marker(at + 1)))
-        || WORDS.iter().any(has)
+    }
 }
 
 /// As the rest of an IPv4 address does, after its first number.

@@ -5,22 +5,19 @@ use std::ops::Range;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::hosts::{Mention, PortPlace};
-use super::settings::{PortKeys, edit_units, raw_text, secret_data, secret_text};
+use super::settings::{PortKeys, raw_text, secret_data, secret_text};
 use crate::config::{HostRewrite, Rewrite, RewriteSource};
-use crate::juju::json::{Json, JsonError, Object};
+use crate::juju::json::{Json, JsonError};
 
-pub fn event(event: &mut Object<'_>, rules: &[Rewrite]) -> Result<bool, JsonError> {
-    let rewrite = |settings: Option<&mut Json<'_>>| {
-        let Some(settings) = settings else { return Ok(false) };
-        let ports = PortKeys::of_settings(settings);
-        settings.edit_entries(|key, value| {
-            // A service's address has no character that JSON escapes.
-            let new = raw_text(value).and_then(|text| replace_hosts(key, text, "\"", rules, &ports));
-            Ok(new.map(|new| *value = Json::Written(new)).is_some())
-        })
-    };
-    Ok(rewrite(event.field("application-settings")?)?
-        | edit_units(event, |_, unit| rewrite(unit.field("settings")?))?)
+/// Of an application or a unit.
+pub fn settings(settings: Option<&mut Json<'_>>, rules: &[Rewrite]) -> Result<bool, JsonError> {
+    let Some(settings) = settings else { return Ok(false) };
+    let ports = PortKeys::of_settings(settings);
+    settings.edit_entries(|key, value| {
+        // A service's address has no character that JSON escapes.
+        let new = raw_text(value).and_then(|text| replace_hosts(key, text, "\"", rules, &ports));
+        Ok(new.map(|new| *value = Json::Written(new)).is_some())
+    })
 }
 
 pub fn secret(result: &mut Json<'_>, rules: &[Rewrite]) -> Result<bool, JsonError> {

@@ -1,4 +1,4 @@
-//! Reads what both passes need: an event's units, a secret's values, and a host's port in another key.
+//! Reads what findings and rewrites both need: an event's units, a secret's values, and a host's port in another key.
 
 use std::cell::OnceCell;
 
@@ -17,8 +17,7 @@ pub fn edit_units(
     mut edit: impl FnMut(i64, &mut Object<'_>) -> Result<bool, JsonError>,
 ) -> Result<bool, JsonError> {
     let Some(units) = event.field("changed-units")? else { return Ok(false) };
-    units.edit_elements(|unit| {
-        let unit = unit.fields()?;
+    units.edit_structs(|unit| {
         edit(unit.field("unit-id")?.map_or(Ok(0), |id| id.as_integer("a unit number"))?, unit)
     })
 }

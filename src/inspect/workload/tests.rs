@@ -232,6 +232,24 @@ fn clean_settings_are_not_even_opened() {
 }
 
 #[test]
+fn the_quick_look_finds_an_address_at_any_place_and_passes_over_only_long_values() {
+    let look = |before: usize, value: &str| {
+        let text = format!(r#"{{"a":"{}","b":"{value}"}}"#, "x".repeat(before));
+        reachability::may_hold_internal_address(&text, true)
+    };
+    for before in (0..40).chain(2 * hosts::SHORT - 40..2 * hosts::SHORT + 40) {
+        for value in
+            ["10.0.0.1", "ip-172-31-5-6", "fd00::1", "a.svc", "65535", "juju-3f9a1c-0", "a-endpoints"]
+        {
+            assert!(look(before, value), "{before} {value}");
+        }
+        assert!(!look(before, "203.0.113.5"));
+        assert!(look(before, &format!("{:>1$}", "10.0.0.1", hosts::SHORT)));
+    }
+    assert!(!look(0, &format!("{0} 10.0.0.1 {0}", "x".repeat(2 * hosts::SHORT))));
+}
+
+#[test]
 fn ten_thousand_units_are_rewritten_without_being_held_open() {
     let event = |host: &str, subnets: &str| {
         let others: String = (2..26).map(|n| format!(r#""key-{n}":"v","#)).collect();

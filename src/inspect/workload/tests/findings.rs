@@ -123,6 +123,29 @@ fn findings_go_stale_only_after_their_connection_ends() {
 }
 
 #[test]
+fn unchanged_settings_keep_their_findings_on_a_new_connection_and_changed_ones_do_not() {
+    let Fixture { offer, source, now, ref findings, ref config, .. } = Fixture::new([]);
+    let context = EventContext { offer, source, rules: &[], coverage: &Coverage::of(config), now };
+    let publish = |address: &str| {
+        let (event, mut connection) =
+            (unit(0, json!({"host": address})).to_string(), findings.writer("prod".into()));
+        towards_consumer(&mut Json::parse(&event).unwrap(), &context, &mut connection).unwrap();
+        connection
+    };
+    let shows =
+        |address, now| findings.status(config, now).iter().any(|found| found.summary.contains(address));
+    publish("10.0.0.1");
+    let connection = publish("10.0.0.1");
+    assert!(shows("10.0.0.1", now + HOUR));
+    drop(connection);
+    assert!(!shows("10.0.0.1", now + 2 * HOUR));
+    for address in ["10.0.0.1", "10.0.0.2", "10.0.0.1", "example.com", "10.0.0.1"] {
+        publish(address);
+        assert_eq!(shows("10.0.0.1", now), address == "10.0.0.1");
+    }
+}
+
+#[test]
 fn a_flood_stays_bounded_and_displaces_no_connected_relation() {
     let quiet = Fixture::new([]);
     let _connection = quiet.connection_with_a_finding();
