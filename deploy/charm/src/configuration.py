@@ -101,8 +101,10 @@ def first_mistake(config: str, errors: list[dict[str, Any]]) -> str:
         place, line = "", None
     words = [f"{place} line {line}" if line else place, error.get("key"), error["message"]]
     remedy = error.get("remedy")
-    if unread := re.match(r"cannot read (?:\S*/)?([^/\s]+): No such file", error["message"]):
-        words[2] = f"no file {unread[1]}"
+    if error["message"] == "there is no such file":
+        # The gateway does not repeat the value, which may be a secret pasted in place of a path.
+        named = re.search(r"\bfiles/([\w.-]+)", config.split("\n")[(error.get("line") or 1) - 1])
+        words[2] = f"no file {named[1]}" if named else "no such file"
         remedy = "put it in the `files` secret as NAME-EXT, and name it as files/NAME.EXT"
     more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
     return ": ".join(filter(None, words)) + (f"; {remedy}" if remedy else "") + more
