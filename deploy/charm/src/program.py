@@ -77,7 +77,7 @@ class Program:
 
     def fits_charm(self) -> bool:
         """One without `reload` does not work with the charm's systemd files, and may refuse its access file."""
-        return self.runner([str(self.binary), "reload", "--help"], "").returncode == 0
+        return "reload" in self.runner([str(self.binary), "reload", "--help"], "").stdout
 
     def credentials(self) -> list[Record]:
         records: list[Record] = json.loads(self.must("credentials", "--json").stdout)["credentials"]
