@@ -52,6 +52,8 @@ impl Dials {
 /// The right to dial once.
 pub struct Turn {
     backend: Arc<Backend>,
+    /// The source of a caller with no credential.
+    stranger: Option<IpAddr>,
     _permits: Box<dyn Send>,
 }
 
@@ -97,19 +99,26 @@ impl Turn {
         if has_failed && !backend.upstream.is_healthy() {
             return Err(upgrade::unreachable(upgrade::NO_ANSWER));
         }
-        Ok(Self { backend, _permits: permits })
+        Ok(Self { backend, stranger: credential.is_none().then_some(source), _permits: permits })
+    }
+
+    /// [`Self::connect`] with a caller's own Login.
+    pub async fn dial(self, host: HeaderValue, path: Path, login: Option<Bytes>) -> Result<Dialled, Refusal> {
+        let (backend, stranger) = (self.backend.clone(), self.stranger);
+        let dialled = self.connect(host, path, login).await?;
+        dialled.login.iter().for_each(|reply| backend.compare_login(path, reply, stranger));
+        Ok(dialled)
     }
 
     /// Opens a WebSocket, and makes this anonymous Login on it.
-    pub async fn dial(self, host: HeaderValue, path: Path, login: Option<Bytes>) -> Result<Dialled, Refusal> {
-        let backend = &self.backend;
-        let dialled = connect(backend, &host, path, login).await;
-        match &dialled {
-            Ok(Dialled { login: Some(reply), .. }) => backend.note_login(path, reply),
-            Ok(_) => {}
-            Err(_) => *backend.dials.last_failure.lock() = Some(Instant::now()),
-        }
-        dialled
+    pub async fn connect(
+        self,
+        host: HeaderValue,
+        path: Path,
+        login: Option<Bytes>,
+    ) -> Result<Dialled, Refusal> {
+        let dialled = connect(&self.backend, &host, path, login).await;
+        dialled.inspect_err(|_| *self.backend.dials.last_failure.lock() = Some(Instant::now()))
     }
 }
 

@@ -1,6 +1,5 @@
 //! The bytes of one relay in both directions: frames in, verdicts applied, frames out. No sockets.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -170,7 +169,11 @@ impl Exchange {
                 if self.session.awaits_anonymous_login_reply()
                     && let Ok(reply) = LoginReply::read(&message)
                 {
-                    self.recorder.backend.note_login(self.session.path(), &Arc::new(reply));
+                    self.recorder.backend.compare_login(
+                        self.session.path(),
+                        &reply,
+                        Some(self.recorder.source),
+                    );
                 }
                 let verdict = self.session.reply(&message, now, &mut self.recorder);
                 self.apply(verdict, &message, |exchange| &mut exchange.to_consumer)

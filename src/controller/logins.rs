@@ -84,10 +84,16 @@ impl Backend {
         }
     }
 
-    /// Takes in what the controller has really answered.
-    pub(super) fn note_login(&self, path: Path, reply: &Arc<LoginReply>) {
-        let checked = self.upstream.server_version();
-        self.logins.remembered.lock().note(path, reply, checked, Instant::now());
+    /// Takes in the controller's reply to a caller's own Login. That is never remembered, since the caller's parameters
+    /// shape it. A stranger could provoke an error, so its reply only has the remembered one checked.
+    pub(super) fn compare_login(self: &Arc<Self>, path: Path, reply: &LoginReply, stranger: Option<IpAddr>) {
+        let mut remembered = self.logins.remembered.lock();
+        if remembered.0.peek(&path).is_some_and(|entry| !entry.reply.agrees_with(reply)) {
+            match stranger {
+                Some(source) => drop(tokio::spawn(self.clone().share_login(path, source))),
+                None => drop(remembered.0.pop(&path)),
+            }
+        }
     }
 
     /// For a connection that ends without having reached the controller. A consumer whose calls are all refused
@@ -118,11 +124,14 @@ impl Backend {
         let host = self.rules().advertised.addresses.first().map(ToString::to_string).unwrap_or_default();
         let host = HeaderValue::try_from(host).unwrap_or(HeaderValue::from_static(""));
         let Dialled { mut controller, login, .. } =
-            turn.dial(host, path, Some(Bytes::from_static(SHARED_LOGIN.as_bytes()))).await?;
+            turn.connect(host, path, Some(Bytes::from_static(SHARED_LOGIN.as_bytes()))).await?;
         let mut goodbye = Outbox::new(Role::Client);
         goodbye.close(CLOSE_NORMALLY, "");
         let _ = poll_fn(|cx| controller.poll_send(cx, &goodbye.take())).now_or_never();
-        login.ok_or_else(|| Refusal::new(Reason::UpstreamLost, "the controller did not answer the Login"))
+        let reply = login
+            .ok_or_else(|| Refusal::new(Reason::UpstreamLost, "the controller did not answer the Login"))?;
+        self.logins.remembered.lock().note(path, &reply, self.upstream.server_version(), Instant::now());
+        Ok(reply)
     }
 }
 

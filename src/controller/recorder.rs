@@ -25,7 +25,7 @@ const STRANGERS_READS_PER_MINUTE: u32 = 120;
 
 pub struct ConnectionRecorder {
     pub backend: Arc<Backend>,
-    source: IpAddr,
+    pub source: IpAddr,
     activities: Vec<Arc<ConsumerActivity>>,
     last_activity: u64,
     findings: findings::Writer,

@@ -12,7 +12,7 @@ use super::login::Login;
 use super::methods::{Args, Method};
 use super::{Credential, Event, Observer, Session, Subrequest, Verdict};
 use crate::juju::client::Reply;
-use crate::juju::json::{Json, JsonError};
+use crate::juju::json::Json;
 use crate::juju::{ControllerUuid, envelope};
 use crate::telemetry::{Reason, Refusal};
 
@@ -134,7 +134,7 @@ impl Session {
         let is_stranger = self.is_stranger();
         let Some(local) = &mut self.local else { return Ok(None) };
         Ok(match method.args {
-            Args::LoginParams if is_usual_login(json)? => {
+            Args::LoginParams if is_anonymous_login(json)? => {
                 local.request = message.clone();
                 self.login = Login::Sent { as_user: false };
                 self.in_flight.insert(id, Call::new(method));
@@ -179,9 +179,16 @@ impl Session {
     }
 }
 
-fn is_usual_login(request: &mut Json<'_>) -> Result<bool, JsonError> {
+/// One of another version is refused, since it would hold a connection to the controller for a caller with no grant.
+fn is_anonymous_login(request: &mut Json<'_>) -> Result<bool, Refusal> {
     let envelope = request.fields()?;
     let version = envelope.field("version")?.map(|version| version.as_integer("an integer")).transpose()?;
-    let is_anonymous = envelope.fields("params")?.map(Login::is_anonymous).transpose()?;
-    Ok(version == Some(ADMIN_VERSION) && is_anonymous == Some(true))
+    let is_anonymous = envelope.fields("params")?.map(Login::is_anonymous).transpose()? == Some(true);
+    if is_anonymous && version != Some(ADMIN_VERSION) {
+        return Err(Refusal::new(
+            Reason::ForbiddenLogin,
+            format!("an anonymous Login must be of version {ADMIN_VERSION}"),
+        ));
+    }
+    Ok(is_anonymous)
 }

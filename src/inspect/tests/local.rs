@@ -51,11 +51,11 @@ fn a_shared_error_keeps_its_code_and_logs_nobody_in() {
 }
 
 #[test]
-fn only_the_usual_anonymous_login_is_answered_from_memory() {
+fn a_users_login_goes_to_the_controller_and_an_anonymous_one_of_another_version_does_not() {
+    let conversation = || alone("user_logins = true", Path::Controller);
+    assert_eq!(conversation().request(&line(CONSUME_DETAILS, 0)), Verdict::Forward);
     let other_version = line(RELATION, 0).replace(r#""version":3"#, r#""version":2"#);
-    for login in [other_version, line(CONSUME_DETAILS, 0)] {
-        assert_eq!(alone("user_logins = true", Path::Controller).request(&login), Verdict::Forward);
-    }
+    assert_eq!(conversation().refused(&other_version).0, "forbidden_login");
 }
 
 #[test]

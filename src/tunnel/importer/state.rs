@@ -29,7 +29,7 @@ pub struct Importer {
     pub(super) questions: SlotTable,
     pub(super) answers: Mutex<DnsAnswers>,
     pub(super) refusals: Refusals,
-    tested: Mutex<SetupStatus>,
+    tested: Mutex<Option<SetupStatus>>,
 }
 
 pub(super) struct Settings {
@@ -113,7 +113,7 @@ impl Importer {
                 TEST_INTERVAL
             };
             let Some(known) =
-                this.upgrade().map(|this| std::mem::replace(&mut *this.tested.lock(), found.clone()))
+                this.upgrade().map(|this| this.tested.lock().replace(found.clone()).unwrap_or_default())
             else {
                 return;
             };
@@ -154,7 +154,10 @@ impl Importer {
             capacity,
             table_error: names.error(),
             table_warning: names.damage(),
-            setup: self.tested.lock().clone(),
+            setup: self.tested.lock().clone().unwrap_or_else(|| SetupStatus {
+                rule_error: Some("its first test has not ended".into()),
+                ..SetupStatus::default()
+            }),
             dns_answers: *self.answers.lock(),
         }
     }

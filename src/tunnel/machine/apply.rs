@@ -90,6 +90,7 @@ fn run(command: &str, input: &str) -> Result<String, Error> {
             .args(words)
             .env("PATH", path)
             .env("LC_ALL", "C")
+            .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::from(stdin))
             .output()
     })();

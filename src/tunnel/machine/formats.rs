@@ -125,7 +125,7 @@ fn link_rules(servers: &[SocketAddr]) -> Vec<String> {
 
 /// A bridge with no ports, because every kernel that runs containers has those.
 pub fn link_creation() -> [String; 2] {
-    [format!("ip link add {LINK} type bridge"), format!("ip link set {LINK} addrgenmode none")]
+    [format!("ip link add {LINK} type bridge"), format!("ip link set {LINK} addrgenmode none multicast off")]
 }
 
 pub fn link_commands() -> [String; 2] {
