@@ -82,10 +82,9 @@ async fn strand_a_consumer(offerer: &Offerer) -> anyhow::Result<()> {
     let mut details = offerer.consume_details(OFFER_URL, "alice")?;
     details["external-controller"]["addrs"] = json!([PUBLIC_ADDRESS]);
     let saas = consumer.consume(&details)?;
-    until("the first login", || saas.status() == SaasStatus::Active).await?;
-    println!("  The consumer reaches the offerer at {PUBLIC_ADDRESS}, and asks for its addresses.");
-
+    // The SAAS may never become active: its address updater can be quicker than its first login.
     until("the new addresses", || stores(&saas, &OWN_ADDRESSES)).await?;
+    println!("  The consumer reaches the offerer at {PUBLIC_ADDRESS}, and asks for its addresses.");
     println!("  It overwrites what worked with a management-space address and a cluster-internal name:");
     println!("    {}", OWN_ADDRESSES.join(", "));
 

@@ -66,11 +66,14 @@ async fn an_importer_gives_addresses_to_the_names_that_its_exporter_would_dial()
 }
 
 #[tokio::test]
-async fn both_ends_are_healthy_together_until_the_invitation_is_revoked() {
+async fn both_ends_lack_only_the_rule_until_the_invitation_is_revoked() {
     let Tunnel { exporter, importer, .. } = &Tunnel::start().await;
     let [first, second] = [exporter, importer].map(|gateway| gateway.admin_address().to_string());
-    let report = exporter.folder.succeed(&["status", "--admin", &first, "--admin", &second]).await;
-    assert!(report.contains("Exports") && report.contains("Imports"), "{report}");
+    let report = exporter.folder.run(&["status", "--json", "--admin", &first, "--admin", &second]).await;
+    let gateways = serde_json::from_str::<Value>(&report.stdout).unwrap()["gateways"].take();
+    let problems = [0, 1].map(|index| gateways[index]["problems"].as_array().unwrap().clone());
+    assert_eq!((report.code, problems[0].len(), problems[1].len()), (Some(1), 0, 1), "{problems:?}");
+    assert!(problems[1][0].as_str().unwrap().contains("redirect rule does not work"), "{problems:?}");
 
     let id = exporter.status().await["exports"][0]["importers"][0]["token_id"].take();
     exporter.folder.succeed(&["revoke", "--id", id.as_str().unwrap()]).await;

@@ -15,7 +15,10 @@ impl Importer {
     /// Serves one connection on `importer.listen` to its end.
     pub async fn serve(&self, socket: TcpStream, caller: SocketAddr) {
         match original_destination(&socket) {
-            Some(destination) => self.forward(Stream::Tcp(socket), caller, destination).await,
+            Some(destination) => {
+                self.evidence.lock().last_redirected = Some(tokio::time::Instant::now());
+                self.forward(Stream::Tcp(socket), caller, destination).await
+            }
             None => {
                 let detail = "a connection came straight to importer.listen; only the rule of `cmr-gateway routes` may send one";
                 self.refuse("importer", &Refusal::new(Reason::NotRedirected, detail), caller.ip());
@@ -25,7 +28,10 @@ impl Importer {
 
     /// Answers a test of the rule, and says whether this was one.
     pub fn answers_test(&self, socket: &TcpStream, caller: SocketAddr) -> bool {
-        Self::is_redirected(socket) && super::self_test::answer(socket, caller, &self.settings().config)
+        let is_test =
+            Self::is_redirected(socket) && super::self_test::answer(socket, caller, &self.settings().config);
+        self.evidence.lock().has_answered_test |= is_test;
+        is_test
     }
 
     /// Whether the rule sent this connection here. A health check comes straight.

@@ -9,7 +9,7 @@ use hickory_resolver::proto::rr::Name;
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::question::SELF_TEST;
 use crate::config::Importer;
@@ -24,6 +24,20 @@ pub const TEST_SOURCES: [IpAddr; 2] =
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// So many networks, and so many zones, stand for all.
 const MAX_TESTED: usize = 16;
+const EVIDENCE_LASTS: Duration = Duration::from_secs(3600);
+
+/// An operator's own rule may take the units' connections and no test. Their arrival then shows that it is there.
+#[derive(Default)]
+pub struct Evidence {
+    pub has_answered_test: bool,
+    pub last_redirected: Option<Instant>,
+}
+
+impl Evidence {
+    pub fn shows_another_rule(&self, now: Instant) -> bool {
+        !self.has_answered_test && self.last_redirected.is_some_and(|time| now < time + EVIDENCE_LASTS)
+    }
+}
 
 /// All of the importer's settings that its rule depends on.
 pub fn greeting(importer: &Importer) -> String {
@@ -100,4 +114,20 @@ pub async fn test_dns(setup: &Setup, resolver: &Resolver) -> Result<(), String> 
         return Err(format!("a question for {hosts} does not reach the importer: {why}"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn traffic_excuses_a_failed_test_for_an_hour_unless_a_test_has_ever_arrived() {
+        let now = Instant::now();
+        let mut evidence = Evidence::default();
+        assert!(!evidence.shows_another_rule(now));
+        evidence.last_redirected = Some(now);
+        assert!(evidence.shows_another_rule(now) && !evidence.shows_another_rule(now + EVIDENCE_LASTS));
+        evidence.has_answered_test = true;
+        assert!(!evidence.shows_another_rule(now));
+    }
 }

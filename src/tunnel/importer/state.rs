@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::forwarder::Forwarder;
 use super::import::Import;
 use super::names::Names;
-use super::self_test::{test_dns, test_rule};
+use super::self_test::{Evidence, test_dns, test_rule};
 use crate::config::{self, Config, Name};
 use crate::dial::Resolver;
 use crate::net::{Entrance, Host, HostSet, SlotTable};
@@ -29,6 +30,7 @@ pub struct Importer {
     pub(super) questions: SlotTable,
     pub(super) answers: Mutex<DnsAnswers>,
     pub(super) refusals: Refusals,
+    pub(super) evidence: Mutex<Evidence>,
     tested: Mutex<Option<SetupStatus>>,
 }
 
@@ -79,9 +81,9 @@ impl Importer {
         let forwarder = Forwarder::new(&config.dns_servers);
         let settings = Settings { config: importer, names, forwarder, imports };
         let Some(running) = running else {
-            let (questions, answers, tested) = Default::default();
+            let (questions, answers, evidence, tested) = Default::default();
             let (entrance, refusals) = (Entrance::new(settings), refusals.clone());
-            return Arc::new(Self { entrance, questions, answers, refusals, tested });
+            return Arc::new(Self { entrance, questions, answers, refusals, evidence, tested });
         };
         running.entrance.reconfigure(settings);
         running
@@ -107,23 +109,21 @@ impl Importer {
             }
             let mistakes = setup.mistakes.iter().map(ToString::to_string).collect();
             let found = SetupStatus { rule_error, dns_error, mistakes };
-            let pause = if found.rule_error.is_some() || found.dns_error.is_some() {
-                RETEST_INTERVAL
-            } else {
-                TEST_INTERVAL
-            };
-            let Some(known) =
-                this.upgrade().map(|this| this.tested.lock().replace(found.clone()).unwrap_or_default())
-            else {
-                return;
-            };
-            match (known.problems().is_empty(), &found.problems()[..]) {
-                (true, problems) => problems.iter().for_each(|problem| tracing::warn!("{problem}")),
-                (false, []) => tracing::info!("the importer's rule and DNS work"),
-                _ => {}
-            }
-            tokio::time::sleep(pause).await;
+            let Some(works) = this.upgrade().map(|this| this.note_test(found)) else { return };
+            tokio::time::sleep(if works { TEST_INTERVAL } else { RETEST_INTERVAL }).await;
         }
+    }
+
+    /// Returns whether the rule and DNS work.
+    fn note_test(&self, mut found: SetupStatus) -> bool {
+        found.rule_error.take_if(|_| self.evidence.lock().shows_another_rule(Instant::now()));
+        let known = self.tested.lock().replace(found.clone()).unwrap_or_default();
+        match (known.problems().is_empty(), &found.problems()[..]) {
+            (true, problems) => problems.iter().for_each(|problem| tracing::warn!("{problem}")),
+            (false, []) => tracing::info!("the importer's rule and DNS work"),
+            _ => {}
+        }
+        found.rule_error.is_none() && found.dns_error.is_none()
     }
 
     /// Resets every connection, and refuses new ones.
