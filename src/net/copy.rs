@@ -93,16 +93,13 @@ async fn both_ways(caller: Stream, target: Stream, counts: &[&Traffic]) -> io::R
 async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) -> Result<usize, CopyError> {
     let (mut is_bulk, mut total) = (false, 0usize);
     loop {
-        let direct = match (from, to) {
+        let spliced = match (from, to) {
             (SharedStream::Socket(from), SharedStream::Socket(to)) if is_bulk => {
                 splice::once(from, to).await?
             }
-            (SharedStream::Socket(from), SharedStream::Other(to)) if is_bulk => {
-                into_link(from, to).await.map_err(CopyError::Read)?
-            }
             _ => None,
         };
-        let moved = match direct {
+        let moved = match spliced {
             Some(moved) => moved,
             None => match from.read_chunk(to).await.map_err(CopyError::Read)? {
                 None => continue,
@@ -116,22 +113,6 @@ async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) ->
         };
         count(moved as u64);
         (is_bulk, total) = (moved >= BULK, total.saturating_add(moved));
-    }
-}
-
-/// Waits for data on `from`, and reads it into a link's own buffer. `None` leaves the next step to a plain read.
-async fn into_link(from: &Socket, to: &Mutex<Stream>) -> io::Result<Option<usize>> {
-    let socket = from.watched()?;
-    loop {
-        let read = poll_fn(|cx| {
-            let Stream::Link(link) = &mut *to.lock() else { return Poll::Ready(Ok(0)) };
-            ready!(socket.poll_read_ready(cx))?;
-            ready!(link.poll_room(cx));
-            Poll::Ready(link.write_from(&socket, CHUNK))
-        });
-        if let Some(read) = unless_blocked(read.await)? {
-            return Ok((read > 0).then_some(read));
-        }
     }
 }
 
@@ -204,12 +185,8 @@ impl SharedStream {
             }
             Self::Other(other) => {
                 poll_fn(|cx| {
-                    let other = &mut *other.lock();
-                    if let Stream::Link(link) = other {
-                        return link.poll_chunk(cx, CHUNK).map_ok(Some);
-                    }
                     let mut chunk = Vec::with_capacity(CHUNK);
-                    ready!(pin!(other.read_buf(&mut chunk)).poll(cx))?;
+                    ready!(pin!(other.lock().read_buf(&mut chunk)).poll(cx))?;
                     Poll::Ready(Ok(Some(chunk)))
                 })
                 .await

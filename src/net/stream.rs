@@ -17,11 +17,6 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub trait LinkIo: Io {
     /// Waits until a write would be taken, and returns how much of it.
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<usize>;
-    /// A write that takes up to `most` bytes from `socket` with no copy. Zero leaves it to a plain read and write
-    /// to say why there were none.
-    fn write_from(&mut self, socket: &TcpStream, most: usize) -> io::Result<usize>;
-    /// A read that hands over the stream's own buffer, and adds others to it up to `most` bytes.
-    fn poll_chunk(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<Vec<u8>>>;
     /// Cancelled once the other end is gone.
     fn stopped(&self) -> CancellationToken;
     /// Cancelled once what the stream still holds is no longer worth delivering.

@@ -13,10 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker, ready};
 
-use bytes::BufMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -145,37 +143,6 @@ impl LinkIo for Channel {
         self.0.state.lock().poll_room(cx)
     }
 
-    fn write_from(&mut self, socket: &TcpStream, most: usize) -> io::Result<usize> {
-        let state = &mut *self.0.state.lock();
-        let room = state.room().min(most);
-        if room == 0 || !state.is_writable() {
-            return Ok(0);
-        }
-        let read = socket.try_read_buf(&mut state.outbound_for(room).limit(room));
-        let Ok(count @ 1..) = read else {
-            if state.outbound.len() == HEADER {
-                state.outbound = Vec::new();
-            }
-            return read;
-        };
-        // It may wait long for its turn, and the budget counts its capacity.
-        state.outbound.shrink_to(state.outbound.len() + 3 * HEADER);
-        self.0.note_written(state, count);
-        Ok(count)
-    }
-
-    fn poll_chunk(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<Vec<u8>>> {
-        let state = &mut *self.0.state.lock();
-        let mut chunk = state.inbound.pop_front().unwrap_or_default();
-        state.inbound_size -= chunk.capacity();
-        chunk.drain(..std::mem::take(&mut state.already_read));
-        while let Some(next) = state.inbound.pop_front_if(|next| chunk.len() + next.len() <= most) {
-            state.inbound_size -= next.capacity();
-            chunk.extend_from_slice(&next);
-        }
-        self.0.finish_read(state, chunk.len(), cx).map_ok(|()| chunk)
-    }
-
     fn stopped(&self) -> CancellationToken {
         self.0.stopped.clone()
     }
@@ -188,6 +155,9 @@ impl LinkIo for Channel {
 impl AsyncRead for Channel {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let (state, room) = (&mut *self.0.state.lock(), buf.remaining());
+        if state.is_reset {
+            return Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset)));
+        }
         while let Some(front) = state.inbound.front().filter(|_| buf.remaining() > 0) {
             let unread = &front[state.already_read..];
             let count = unread.len().min(buf.remaining());
@@ -197,7 +167,21 @@ impl AsyncRead for Channel {
                 (state.already_read, state.inbound_size) = (0, state.inbound_size - used.capacity());
             }
         }
-        self.0.finish_read(state, room - buf.remaining(), cx)
+        state.lent = room - buf.remaining();
+        self.0.account(state);
+        if state.lent == 0 && state.inbound.is_empty() {
+            return match (state.end_received, state.pump_stopped) {
+                (true, _) => Poll::Ready(Ok(())),
+                (false, true) => Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset))),
+                (false, false) => wait(&mut state.reader, cx),
+            };
+        }
+        if let bytes @ 1.. =
+            state.window.on_read(state.lent, self.0.meter.round_trips().least, Instant::now())
+        {
+            state.grant(bytes);
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -211,8 +195,17 @@ impl AsyncWrite for Channel {
             return Poll::Ready(Ok(0));
         }
         let count = data.len().min(ready!(state.poll_room(cx)));
-        state.outbound_for(count).extend_from_slice(&data[..count]);
-        self.0.note_written(state, count);
+        if state.outbound.is_empty() {
+            // With room for the records that may follow the data.
+            state.outbound.reserve(count + 4 * HEADER);
+            state.outbound.extend([0; HEADER]);
+        }
+        state.outbound.extend_from_slice(&data[..count]);
+        state.credit -= count;
+        state.last_write = Instant::now();
+        self.0.meter.counters.sent.fetch_add(if self.0.is_caller { count as u64 } else { 0 }, Relaxed);
+        self.0.account(state);
+        wake(&mut state.pump);
         Poll::Ready(Ok(count))
     }
 
@@ -244,35 +237,6 @@ impl Drop for Channel {
 }
 
 impl Shared {
-    /// The outcome of a read that took `count` bytes from `inbound`.
-    fn finish_read(&self, state: &mut State, count: usize, cx: &Context<'_>) -> Poll<io::Result<()>> {
-        if state.is_reset {
-            return Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset)));
-        }
-        state.lent = count;
-        self.account(state);
-        if count == 0 && state.inbound.is_empty() {
-            return match (state.end_received, state.pump_stopped) {
-                (true, _) => Poll::Ready(Ok(())),
-                (false, true) => Poll::Ready(Err(gone(io::ErrorKind::ConnectionReset))),
-                (false, false) => wait(&mut state.reader, cx),
-            };
-        }
-        if let bytes @ 1.. = state.window.on_read(count, self.meter.round_trips().least, Instant::now()) {
-            state.grant(bytes);
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// `count` bytes have been added to `outbound`.
-    fn note_written(&self, state: &mut State, count: usize) {
-        state.credit -= count;
-        state.last_write = Instant::now();
-        self.meter.counters.sent.fetch_add(if self.is_caller { count as u64 } else { 0 }, Relaxed);
-        self.account(state);
-        wake(&mut state.pump);
-    }
-
     /// Tells the budget what the stream holds. Returns false once the stream must close to make room.
     fn account(&self, state: &mut State) -> bool {
         let bytes = state.inbound_size + state.lent + state.outbound.capacity();
@@ -291,22 +255,11 @@ impl State {
 
     /// A stream that cannot be written is always ready, so that a write can say so.
     fn poll_room(&mut self, cx: &Context<'_>) -> Poll<usize> {
-        match self.room() {
+        match self.credit.min(self.turns.piece.saturating_sub(self.outbound.len().saturating_sub(HEADER))) {
             _ if !self.is_writable() => Poll::Ready(MAX_PIECE),
             0 => wait(&mut self.writer, cx),
             room => Poll::Ready(room),
         }
-    }
-
-    fn room(&self) -> usize {
-        self.credit.min(self.turns.piece.saturating_sub(self.outbound.len().saturating_sub(HEADER)))
-    }
-
-    fn outbound_for(&mut self, count: usize) -> &mut Vec<u8> {
-        // With room for the data's header, and for the records that may follow.
-        self.outbound.reserve(count + 4 * HEADER);
-        self.outbound.resize(self.outbound.len().max(HEADER), 0);
-        &mut self.outbound
     }
 
     fn grant(&mut self, bytes: usize) {
@@ -316,8 +269,7 @@ impl State {
 
     /// Forgets what has arrived, and fails the reader and the writer.
     fn reset(&mut self) {
-        (self.is_reset, self.inbound) = (true, VecDeque::new());
-        (self.inbound_size, self.already_read, self.lent) = (0, 0, 0);
+        (self.is_reset, self.inbound, self.inbound_size, self.lent) = (true, VecDeque::new(), 0, 0);
         wake(&mut self.reader);
         wake(&mut self.writer);
     }
