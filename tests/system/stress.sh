@@ -11,5 +11,5 @@ need cargo timeout
 
 # With the features of the stage `test`, whose build this reuses.
 # shellcheck disable=SC2034 # For the script that sources this.
-loads=$("${CARGO:-cargo}" build --quiet --features kubernetes --test gateway --message-format json-render-diagnostics |
+loads=$("${CARGO:-cargo}" test --no-run --quiet --features kubernetes --test gateway --message-format json-render-diagnostics |
     sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p')

@@ -84,7 +84,7 @@ async fn redirect_to(importer: &Gateway, listen: &Port, target: SocketAddr) {
     importer.await_status("the link", |it| it["imports"][0]["exporters"][0]["session"].is_object()).await;
     let rule = format!(
         "flush ruleset; add table ip flood; add chain ip flood out {{ type nat hook output priority -100; }}; \
-         add rule ip flood out ip saddr 127.1.0.0/16 ip daddr {} redirect to :{}",
+         add rule ip flood out ip saddr 127.1.0.0/16 ip daddr {} meta l4proto tcp redirect to :{}",
         target.ip(),
         listen.address().port()
     );

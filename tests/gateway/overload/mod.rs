@@ -78,8 +78,10 @@ async fn readers_that_never_read() {
     let log_in = async |number| Raw::login(&fixture.seen_from(number), &fixture.model_path).await;
     let (strangers, mut grantees) = (crowd(96, log_in).await, crowd(3, log_in).await);
     assert_eq!((strangers.len(), grantees.len()), (96, 3));
+    // A grant of their own, because renewals are shared between grants and not within one.
+    let details = &fixture.gateway.folder.grant("prod", OFFER_URL, &[]).await;
     for raw in &mut grantees {
-        raw.show_grant(&fixture.details).await.unwrap();
+        raw.show_grant(details).await.unwrap();
     }
     // Sends until the gateway stops reading, which it must do long before this much has been answered.
     let deafen = async |mut raw: Raw, call: &str| {
@@ -97,7 +99,7 @@ async fn readers_that_never_read() {
     };
     // The gateway answers the first itself. The controller answers the second.
     let refused = &request(ANY_ID, "Client", 6, "FullStatus", json!({}));
-    let forwarded = &watch_offer(ANY_ID, json!([offer_item(&fixture.details)]));
+    let forwarded = &watch_offer(ANY_ID, json!([offer_item(details)]));
     let strangers = join_all(strangers.into_iter().map(|raw| deafen(raw, refused)));
     let grantees = join_all(grantees.into_iter().map(|raw| deafen(raw, forwarded)));
     let load = async { tokio::join!(strangers, grantees) };
