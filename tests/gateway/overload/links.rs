@@ -19,6 +19,9 @@ const STREAMS: u32 = 8_000;
 /// An export never dials 127.0.0.0/8, so the script gives the private network's loopback this address too.
 const WORKLOAD_IP: &str = "10.99.0.1";
 
+/// For the link's other end, so that it is not the first to shed streams.
+const ROOMY: &str = "[limits]\nmax_buffered = '4GiB'\n";
+
 static PIECES_WRITTEN: AtomicU64 = AtomicU64::new(0);
 
 #[tokio::test(flavor = "multi_thread")]
@@ -34,7 +37,7 @@ async fn stalled_streams_at_a_hub() {
         "[links.public]\ninvitation = 'peer.invite'\n[services.pg]\ntargets = ['{target}']\n\
          advertise = 'pg.test:5432'\nallow_from = ['127.0.0.0/8']\nlinks = ['public']\n"
     );
-    let _site = fixture.gateway.start_invited(&["dc1"], &service).await;
+    let _site = fixture.gateway.start_invited(&["dc1"], &(service + ROOMY)).await;
     let hub = &fixture.gateway;
     hub.await_status("the link", |it| it["hub"]["sites"][0]["links"][0]["responsive"] == true).await;
     flood(&fixture, hub.bound("127.0.0.3:0").unwrap()).await;
@@ -45,7 +48,7 @@ async fn stalled_streams_at_a_hub() {
 async fn stalled_streams_at_an_exporter() {
     let ([export_port, import_port], (target, _workload)) = ([reserve(), reserve()], workload());
     let fixture = FloodFixture::start_in(Folder::empty(), &export(&export_port, target), OPEN_FILES).await;
-    let importer = fixture.gateway.start_invited(&["--export=db"], &import(&import_port)).await;
+    let importer = fixture.gateway.start_invited(&["--export=db"], &(import(&import_port) + ROOMY)).await;
     redirect_to(&importer, &import_port, target).await;
     flood(&fixture, target).await;
 }
@@ -54,7 +57,7 @@ async fn stalled_streams_at_an_exporter() {
 #[ignore = "run by tests/system/overload/run"]
 async fn stalled_streams_at_an_importer() {
     let ([export_port, import_port], (target, _workload)) = ([reserve(), reserve()], workload());
-    let exporter = Gateway::start(&export(&export_port, target)).await;
+    let exporter = Gateway::start(&(export(&export_port, target) + ROOMY)).await;
     let folder = exporter.invite(&["--export=db"]).await;
     let fixture = FloodFixture::start_in(folder, &import(&import_port), OPEN_FILES).await;
     redirect_to(&fixture.gateway, &import_port, target).await;
@@ -130,6 +133,13 @@ async fn flood(fixture: &FloodFixture, address: SocketAddr) {
         });
         let (callers, mut written) = (callers.await, 0);
         assert_eq!(callers.len(), STREAMS as usize);
+        // On a busy machine the writes can pause long before the budget is full.
+        let is_full = async {
+            while !fixture.gateway.refusal_counts().await.contains_key("max_buffered") {
+                sleep(Duration::from_millis(500)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(120), is_full).await.expect("no limit was reached");
         while std::mem::replace(&mut written, PIECES_WRITTEN.load(Relaxed)) != written {
             sleep(Duration::from_secs(1)).await;
         }

@@ -6,6 +6,7 @@ Needs the packages of requirements.txt beside this file.
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -148,9 +149,17 @@ def start(binary: str, stack: ExitStack) -> Scene:
         user_logins = true
     """)
     subprocess.run([binary, "init", "--config", config], check=True, stdout=subprocess.DEVNULL)
+    os.environ["RUNTIME_DIRECTORY"] = str(folder)
     log = stack.enter_context(running(binary, "run", "--config", config, "--log-format", "json"))
+    lines = map(json.loads, log)
+    endpoint = next(line["address"] for line in lines if line.get("role") == "controller")
+    # A user's login lists addresses only under a name of the gateway's, and the port is known only now.
+    with config.open("a") as file:
+        file.write(f'aliases = ["{endpoint}"]\n')
+    next(line for line in lines if line["message"] == "ready")
+    subprocess.run([binary, "reload"], check=True)
     return Scene(
-        endpoint=next(line["address"] for line in map(json.loads, log) if line.get("role") == "controller"),
+        endpoint=endpoint,
         gateway_ca=(folder / "keys/ca.pem").read_text(),
         offer_uuid=(folder / "pg.uuid").read_text().strip(),
         root_key=identity["root_key"],
