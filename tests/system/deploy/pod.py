@@ -80,7 +80,8 @@ def main(binary: str, manifests: Path, work: Path) -> None:
         eventually(shake_hands, 17071, ca)
 
         operate("rotate-key")
-        operate("rotate-key", "--activate")
+        apply()
+        eventually(operate, "rotate-key", "--activate", "--admin", f"127.0.0.1:{ports['admin']}")
         apply()
         eventually(get, "/v1/status", "admin", operate("token"))
 
@@ -146,12 +147,13 @@ def shake_hands(port: int, ca: Path) -> None:
         context.wrap_socket(connection, server_hostname="juju-apiserver").close()
 
 
-def eventually(attempt: Callable[..., None], *arguments: object) -> None:
+def eventually(attempt: Callable[..., object], *arguments: object) -> None:
     deadline = time.monotonic() + 30
     while True:
         try:
-            return attempt(*arguments)
-        except OSError:
+            attempt(*arguments)
+            return
+        except (OSError, subprocess.CalledProcessError):
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
