@@ -82,16 +82,17 @@ async fn strand_a_consumer(offerer: &Offerer) -> anyhow::Result<()> {
     let mut details = offerer.consume_details(OFFER_URL, "alice")?;
     details["external-controller"]["addrs"] = json!([PUBLIC_ADDRESS]);
     let saas = consumer.consume(&details)?;
-    // The SAAS may never become active: its address updater can be quicker than its first login.
     until("the new addresses", || stores(&saas, &OWN_ADDRESSES)).await?;
     println!("  The consumer reaches the offerer at {PUBLIC_ADDRESS}, and asks for its addresses.");
     println!("  It overwrites what worked with a management-space address and a cluster-internal name:");
     println!("    {}", OWN_ADDRESSES.join(", "));
 
-    offerer.stop_node(0).await;
-    offerer.start_node(0)?;
     let has_no_route =
         |status| matches!(status, SaasStatus::Error(fault) if fault.message.starts_with("no route"));
+    // The address updater can be quicker than the SAAS's first dial, which then already has no route.
+    until("the first dial", || saas.status() == SaasStatus::Active || has_no_route(saas.status())).await?;
+    offerer.stop_node(0).await;
+    offerer.start_node(0)?;
     until("the consumer to be stranded", || has_no_route(saas.status())).await?;
     println!("  After one dropped connection it is stranded: it has no route to either.");
     Ok(())
