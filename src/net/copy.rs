@@ -19,20 +19,29 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
+use tokio::time::sleep;
 
 use self::splice::Socket;
 use super::stream::reset_on_close;
-use super::{Stream, limit_unsent};
+use super::{LinkIo, Stream, limit_unsent};
 
 /// A buffer of this size exists only while it holds data. With a link's headers it still fits one TCP segment
 /// of the kernel's, which takes just under 64 KiB.
 const CHUNK: usize = 63 << 10;
+/// From a link, whose records are already in memory. Each write to a socket wakes its reader, so fewer cost less.
+const LINK_CHUNK: usize = 4 * CHUNK;
 /// A read of this size suggests that more follows, and that a pipe will pay for its extra calls.
 const BULK: usize = 16 << 10;
 /// How long to go on delivering what an end sent before it broke: often its reason.
 const DRAIN_AFTER_ERROR: Duration = Duration::from_secs(1);
 /// An idle connection to a peer that has vanished ends after four of these.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Beside a link. With more, a stalled reader would look like a fast one to the link's window for megabytes.
+const MAX_UNSENT: u32 = 128 << 10;
+/// A socket that has not moved for this long is taken to have full buffers.
+const STALL: Duration = Duration::from_millis(250);
+/// Of a receive buffer. The kernel lets one grow larger only for a fast transfer, and while it has memory to spare.
+const MAX_COUNTED: usize = 1 << 20;
 
 enum CopyError {
     Read(io::Error),
@@ -59,9 +68,8 @@ pub async fn carry(caller: Stream, target: Stream, counts: &[&Traffic]) {
 async fn both_ways(caller: Stream, target: Stream, counts: &[&Traffic]) -> io::Result<()> {
     let abandoned = match (&caller, &target) {
         (Stream::Link(link), other) | (other, Stream::Link(link)) => {
-            // To the link's window, a stalled reader would look like a fast one for megabytes.
             if let Stream::Tcp(socket) = other {
-                limit_unsent(socket, 128 << 10);
+                limit_unsent(socket, MAX_UNSENT);
             }
             Some(link.abandoned())
         }
@@ -107,7 +115,7 @@ async fn one_way(from: &SharedStream, to: &SharedStream, count: impl Fn(u64)) ->
                 Some(mut chunk) => {
                     // It may wait long for a slow reader, and a link's budget counts only its length.
                     chunk.shrink_to_fit();
-                    to.write_all(&chunk).await.map(|()| chunk.len()).map_err(CopyError::Write)?
+                    to.write_all(&chunk, from).await.map(|()| chunk.len()).map_err(CopyError::Write)?
                 }
             },
         };
@@ -180,12 +188,14 @@ impl SharedStream {
             Self::Socket(socket) => {
                 let socket = socket.watched()?;
                 poll_fn(|cx| socket.poll_read_ready(cx)).await?;
-                let mut chunk = Vec::with_capacity(poll_fn(|cx| to.poll_room(cx)).await.min(CHUNK));
+                let unread = || SockRef::from(&*socket).recv_buffer_size().unwrap_or(0).min(MAX_COUNTED);
+                let room = to.counting_stall(unread, |cx| to.poll_room(cx)).await;
+                let mut chunk = Vec::with_capacity(room.min(CHUNK));
                 Ok(unless_blocked(socket.try_read_buf(&mut chunk))?.map(|_| chunk))
             }
             Self::Other(other) => {
                 poll_fn(|cx| {
-                    let mut chunk = Vec::with_capacity(CHUNK);
+                    let mut chunk = Vec::with_capacity(LINK_CHUNK);
                     ready!(pin!(other.lock().read_buf(&mut chunk)).poll(cx))?;
                     Poll::Ready(Ok(Some(chunk)))
                 })
@@ -194,12 +204,13 @@ impl SharedStream {
         }
     }
 
-    async fn write_all(&self, mut data: &[u8]) -> io::Result<()> {
+    async fn write_all(&self, mut data: &[u8], from: &Self) -> io::Result<()> {
         while !data.is_empty() {
             let written = match self {
                 Self::Socket(socket) => {
                     let socket = socket.watched()?;
-                    poll_fn(|cx| socket.poll_write_ready(cx)).await.and_then(|()| socket.try_write(data))
+                    let ready = from.counting_stall(|| MAX_UNSENT as usize, |cx| socket.poll_write_ready(cx));
+                    ready.await.and_then(|()| socket.try_write(data))
                 }
                 Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_write(cx, data)).await,
             };
@@ -215,9 +226,38 @@ impl SharedStream {
         }
     }
 
+    fn with_link<T>(&self, work: impl FnOnce(&mut dyn LinkIo) -> T) -> Option<T> {
+        let Self::Other(other) = self else { return None };
+        if let Stream::Link(link) = &mut *other.lock() { Some(work(&mut **link)) } else { None }
+    }
+
     fn poll_room(&self, cx: &mut Context<'_>) -> Poll<usize> {
-        let Self::Other(other) = self else { return Poll::Ready(CHUNK) };
-        if let Stream::Link(link) = &mut *other.lock() { link.poll_room(cx) } else { Poll::Ready(CHUNK) }
+        self.with_link(|link| link.poll_room(cx)).unwrap_or(Poll::Ready(CHUNK))
+    }
+
+    /// Waits for `poll`. If that takes long, a link's stream counts what the kernel holds for its socket meanwhile.
+    /// Otherwise stalled streams could take all the machine's TCP memory, and so stop its other connections.
+    async fn counting_stall<T>(
+        &self,
+        in_kernel: impl FnOnce() -> usize,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> T {
+        // Boxed, so that the timer takes no room in an idle connection.
+        let mut stall = None;
+        let before_stall = poll_fn(|cx| match poll(cx) {
+            Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
+            Poll::Pending => {
+                stall.get_or_insert_with(|| Box::pin(sleep(STALL))).as_mut().poll(cx).map(|()| None)
+            }
+        });
+        if let Some(outcome) = before_stall.await {
+            return outcome;
+        }
+        let bytes = in_kernel().cast_signed();
+        self.with_link(|link| link.count_kernel_bytes(bytes));
+        let outcome = poll_fn(poll).await;
+        self.with_link(|link| link.count_kernel_bytes(-bytes));
+        outcome
     }
 
     /// Ends a direction that has carried `total` bytes.
@@ -239,10 +279,8 @@ impl SharedStream {
     async fn failure(&self) -> io::Error {
         let socket = match self {
             Self::Socket(socket) => socket,
-            Self::Other(other) => {
-                let stopped =
-                    if let Stream::Link(link) = &*other.lock() { Some(link.stopped()) } else { None };
-                let Some(stopped) = stopped else { return pending().await };
+            Self::Other(_) => {
+                let Some(stopped) = self.with_link(|link| link.stopped()) else { return pending().await };
                 stopped.cancelled().await;
                 return io::ErrorKind::ConnectionReset.into();
             }

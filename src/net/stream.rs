@@ -17,6 +17,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub trait LinkIo: Io {
     /// Waits until a write would be taken, and returns how much of it.
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<usize>;
+    /// Changes how many bytes of the kernel's count as held by the stream.
+    fn count_kernel_bytes(&mut self, change: isize);
     /// Cancelled once the other end is gone.
     fn stopped(&self) -> CancellationToken;
     /// Cancelled once what the stream still holds is no longer worth delivering.
@@ -36,7 +38,7 @@ pub(super) fn reset_on_close(socket: &TcpStream, is_wanted: bool) {
     let _ = socket2::SockRef::from(socket).set_linger(is_wanted.then_some(Duration::ZERO));
 }
 
-/// Keeps the kernel from queueing more than `bytes` that it cannot send yet. No budget sees them there.
+/// Keeps the kernel from queueing more than `bytes` that it cannot send yet.
 pub fn limit_unsent(socket: &TcpStream, bytes: u32) {
     let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(bytes);
 }

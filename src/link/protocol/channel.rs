@@ -67,6 +67,8 @@ struct State {
     last_write: Instant,
     writing: Writing,
 
+    /// What the kernel holds for the socket that the stream is joined to, while that is stalled.
+    in_kernel: usize,
     memory: MemoryShare,
     channel_dropped: bool,
     pump_stopped: bool,
@@ -108,6 +110,7 @@ impl Channel {
             to_return: 0,
             last_write: now,
             writing: Writing::Open,
+            in_kernel: 0,
             memory: budget.share(meter.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into()).into()),
             channel_dropped: false,
             pump_stopped: false,
@@ -141,6 +144,12 @@ impl From<Channel> for Stream {
 impl LinkIo for Channel {
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<usize> {
         self.0.state.lock().poll_room(cx)
+    }
+
+    fn count_kernel_bytes(&mut self, change: isize) {
+        let state = &mut *self.0.state.lock();
+        state.in_kernel = state.in_kernel.saturating_add_signed(change);
+        self.0.account(state);
     }
 
     fn stopped(&self) -> CancellationToken {
@@ -239,7 +248,7 @@ impl Drop for Channel {
 impl Shared {
     /// Tells the budget what the stream holds. Returns false once the stream must close to make room.
     fn account(&self, state: &mut State) -> bool {
-        let bytes = state.inbound_size + state.lent + state.outbound.capacity();
+        let bytes = state.inbound_size + state.lent + state.outbound.capacity() + state.in_kernel;
         let may_stay = state.memory.hold_stream(bytes, &self.evict, Instant::now());
         if !may_stay {
             self.abandoned.cancel();

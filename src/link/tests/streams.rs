@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
+use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -19,6 +20,7 @@ use crate::link::protocol::session::{LinkConnection, Peer};
 use crate::link::protocol::window::INITIAL;
 use crate::link::record::Record;
 use crate::link::{Channel, Incoming, LinkContext};
+use crate::net::copy::carry;
 use crate::net::{LinkIo, Stream};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -341,6 +343,25 @@ async fn stalled_readers_are_reset_to_keep_within_the_budget() {
     assert!((9..=10).contains(&stalled.len()), "{} are left", stalled.len());
     assert_eq!(context.refusals.counts()[0].count as usize, 50 - stalled.len());
     exchange(&mut healthy, 1).await;
+}
+
+#[tokio::test]
+async fn what_the_kernel_holds_for_a_stalled_stream_counts_too() {
+    // Each part is more than the stream can hold by itself in that direction.
+    for (is_upload, streams_part) in [(true, 100 << 10), (false, 170 << 10)] {
+        let mut pair = Pair::new().await;
+        let context = pair.sessions[0].meter.context.clone();
+        context.budget.set_limit(2 * streams_part);
+        let listener = crate::net::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        socket2::SockRef::from(&listener).set_recv_buffer_size(128 << 10).unwrap();
+        let mut workload = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let ((near, mut far), (socket, _)) = (pair.open().await, listener.accept().await.unwrap());
+        let writer: &mut (dyn AsyncWrite + Unpin) = if is_upload { &mut workload } else { &mut far };
+        let flood = async { tokio::io::copy(&mut tokio::io::repeat(0), writer).await.unwrap_err() };
+        let both = async { tokio::join!(flood, carry(Stream::Tcp(socket), near.into(), &[])) };
+        timeout(60 * SECOND, both).await.expect("the stream was not reset");
+        assert_eq!(context.refusals.counts()[0].count, 1);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -143,7 +143,18 @@ async fn flood(fixture: &FloodFixture, address: SocketAddr) {
         while std::mem::replace(&mut written, PIECES_WRITTEN.load(Relaxed)) != written {
             sleep(Duration::from_secs(1)).await;
         }
+        // Near the kernel's own limit, any connection of the machine may stall or be reset.
+        let mib = tcp_memory_mib();
+        println!("figures: the machine's TCP memory is {mib} MiB");
+        assert!(mib < 1024, "the stalled streams' sockets hold {mib} MiB");
         callers
     };
     fixture.endure(load, &["max_buffered"]).await;
+}
+
+/// For both gateways and the load: the kernel keeps one count for all network namespaces.
+fn tcp_memory_mib() -> usize {
+    let counts = std::fs::read_to_string("/proc/net/sockstat").unwrap();
+    let pages = counts.lines().find(|line| line.starts_with("TCP:")).unwrap().rsplit(' ').next().unwrap();
+    pages.parse::<usize>().unwrap() / 256
 }
