@@ -18,7 +18,8 @@ COPY --from=build --chown=65532:65532 /empty /var/cache/cmr-gateway
 COPY --from=build /cmr-gateway /usr/local/bin/
 ENV CMR_GATEWAY_CONFIG=/etc/cmr-gateway/cmr-gateway.toml
 # Without this, glibc returns memory after each large message and faults it in for the next, at twice the cost.
-ENV GLIBC_TUNABLES=glibc.malloc.mmap_threshold=4194304:glibc.malloc.trim_threshold=8388608
+# On AMD processors it would also copy with an instruction that is twelve times as slow at some alignments.
+ENV GLIBC_TUNABLES=glibc.malloc.mmap_threshold=4194304:glibc.malloc.trim_threshold=8388608:glibc.cpu.x86_rep_movsb_threshold=16777216
 USER 65532:65532
 EXPOSE 17070
 HEALTHCHECK --interval=5s --timeout=5s CMD ["cmr-gateway", "status", "--ready"]

@@ -18,6 +18,9 @@ const PROGRESS_STEP: usize = 16 << 10;
 /// What is encrypted in one go.
 const PIECE: usize = 128 << 10;
 
+/// All zeroes for a frame that has none.
+type Mask = [u8; 4];
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Received {
     Message(Vec<u8>),
@@ -59,7 +62,7 @@ pub struct Progress {
 struct Frame {
     opcode: OpCode,
     is_final: bool,
-    mask: Option<[u8; 4]>,
+    mask: Mask,
     remaining: usize,
 }
 
@@ -101,13 +104,10 @@ impl Reader {
                 OpCode::Control(_) => &mut self.control,
             };
             let (arrived, rest) = input.split_at(frame.remaining.min(input.len()));
-            let start = payload.len();
-            payload.extend_from_slice(arrived);
-            apply_mask(&mut payload[start..], frame.mask);
+            append_masked(payload, arrived, &mut frame.mask);
             *input = rest;
             frame.remaining -= arrived.len();
             if frame.remaining > 0 {
-                frame.mask.iter_mut().for_each(|mask| mask.rotate_left(arrived.len() % 4));
                 self.frame = Some(frame);
                 return Ok(None);
             }
@@ -154,7 +154,8 @@ impl Reader {
             }
             message.reserve(length.min(MAX_RESERVED));
         }
-        Ok(Frame { opcode: header.opcode, is_final: header.is_final, mask: header.mask, remaining: length })
+        let mask = header.mask.unwrap_or_default();
+        Ok(Frame { opcode: header.opcode, is_final: header.is_final, mask, remaining: length })
     }
 }
 
@@ -185,7 +186,9 @@ impl Outbox {
             return self.message(&payload);
         }
         let mask = self.push_header(TEXT, payload.len());
-        apply_mask(&mut payload, mask);
+        let (words, tail) = payload.as_chunks_mut();
+        words.iter_mut().for_each(|word| *word = masked(*word, mask));
+        tail.iter_mut().zip(mask).for_each(|(byte, key)| *byte ^= key);
         payload.splice(..0, std::mem::take(&mut self.bytes));
         self.bytes = payload;
     }
@@ -228,27 +231,33 @@ impl Outbox {
     fn push(&mut self, opcode: OpCode, parts: &[&[u8]]) {
         let length = parts.iter().map(|part| part.len()).sum();
         self.bytes.reserve(MAX_HEADER + length);
-        let (mask, start) = (self.push_header(opcode, length), self.bytes.len());
-        parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
-        apply_mask(&mut self.bytes[start..], mask);
+        let mut mask = self.push_header(opcode, length);
+        parts.iter().for_each(|part| append_masked(&mut self.bytes, part, &mut mask));
     }
 
     /// Returns the mask for the payload.
-    fn push_header(&mut self, opcode: OpCode, length: usize) -> Option<[u8; 4]> {
+    fn push_header(&mut self, opcode: OpCode, length: usize) -> Mask {
         let mask = (self.role == Role::Client).then(|| fastrand::u32(..).to_ne_bytes());
         // Writing to a vector cannot fail.
         let _ = FrameHeader { opcode, mask, ..FrameHeader::default() }.format(length as u64, &mut self.bytes);
-        mask
+        mask.unwrap_or_default()
     }
 }
 
-fn apply_mask(bytes: &mut [u8], mask: Option<[u8; 4]>) {
-    let Some(mask) = mask else { return };
-    let (words, tail) = bytes.as_chunks_mut::<4>();
-    for word in words {
-        *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(mask)).to_ne_bytes();
+/// Leaves `mask` as the next byte needs it. One pass is quicker than a copy even with no mask: on AMD processors,
+/// glibc copies twelve times as slowly between addresses that differ by a frame's header and whole pages.
+fn append_masked(to: &mut Vec<u8>, bytes: &[u8], mask: &mut Mask) {
+    let ((words, tail), key) = (bytes.as_chunks(), *mask);
+    to.reserve(bytes.len());
+    to.extend(words.iter().flat_map(|word| masked(*word, key)));
+    for (byte, key) in tail.iter().zip(key) {
+        to.push(byte ^ key);
     }
-    tail.iter_mut().zip(mask).for_each(|(byte, key)| *byte ^= key);
+    *mask = u32::from_le_bytes(key).rotate_right(8 * tail.len() as u32).to_le_bytes();
+}
+
+fn masked(word: [u8; 4], mask: Mask) -> [u8; 4] {
+    (u32::from_ne_bytes(word) ^ u32::from_ne_bytes(mask)).to_ne_bytes()
 }
 
 #[cfg(test)]
