@@ -18,8 +18,7 @@ impl<'a> Object<'a> {
 
     #[inline(always)]
     pub(super) fn push(&mut self, key: Cow<'a, str>, value: Json<'a>) {
-        self.has_unfolded_key |=
-            key.bytes().fold(false, |any, b| any | b.is_ascii_uppercase() | !b.is_ascii());
+        self.has_unfolded_key |= may_fold(key.as_bytes());
         self.may_repeat |= self.marks & mark(&key) != 0;
         self.marks |= mark(&key);
         self.members.push((key, value));
@@ -93,7 +92,13 @@ impl<'a> Object<'a> {
         if self.marks & mark(key) == 0 {
             return None;
         }
-        self.members.iter_mut().rev().find(|(other, _)| other == key).map(|(_, value)| value)
+        // A plain loop is inlined, and then a constant key is compared with no call.
+        for (other, value) in self.members.iter_mut().rev() {
+            if other == key {
+                return Some(value);
+            }
+        }
+        None
     }
 
     pub fn entries(&mut self) -> impl Iterator<Item = (&str, &mut Json<'a>)> {
@@ -127,6 +132,17 @@ impl<'a> Object<'a> {
 #[inline(always)]
 fn mark(key: &str) -> u64 {
     1 << ((key.len() + 5 * usize::from(key.bytes().next().unwrap_or_default())) % 64)
+}
+
+/// False only if the key is ASCII with no capital. It looks at a word at a time, and so also takes `_` for one.
+#[inline(always)]
+fn may_fold(key: &[u8]) -> bool {
+    const ONES: u64 = u64::MAX / 0xff;
+    let has_odd_byte = |word: &[u8; 8]| u64::from_ne_bytes(*word) & (0xa0 * ONES) != 0x20 * ONES;
+    match key.last_chunk() {
+        Some(last) => has_odd_byte(last) || key.as_chunks().0.iter().any(has_odd_byte),
+        None => key.iter().any(|byte| byte & 0xa0 != 0x20),
+    }
 }
 
 /// Go matches keys under Unicode simple folding, by which two letters outside ASCII meet ASCII ones.

@@ -129,8 +129,11 @@ impl Opener {
         let mut object = Object::with_capacity(USUAL_MEMBERS);
         scanner.object(|scanner, key| {
             let key = scanner.decode(key)?;
-            let plan = wanted.iter().find(|(name, _)| *name == key).map(|(_, plan)| plan);
-            object.push(key, self.value(scanner, plan)?);
+            // Two pushes, because a value that may be either kind is built in memory and then copied.
+            match wanted.iter().find(|(name, _)| *name == key) {
+                Some((_, plan)) => object.push(key, self.value(scanner, Some(plan))?),
+                None => object.push(key, Json::Unopened(scanner.span()?)),
+            }
             self.count(1)
         })?;
         Ok(Json::Object(object))

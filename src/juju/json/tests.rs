@@ -204,3 +204,15 @@ fn long_new_values_stand_in_their_places() {
     }
     assert!(json.to_string() == format!(r#"{{"a":0,"b":"{long}","c":"{longer}","d":"{long}","e":4}}"#));
 }
+
+#[test]
+fn a_key_that_differs_in_one_letters_case_is_a_repeat_wherever_that_letter_is() {
+    for length in 1..26 {
+        let key = "s".repeat(length);
+        for (place, other) in (0..length).flat_map(|place| [(place, "S"), (place, "\u{17f}"), (place, "_")]) {
+            let text = format!(r#"{{"{key}":1,"{}{other}{}":2}}"#, &key[..place], &key[place + 1..]);
+            let refusal = Json::parse(&text).unwrap().fields().err();
+            assert_eq!(refusal, (other != "_").then_some(JsonError::RepeatedKey), "{text}");
+        }
+    }
+}

@@ -41,7 +41,7 @@ pub enum Json<'a> {
 #[derive(Clone, Default)]
 pub struct Object<'a> {
     pub(super) members: Vec<(Cow<'a, str>, Json<'a>)>,
-    /// Some key changes when Go folds it. Without one, which is usual, comparing bytes is enough.
+    /// Some key may change when Go folds it. Without one, which is usual, comparing bytes is enough.
     pub(super) has_unfolded_key: bool,
     /// A bit for each key, which rules out most lookups and repeats with no comparison.
     pub(super) marks: u64,
