@@ -1,8 +1,9 @@
 //! Whole conversations through an inspecting session, judged by a second reading of what it lets pass.
 //!
-//! The input's first line holds the words `observe` and `model`, or not. Each later line is a request
+//! The input's first line holds the words `observe`, `model` and `local`, or not. Each later line is a request
 //! after `>`, or else a reply. `$GRANT` stands for the caveat of a valid grant. A line after `=`
-//! is the discharger's answer to the latest renewal, and an empty one its refusal.
+//! is the discharger's answer to the latest renewal, and an empty one its refusal. With `local`, the
+//! session has no controller, and the line that follows an anonymous Login is the remembered reply.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -18,7 +19,8 @@ use crate::config;
 use crate::controller::findings;
 use crate::inspect::workload::FindingObserver;
 use crate::inspect::{
-    Discharge, Event, Observer, Path, RenewalCache, Rules, Session, SharedRules, Subresponse, Verdict,
+    Discharge, Event, LoginReply, Observer, Path, RenewalCache, Rules, Session, SharedRules, Subrequest,
+    Subresponse, Verdict,
 };
 use crate::juju::envelope::reply_id;
 use crate::juju::json::oracle;
@@ -104,9 +106,12 @@ pub fn envelope(input: &[u8]) {
     let path = if mode.contains("model") { Path::Model(MODEL.parse().unwrap()) } else { Path::Controller };
     let mut session =
         Session::new(rules.clone(), path, [127, 0, 0, 1].into(), rules.advertised.addresses[0].clone());
+    if mode.contains("local") {
+        session = session.without_controller();
+    }
     let (mut in_flight, mut renewing, mut log) = (BTreeMap::new(), Vec::new(), Log::default());
 
-    for line in lines {
+    while let Some(line) = lines.next() {
         if let Some(answer) = line.strip_prefix(b"=") {
             let Some(id) = renewing.pop() else { continue };
             let discharge =
@@ -132,6 +137,18 @@ pub fn envelope(input: &[u8]) {
             Verdict::Splice(_) => unreachable!("it was joined"),
             Verdict::Close(_) => return,
             Verdict::Discard | Verdict::Answers(_) => continue,
+            Verdict::Hold { id, requests } if matches!(requests[..], [Subrequest::Login(_)]) => {
+                let found =
+                    Subresponse::Login(LoginReply::read(lines.next().unwrap_or_default()).map(Arc::new));
+                let verdict = session.resume(id, found, SystemTime::UNIX_EPOCH, &mut log);
+                let Verdict::Answer(answer) = verdict else { panic!("a held Login ended in {verdict:?}") };
+                assert_eq!(reply_id(&answer), Ok(id));
+                read_tree(&answer).iter().for_each(|answer| check_reply(answer, "Login"));
+                let owed =
+                    session.owed_login().and_then(|login| read_tree(str::from_utf8(&login).unwrap()).ok());
+                owed.iter().for_each(|login| assert_eq!(check_request(login, enforces), "Login"));
+                continue;
+            }
             Verdict::Hold { id, .. } => {
                 renewing.push(id);
                 continue;
