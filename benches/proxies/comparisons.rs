@@ -80,26 +80,30 @@ pub fn all() -> Vec<Comparison> {
 }
 
 fn relations() -> Vec<Comparison> {
-    let start = |saas, milliseconds, has_gateway| {
-        Trial::Relations(Start { saas, round_trip: Duration::from_millis(milliseconds), has_gateway })
-    };
-    let with_and_without = |name, label, saas, milliseconds| {
-        let [with, without] = [true, false].map(|has_gateway| start(saas, milliseconds, has_gateway));
+    let near = |saas| Start { saas, logins_at_once: saas, round_trip: Duration::ZERO, has_gateway: true };
+    let with_and_without = |name, label, start| {
+        let [with, without] =
+            [true, false].map(|has_gateway| Trial::Relations(Start { has_gateway, ..start }));
         let comparison = Comparison::new(name, &[("Gateway", with), ("No gateway", without)]);
         comparison.row("Seconds until all work", label, &["seconds"]).rounds(3)
     };
     // The load and the gateway each take two descriptors for a SAAS.
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let thousands = (descriptors.saturating_sub(1500) / 2000).clamp(2, 20) as usize;
-    let most = (&*format!("{thousands},000 SAAS"), start(thousands * 1000, 0, true));
-    let table = "A restart through the gateway, in one round";
+    let scale = |name, label, logins_at_once| {
+        let [most, usual] =
+            [Start { logins_at_once, ..near(thousands * 1000) }, near(2000)].map(Trial::Relations);
+        let table = "A restart through the gateway, for each SAAS: ms / the gateway's CPU ms / its peak KiB";
+        Comparison::new(name, &[(&format!("{thousands},000 SAAS"), most), ("2,000 SAAS", usual)])
+            .row(table, label, &["ms per SAAS", "CPU ms per SAAS", "peak KiB per SAAS"])
+            .rounds(3)
+    };
+    let far = Start { round_trip: Duration::from_millis(150), ..near(1) };
     vec![
-        with_and_without("far", "One relation, with the consumer 150 ms away", 1, 150),
-        with_and_without("restart", "2,000 SAAS at once", 2000, 0),
-        Comparison::new("restart-scale", &[most, ("2,000 SAAS", start(2000, 0, true))])
-            .row(table, "Milliseconds for each SAAS", &["ms per SAAS"])
-            .row(table, "KiB of peak memory for each", &["peak KiB per SAAS"])
-            .rounds(1),
+        with_and_without("far", "One relation, with the consumer 150 ms away", far),
+        with_and_without("restart", "2,000 SAAS at once", near(2000)),
+        scale("restart-paced", "2,000 logins at a time", 2000),
+        scale("restart-scale", "All logins at once", thousands * 1000),
     ]
 }
 

@@ -20,6 +20,8 @@ const RESTART_DELAY: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy)]
 pub struct Start {
     pub saas: usize,
+    /// Further workers start as others have logged in.
+    pub logins_at_once: usize,
     /// From the consumer to the offering side. A gateway is beside the offerer.
     pub round_trip: Duration,
     pub has_gateway: bool,
@@ -46,10 +48,17 @@ impl Start {
         routes.add(&entrance.to_string(), if self.round_trip.is_zero() { entrance } else { far.address() });
         offerer.expire_macaroons();
 
-        let memory_before = gateway.as_ref().map(Processes::peak_memory_kib).transpose()?;
+        let usage = |gateway: &Processes| anyhow::Ok((gateway.peak_memory_kib()?, gateway.cpu()?));
+        let before = gateway.as_ref().map(usage).transpose()?;
         let (consumer, started) = (Consumer::new(routes, RESTART_DELAY), Instant::now());
-        let relate = |details| Ok(consumer.consume(details)?.relate(Data::of_unit_at("198.51.100.7")));
-        for relation in details.iter().map(relate).collect::<Result<Vec<_>>>()? {
+        let mut relations = Vec::new();
+        for details in &details {
+            while relations.len() >= consumer.counts().logins as usize + self.logins_at_once {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            relations.push(consumer.consume(details)?.relate(Data::of_unit_at("198.51.100.7")));
+        }
+        for relation in relations {
             relation.subscribe().wait_for(|view| view.joins > 0).await?;
             let has_data = || {
                 offerer
@@ -71,8 +80,9 @@ impl Start {
             ("discharges", discharges as f64),
             ("restarts of workers", counts.restarts as f64),
         ];
-        if let Some((gateway, before)) = gateway.zip(memory_before) {
-            figures.push(("peak KiB per SAAS", (gateway.peak_memory_kib()? - before) / self.saas as f64));
+        if let Some((before, after)) = before.zip(gateway.as_ref().map(usage).transpose()?) {
+            figures.push(("peak KiB per SAAS", (after.0 - before.0) / self.saas as f64));
+            figures.push(("CPU ms per SAAS", (after.1 - before.1).as_secs_f64() * 1e3 / self.saas as f64));
         }
         Ok(figures)
     }

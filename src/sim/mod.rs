@@ -60,8 +60,15 @@ fn strings(value: &serde_json::Value) -> Vec<String> {
     items(value).iter().map(|item| text(item).to_owned()).collect()
 }
 
+/// In Go's order of preference.
 fn crypto() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::aws_lc_rs::default_provider().into()
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group::*};
+    let mut provider = default_provider();
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    provider.kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+    provider.into()
 }
 
 /// Small buffers, because a soak test holds thousands of connections.
