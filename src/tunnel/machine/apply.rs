@@ -23,7 +23,7 @@ pub fn apply(setup: &Setup, machine: &Machine) -> Result<bool, Error> {
     }
     let before = observe(machine.has_resolved);
     run("nft -f -", &formats::nft(setup, Some(machine)))?;
-    let creation = formats::link_creation().into_iter().filter(|_| !has_link());
+    let creation = (!has_link()).then(formats::link_creation).into_iter().flatten();
     let commands = Vec::from_iter(creation.chain(formats::link_commands()));
     commands.iter().try_for_each(|command| run(command, "").map(drop))?;
     replace_routes(setup)?;
@@ -39,10 +39,13 @@ pub fn apply(setup: &Setup, machine: &Machine) -> Result<bool, Error> {
 
 /// Returns whether anything was there. The link takes its routes and DNS entry with it.
 pub fn remove() -> Result<bool, Error> {
-    let (had_table, had_link) = (run(&format!("nft list table {TABLE}"), "").is_ok(), has_link());
+    let (had_table, had_link) = (run(&format!("nft list table {TABLE}"), "").is_ok(), is_applied());
     run("nft -f -", &formats::nft_removal())?;
     if had_link {
         run(&format!("ip link delete {LINK}"), "")?;
+    } else if has_link() {
+        // The link is that of the unit which `routes` prints. The table may not exist.
+        let _ = run(&format!("ip route flush table default dev {LINK}"), "");
     }
     Ok(had_table || had_link)
 }
