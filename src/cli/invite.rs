@@ -78,9 +78,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     start_logging(if args.json { LogFormat::Json } else { LogFormat::Plain }, "audit=info");
     tracing::info!(target: "audit", id, site = args.site, export = args.export, label = args.label, "invitation issued");
-    let (addresses_key, holder, table) = match args.export {
-        Some(_) => ("addresses", "importer", "imports"),
-        None => ("hubs", "site", "links"),
+    let (addresses_key, next_step) = match args.export {
+        Some(_) => ("addresses", "On the importer, run: cmr-gateway init --import FILE"),
+        None => ("hubs", "On the site, name it as `invitation` under [links.NAME]."),
     };
     let kind = kind.name();
     let report = if args.json {
@@ -91,7 +91,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         format!(
             "Wrote invitation {id} for {kind} {name} to {output}. It is a secret.\n\
-             On the {holder}, name it as `invitation` under [{table}.NAME].\n\
+             {next_step}\n\
              To withdraw it: cmr-gateway revoke --id {id}"
         )
     };
