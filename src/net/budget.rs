@@ -60,6 +60,7 @@ pub struct MemoryShare {
     source: ClientPrefix,
     /// `Some` while it is counted. If the table no longer has it, the connection must close.
     id: Option<NonZeroU64>,
+    has_progressed: bool,
 }
 
 /// What one connection holds now.
@@ -71,7 +72,7 @@ pub struct Held {
 
 impl MemoryBudget {
     pub fn share(&self, source: ClientPrefix) -> MemoryShare {
-        MemoryShare { table: self.0.clone(), source, id: None }
+        MemoryShare { table: self.0.clone(), source, id: None, has_progressed: false }
     }
 
     pub fn set_limit(&self, limit: usize) {
@@ -97,6 +98,12 @@ impl MemoryShare {
         self.hold_as(Class::Stream, bytes, None, waker, now)
     }
 
+    /// What it holds counts as new from its next change. A long transfer always holds something, and would
+    /// otherwise lose to streams that have just stalled.
+    pub fn note_progress(&mut self) {
+        self.has_progressed = true;
+    }
+
     fn hold_as(
         &mut self,
         class: Class,
@@ -105,13 +112,14 @@ impl MemoryShare {
         waker: &Waker,
         now: Instant,
     ) -> bool {
+        let has_progressed = std::mem::take(&mut self.has_progressed);
         let is_free = bytes <= if class == Class::Stream { STREAM_ALLOWANCE } else { ALWAYS_ALLOWED };
         if self.id.is_none() && is_free {
             return true;
         }
         let mut table = self.table.lock();
         let (before, since) = match self.id.map(|id| table.remove(id)) {
-            Some(Some(old)) => (old.bytes, old.since),
+            Some(Some(old)) => (old.bytes, if has_progressed { now } else { old.since }),
             Some(None) => return false,
             None => (0, now),
         };

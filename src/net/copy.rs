@@ -40,8 +40,9 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const MAX_UNSENT: u32 = 128 << 10;
 /// A socket that has not moved for this long is taken to have full buffers.
 const STALL: Duration = Duration::from_millis(250);
-/// Of a receive buffer. The kernel lets one grow larger only for a fast transfer, and while it has memory to spare.
-const MAX_COUNTED: usize = 1 << 20;
+/// Such a socket's buffer in one direction. Linux lets a receive buffer grow past this only for a fast transfer, and
+/// only while it has memory to spare, so counting more would reset healthy uploads when their server pauses.
+const STALLED_BUFFER: isize = 128 << 10;
 
 enum CopyError {
     Read(io::Error),
@@ -188,8 +189,7 @@ impl SharedStream {
             Self::Socket(socket) => {
                 let socket = socket.watched()?;
                 poll_fn(|cx| socket.poll_read_ready(cx)).await?;
-                let unread = || SockRef::from(&*socket).recv_buffer_size().unwrap_or(0).min(MAX_COUNTED);
-                let room = to.counting_stall(unread, |cx| to.poll_room(cx)).await;
+                let room = to.counting_stall(|cx| to.poll_room(cx)).await;
                 let mut chunk = Vec::with_capacity(room.min(CHUNK));
                 Ok(unless_blocked(socket.try_read_buf(&mut chunk))?.map(|_| chunk))
             }
@@ -209,7 +209,7 @@ impl SharedStream {
             let written = match self {
                 Self::Socket(socket) => {
                     let socket = socket.watched()?;
-                    let ready = from.counting_stall(|| MAX_UNSENT as usize, |cx| socket.poll_write_ready(cx));
+                    let ready = from.counting_stall(|cx| socket.poll_write_ready(cx));
                     ready.await.and_then(|()| socket.try_write(data))
                 }
                 Self::Other(other) => poll_fn(|cx| Pin::new(&mut *other.lock()).poll_write(cx, data)).await,
@@ -237,11 +237,7 @@ impl SharedStream {
 
     /// Waits for `poll`. If that takes long, a link's stream counts what the kernel holds for its socket meanwhile.
     /// Otherwise stalled streams could take all the machine's TCP memory, and so stop its other connections.
-    async fn counting_stall<T>(
-        &self,
-        in_kernel: impl FnOnce() -> usize,
-        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
-    ) -> T {
+    async fn counting_stall<T>(&self, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
         // Boxed, so that the timer takes no room in an idle connection.
         let mut stall = None;
         let before_stall = poll_fn(|cx| match poll(cx) {
@@ -253,10 +249,9 @@ impl SharedStream {
         if let Some(outcome) = before_stall.await {
             return outcome;
         }
-        let bytes = in_kernel().cast_signed();
-        self.with_link(|link| link.count_kernel_bytes(bytes));
+        self.with_link(|link| link.count_kernel_bytes(STALLED_BUFFER));
         let outcome = poll_fn(poll).await;
-        self.with_link(|link| link.count_kernel_bytes(-bytes));
+        self.with_link(|link| link.count_kernel_bytes(-STALLED_BUFFER));
         outcome
     }
 

@@ -177,6 +177,7 @@ impl AsyncRead for Channel {
             }
         }
         state.lent = room - buf.remaining();
+        state.memory.note_progress();
         self.0.account(state);
         if state.lent == 0 && state.inbound.is_empty() {
             return match (state.end_received, state.pump_stopped) {
@@ -235,7 +236,7 @@ impl AsyncWrite for Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         let state = &mut *self.0.state.lock();
-        state.channel_dropped = true;
+        (state.channel_dropped, state.in_kernel) = (true, 0);
         state.reset();
         wake(&mut state.pump);
         if !self.0.account(state) {

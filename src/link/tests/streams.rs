@@ -345,6 +345,24 @@ async fn stalled_readers_are_reset_to_keep_within_the_budget() {
     exchange(&mut healthy, 1).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_long_slow_download_outlasts_streams_that_stall_later() {
+    let (mut pair, mut stalled) = (Pair::new().await, Vec::new());
+    pair.sessions[1].meter.context.budget.set_limit(20 * INITIAL);
+    let (near, mut slow) = pair.open().await;
+    flood(near);
+    for step in 0..150 {
+        slow.read_exact(&mut [0; 4096]).await.unwrap();
+        sleep(SECOND / 10).await;
+        if step >= 100 {
+            let (near, far) = pair.open().await;
+            flood(near);
+            stalled.push(far);
+        }
+    }
+    assert!(stalled[0].abandoned().is_cancelled() && !slow.abandoned().is_cancelled());
+}
+
 #[tokio::test]
 async fn what_the_kernel_holds_for_a_stalled_stream_counts_too() {
     // Each part is more than the stream can hold by itself in that direction.
@@ -353,7 +371,6 @@ async fn what_the_kernel_holds_for_a_stalled_stream_counts_too() {
         let context = pair.sessions[0].meter.context.clone();
         context.budget.set_limit(2 * streams_part);
         let listener = crate::net::bind(([127, 0, 0, 1], 0).into()).unwrap();
-        socket2::SockRef::from(&listener).set_recv_buffer_size(128 << 10).unwrap();
         let mut workload = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let ((near, mut far), (socket, _)) = (pair.open().await, listener.accept().await.unwrap());
         let writer: &mut (dyn AsyncWrite + Unpin) = if is_upload { &mut workload } else { &mut far };

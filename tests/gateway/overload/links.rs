@@ -126,6 +126,7 @@ async fn write_and_never_read(mut stream: TcpStream) {
 }
 
 async fn flood(fixture: &FloodFixture, address: SocketAddr) {
+    let before = tcp_memory_mib();
     let load = async {
         let callers = crowd(STREAMS, async |number| {
             let stream = socket_at(Ipv4Addr::from_bits(0x7f01_0001 + number % 4)).connect(address).await?;
@@ -144,8 +145,8 @@ async fn flood(fixture: &FloodFixture, address: SocketAddr) {
             sleep(Duration::from_secs(1)).await;
         }
         // Near the kernel's own limit, any connection of the machine may stall or be reset.
-        let mib = tcp_memory_mib();
-        println!("figures: the machine's TCP memory is {mib} MiB");
+        let mib = tcp_memory_mib().saturating_sub(before);
+        println!("figures: the machine's TCP memory grew by {mib} MiB");
         assert!(mib < 1024, "the stalled streams' sockets hold {mib} MiB");
         callers
     };
