@@ -48,7 +48,7 @@ pub struct Stage {
     pub binary: PathBuf,
     /// They challenge a stored macaroon, so the gateway must renew it.
     pub controllers: Vec<SocketAddr>,
-    /// It takes the stored macaroon, so the peers carry the same short call both ways.
+    /// It takes the stored macaroon, which the peers cannot renew.
     pub peers_controller: SocketAddr,
     pub sink: SocketAddr,
 }
