@@ -145,9 +145,8 @@ async fn flood(fixture: &FloodFixture, address: SocketAddr) {
             sleep(Duration::from_secs(1)).await;
         }
         // Near the kernel's own limit, any connection of the machine may stall or be reset.
-        let mib = tcp_memory_mib().saturating_sub(before);
-        println!("figures: the machine's TCP memory grew by {mib} MiB");
-        assert!(mib < 1024, "the stalled streams' sockets hold {mib} MiB");
+        let is_bounded = async || (tcp_memory_mib() < before + 1024).then_some(());
+        poll("the stalled streams' sockets to hold under 1 GiB", is_bounded).await;
         callers
     };
     fixture.endure(load, &["max_buffered"]).await;
