@@ -22,6 +22,10 @@ pub fn excerpt(text: &str, max_chars: usize) -> String {
     }
 }
 
+pub fn joined_by(items: impl IntoIterator<Item = impl std::fmt::Display>, separator: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
 /// "1 link", "2 links".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -238,6 +238,9 @@ impl SharedStream {
     /// Waits for `poll`. If that takes long, a link's stream counts what the kernel holds for its socket meanwhile.
     /// Otherwise stalled streams could take all the machine's TCP memory, and so stop its other connections.
     async fn counting_stall<T>(&self, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
+        if matches!(self, Self::Socket(_)) {
+            return poll_fn(poll).await;
+        }
         // Boxed, so that the timer takes no room in an idle connection.
         let mut stall = None;
         let before_stall = poll_fn(|cx| match poll(cx) {

@@ -17,7 +17,7 @@ use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use self::records::Records;
-use super::stream::{Stream, reset_on_close};
+use super::stream::{Stream, limit_unsent, reset_on_close};
 
 /// Large reads save system calls.
 const LARGE_READ: usize = 128 << 10;
@@ -79,7 +79,7 @@ impl Tls {
     /// Keeps a peer that does not read from filling megabytes of the kernel's buffers, which no budget sees.
     pub fn limit_kernel_backlog(&self) {
         if let Stream::Tcp(socket) = &self.stream {
-            let _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(64 << 10);
+            limit_unsent(socket, 64 << 10);
         }
     }
 

@@ -220,7 +220,7 @@ pub fn printable_lines(text: &str, separator: &str) -> String {
 
 /// Also turns an `Option` into its text or nothing.
 pub fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    crate::text::joined_by(items, ", ")
 }
 
 pub fn milliseconds(value: Option<f64>) -> String {

@@ -1,6 +1,5 @@
 //! A [`Setup`] as each program reads it. No I/O.
 
-use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
@@ -8,6 +7,7 @@ use ipnet::IpNet;
 use super::setup::Redirect;
 use super::{LINK, LINK_ADDRESS, LINK_PREFIX, Machine, Setup, TABLE};
 use crate::net::HostSet;
+use crate::text::joined_by;
 use crate::tunnel::self_test::TEST_SOURCES;
 
 /// How many DNS servers the link has addresses for.
@@ -16,10 +16,6 @@ pub const MAX_SERVERS: usize = (1 << (32 - LINK_PREFIX)) - 3;
 const ZONE: u16 = 17072;
 /// Where a question's name starts, after the headers of UDP and DNS.
 const NAME_OFFSET: usize = 20;
-
-fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
-}
 
 fn family(ip: IpAddr) -> &'static str {
     if ip.is_ipv4() { "ip" } else { "ip6" }
@@ -49,7 +45,7 @@ pub fn nft(setup: &Setup, machine: Option<&Machine>) -> String {
             true => format!("redirect to :{}", listen.port()),
             false => format!("dnat {family} to {listen}"),
         };
-        Some(format!("{family} daddr {network} tcp dport {{ {} }} {action}", joined(ports, ", ")))
+        Some(format!("{family} daddr {network} tcp dport {{ {} }} {action}", joined_by(ports, ", ")))
     });
     let mut rules = Vec::from_iter(spared.chain(redirects));
     let mut chains = String::new();
@@ -70,8 +66,8 @@ pub fn nft(setup: &Setup, machine: Option<&Machine>) -> String {
         let ports = setup.importer.dns_listen.iter().chain([&setup.importer.listen]).map(SocketAddr::port);
         let rule = format!(
             "oif lo ct status dnat ip saddr != {{ {} }} meta l4proto {{ tcp, udp }} th dport {{ {} }} snat ip to {LINK_ADDRESS}",
-            joined(IpNet::aggregate(&sources.collect()), ", "),
-            joined(ports, ", ")
+            joined_by(IpNet::aggregate(&sources.collect()), ", "),
+            joined_by(ports, ", ")
         );
         chains += &chain("postrouting", "type nat hook postrouting priority 90", &[rule]);
     }
@@ -108,7 +104,7 @@ fn name_matches(hosts: &HostSet) -> impl Iterator<Item = String> {
             let (offset, value) = (NAME_OFFSET + start + 16 * index, hex::encode(part.to_ascii_uppercase()));
             format!("@th,{},{} & 0x{} == 0x{value}", 8 * offset, 8 * part.len(), hex::encode(mask))
         });
-        joined(parts, " ")
+        joined_by(parts, " ")
     })
 }
 
@@ -143,9 +139,9 @@ pub fn resolved_commands(setup: &Setup, servers: &[SocketAddr]) -> [String; 5] {
         format!("resolvectl default-route {LINK} false"),
         format!(
             "resolvectl domain {LINK} {}",
-            joined(setup.zones().iter().map(|zone| format!("~{zone}")), " ")
+            joined_by(setup.zones().iter().map(|zone| format!("~{zone}")), " ")
         ),
-        format!("resolvectl dns {LINK} {}", joined(on_link(servers).map(|(ip, _)| ip), " ")),
+        format!("resolvectl dns {LINK} {}", joined_by(on_link(servers).map(|(ip, _)| ip), " ")),
     ]
 }
 
@@ -175,7 +171,7 @@ pub fn resolved(setup: &Setup, servers: &[SocketAddr]) -> String {
 }
 
 pub fn coredns(setup: &Setup, servers: &[SocketAddr]) -> String {
-    let (zones, servers) = (setup.zones(), joined(servers, " "));
+    let (zones, servers) = (setup.zones(), joined_by(servers, " "));
     zones
         .iter()
         .map(|zone| format!("{zone}:53 {{\n    errors\n    cache 30\n    forward . {servers}\n}}\n"))
@@ -198,7 +194,7 @@ pub fn dnsmasq(setup: &Setup, servers: &[SocketAddr]) -> String {
 
 /// A drop-in for the `.network` file of a unit's host.
 pub fn networkd(routes: &[(IpNet, IpAddr)]) -> String {
-    joined(
+    joined_by(
         routes.iter().map(|(network, via)| format!("[Route]\nDestination={network}\nGateway={via}\n")),
         "\n",
     )
