@@ -41,7 +41,8 @@ pub struct Args {
     keep: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+/// `folder` receives the temporary folder, for the caller to drop once the gateway's tasks have ended.
+pub async fn run(args: Args, folder: &mut Option<TempDir>) -> anyhow::Result<ExitCode> {
     let offerer = Offerer::start(2)?;
     offerer.edit(|world| world.addresses = vec![OWN_ADDRESSES.map(String::from).into()]);
     offerer.edit_offer("pg", |offer| {
@@ -56,7 +57,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     strand_a_consumer(&offerer).await?;
 
     println!("\nThrough the gateway");
-    let demo = Demo::start(offerer).await?;
+    let created = tempfile::Builder::new().prefix("cmr-gateway-demo-").tempdir();
+    let created = created.context("cannot create a temporary folder; set TMPDIR to a writable one")?;
+    let demo = Demo::start(offerer, folder.insert(created).path().to_owned()).await?;
     let relation = demo.relate().await?;
     demo.renew(&relation).await?;
     demo.kill_in_mid_renewal().await?;
@@ -108,16 +111,14 @@ struct Demo {
     advertised: Remote,
     admin: Port,
     config: PathBuf,
-    folder: TempDir,
+    folder: PathBuf,
 }
 
 impl Demo {
-    async fn start(offerer: Offerer) -> anyhow::Result<Self> {
-        let folder = tempfile::Builder::new().prefix("cmr-gateway-demo-").tempdir();
-        let folder = folder.context("cannot create a temporary folder; set TMPDIR to a writable one")?;
-        let (config, keys_dir) = (folder.path().join("cmr-gateway.toml"), folder.path().join("keys"));
+    async fn start(offerer: Offerer, folder: PathBuf) -> anyhow::Result<Self> {
+        let (config, keys_dir) = (folder.join("cmr-gateway.toml"), folder.join("keys"));
         let admin = Port::reserve(Port::ANY_ON_LOOPBACK)?;
-        files::create(&folder.path().join("prod-ca.pem"), offerer.ca_pem().as_bytes(), files::PUBLIC)?;
+        files::create(&folder.join("prod-ca.pem"), offerer.ca_pem().as_bytes(), files::PUBLIC)?;
         let text = controller_config(&offerer, admin.address(), Port::ANY_ON_LOOPBACK);
         files::create(&config, text.as_bytes(), files::PUBLIC)?;
         Keys::init(&keys_dir)?;

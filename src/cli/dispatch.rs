@@ -49,9 +49,9 @@ enum Command {
 }
 
 impl Command {
-    async fn run(self) -> anyhow::Result<ExitCode> {
+    async fn run(self, demo_folder: &mut Option<tempfile::TempDir>) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Demo(args) => demo::run(args).await,
+            Self::Demo(args) => demo::run(args, demo_folder).await,
             Self::Init(args) => init::run(args).await,
             Self::Offers(args) => offers::run(args).await,
             Self::Grant(args) => grant::run(args).await,
@@ -79,7 +79,9 @@ impl Command {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = runtime().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(cli.command.run());
+        // Removed only after the runtime has stopped, or a task that saves state would create it again.
+        let mut demo_folder = None;
+        let outcome = runtime.block_on(cli.command.run(&mut demo_folder));
         // Dropping the runtime would wait for ever for a file system that hangs.
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome

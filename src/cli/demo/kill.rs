@@ -12,7 +12,7 @@ use crate::sim::{Consumer, Data, Port, Routes};
 impl Demo {
     pub(super) async fn kill_in_mid_renewal(&self) -> anyhow::Result<()> {
         let (port, admin) = (Port::reserve(Port::ANY_ON_LOOPBACK)?, Port::reserve(Port::ANY_ON_LOOPBACK)?);
-        let config = self.folder.path().join("replica.toml");
+        let config = self.folder.join("replica.toml");
         let text = controller_config(&self.offerer, admin.address(), port.address());
         files::create(&config, format!("state_dir = \"replica\"\n{text}").as_bytes(), files::PUBLIC)?;
         let replica = Replica::start(&config)?;
